@@ -18,6 +18,11 @@ def is_bucket(path: epath.PathLike) -> bool:
     return os.fspath(path).startswith(("gs://", "s3://"))
 
 
+def filesystem(path: epath.PathLike) -> Any:
+    """The client for a bucket's path."""
+    return fsspec.filesystem(os.fspath(path).partition("://")[0])
+
+
 @functools.cache
 def _connect(scheme: str, bucket: str) -> None:
     if importlib.util.find_spec(_CLIENTS[scheme]) is None:
@@ -53,7 +58,7 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     data = content.encode() if isinstance(content, str) else content
     if is_bucket(path):
         # An object appears whole or not at all.
-        fsspec.filesystem(str(path)[:2]).pipe_file(str(path), data)
+        filesystem(path).pipe_file(str(path), data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.parent / f".{path.name}.{uuid.uuid4().hex}"

@@ -6,7 +6,6 @@ import logging
 import tempfile
 from typing import Any
 
-import fsspec
 import jax
 import numpy as np
 import safetensors
@@ -39,7 +38,7 @@ def _open_shards(directory: epath.Path, closing: contextlib.ExitStack) -> dict[s
             local = directory / shard
             if storage.is_bucket(directory):  # safetensors maps files into memory.
                 local = epath.Path(closing.enter_context(tempfile.TemporaryDirectory())) / "shard"
-                fsspec.filesystem(str(directory)[:2]).get_file(str(directory / shard), str(local))
+                storage.filesystem(directory).get_file(str(directory / shard), str(local))
             file = closing.enter_context(safetensors.safe_open(local, "numpy"))
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"{directory / shard}: missing or damaged ({error}); copy it again") from error

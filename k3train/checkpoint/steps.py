@@ -2,7 +2,6 @@
 
 import re
 
-import fsspec
 from etils import epath
 
 from k3train import storage
@@ -63,7 +62,7 @@ def set_aside(folder: epath.Path, step: int, label: str) -> epath.Path:
     if aside.exists():
         aside.rmtree()
     if storage.is_bucket(path):
-        fsspec.filesystem(str(path)[:2]).copy(f"{path}/", f"{aside}/", recursive=True)
+        storage.filesystem(path).copy(f"{path}/", f"{aside}/", recursive=True)
         remove_step(folder, step)
     else:
         path.rename(aside)

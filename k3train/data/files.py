@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-import fsspec
-
 from k3train import storage
 from k3train.errors import InputError
 
@@ -32,12 +30,12 @@ class InputFile(NamedTuple):
     def open(self) -> IO[bytes]:
         # `fsspec.open` would take brackets in a name for a glob.
         if storage.is_bucket(self.path):
-            return fsspec.filesystem(self.path[:2]).open(self.path, "rb")
+            return storage.filesystem(self.path).open(self.path, "rb")
         return open(self.path, "rb")
 
     def _read_sample(self, start: int) -> bytes:
         if storage.is_bucket(self.path):  # An open object would read megabytes ahead.
-            bucket, end = fsspec.filesystem(self.path[:2]), min(start + _SAMPLE, self.size)
+            bucket, end = storage.filesystem(self.path), min(start + _SAMPLE, self.size)
             return bucket.cat_file(self.path, start=start, end=end) if start < end else b""
         with self.open() as file:
             file.seek(start)
@@ -78,7 +76,7 @@ def _find_local(pattern: str) -> Iterator[InputFile]:
 
 
 def _find_in_bucket(pattern: str) -> Iterator[InputFile]:
-    fs = fsspec.filesystem(pattern[:2])
+    fs = storage.filesystem(pattern)
     for root in [pattern[len("gs://") :]] if fs.exists(pattern) else fs.glob(pattern):
         found: dict[str, Any] = {root: fs.info(root)} if fs.isfile(root) else fs.find(root, detail=True)
         for name, info in found.items():
