@@ -13,6 +13,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from k3train.config.execution import MeshConfig
+from k3train.config.parse import parse, to_dict
+from k3train.config.schema import Config
 from k3train.errors import InputError
 
 AXES = ("replica", "stage", "data", "expert", "context")
@@ -78,6 +80,11 @@ def fit_mesh(mesh: MeshConfig, devices: int) -> MeshConfig:
             f"CPU with --cpu-devices {needed}."
         )
     return dataclasses.replace(mesh, data=mesh.data or devices // needed)
+
+
+def fit_config(config: Config, devices: int) -> Config:
+    """`config` with its mesh fitted, and checked again now that the size of `mesh.data` is known."""
+    return parse(Config, to_dict(dataclasses.replace(config, mesh=fit_mesh(config.mesh, devices))))
 
 
 def build_mesh(mesh: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:

@@ -38,6 +38,8 @@ class ParamSpec:
     """Used in float32 whatever the compute type."""
     clip_exponents: tuple[float, ...] | None = None
     """For `[in, heads, channel]`: the power of QK-Clip's factor that each channel takes."""
+    mx_axis: int | None = None
+    """The axis, from the end, that MXFP4 cuts into groups. None for what is never quantised."""
 
     def placement(self, mesh: MeshConfig, ndim: int) -> Placement:
         return ((),) * (ndim - len(self.shape)) + place(self.shape, self.axes, mesh)
@@ -54,8 +56,9 @@ def param(spec: ParamSpec) -> nnx.Param:
 def matrix(std: float, clip_exponents: tuple[float, ...] | None = None, **axes: int) -> nnx.Param:
     """A projection `[in, out]`, `[in, heads, out]` or `[experts, in, out]`, given as `name=size`."""
     names = tuple(axes)
-    block = (-2 if names[0] == "experts" else -len(names), -1)
-    return param(ParamSpec(tuple(axes.values()), names, "normal", std, block, clip_exponents=clip_exponents))
+    routed = names[0] == "experts"
+    spec = ParamSpec(tuple(axes.values()), names, "normal", std, (-2 if routed else -len(names), -1))
+    return param(dataclasses.replace(spec, clip_exponents=clip_exponents, mx_axis=-2 if routed else None))
 
 
 def vector(value: float, decay: bool = True, **axes: int) -> nnx.Param:

@@ -9,6 +9,7 @@ from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
+from k3train.config.qat import QatConfig, mx_problems
 from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, RecoveryConfig, TrainConfig
 
 
@@ -21,6 +22,7 @@ class Config:
     train: TrainConfig = TrainConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    qat: QatConfig = QatConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
     eval: EvalConfig = EvalConfig()
@@ -51,3 +53,7 @@ class Config:
         if not model.layers_of("moe") and self.optimizer.balance_bins != OptimizerConfig.balance_bins:
             yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
         yield from mesh.problems_with(model)
+        if self.qat.start_step is not None:
+            yield from mx_problems(model)
+            if self.qat.start_step > train.steps:
+                yield f"qat.start_step: {self.qat.start_step} is past train.steps ({train.steps})"

@@ -19,7 +19,7 @@ from k3train.model.stages import deal_layers, run_stages
 from k3train.ops.buffers import look_up
 from k3train.ops.cross_entropy import target_log_probs
 from k3train.ops.matmul import einsum
-from k3train.parallel.weights import gather_weights
+from k3train.parallel.weights import gather_weights, quantize_weights
 from k3train.params import ParamSpec, fill, param, partition_specs
 from k3train.stats import Stats
 
@@ -35,11 +35,16 @@ class K3(nnx.Module):
         self.read = DepthMix(cfg)
         self.lm_head = param(ParamSpec((width, vocabulary), ("embed", "vocab"), "normal", std))
 
+    def quantized(self) -> "K3":
+        """A copy whose weights have the values that the forward pass uses."""
+        model, qat = jax.tree.map(lambda x: x, self), self.setup.qat
+        return quantize_weights(model, self.setup.mesh, qat.weight_rule) if qat else model
+
     def arranged(self) -> "K3":
-        """The model with its weights where the forward pass needs them. Done once a step."""
-        model = jax.tree.map(lambda x: x, self)
+        """The model with its weights as and where the forward pass needs them. Done once a step."""
+        model = self.quantized()
         if self.setup.mesh.stage > 1:
-            model.stack = nnx.data(deal_layers(self.cfg, self.stack, self.setup.mesh))
+            model.stack = nnx.data(deal_layers(self.cfg, model.stack, self.setup.mesh))
         return model
 
     def features(self, ids_BT: Array, segment_ids_BT: Array) -> tuple[Array, Stats]:

@@ -27,15 +27,19 @@ def situ_glu(
     x: Array,
     weights: tuple[Array, ...],
     multiply: Callable[[Array, Array], Array] = project,
+    narrow: Callable[[Array], Array] = lambda inner: inner,
 ) -> Array:
-    """The feed-forward of dense layers and of all experts: a SwiGLU with both branches softly capped."""
+    """The feed-forward of dense layers and of all experts: a SwiGLU with both branches softly capped.
+
+    `narrow` rounds the input of the last matrix.
+    """
     gate_cap, up_cap = cfg.activation_situ_beta, cfg.activation_situ_linear_beta
 
     def situ(gate: Array, up: Array) -> Array:
         capped_gate = gate_cap * jnp.tanh(gate.astype(jnp.float32) / gate_cap)
         return gated(capped_gate * up_cap * jnp.tanh(up.astype(jnp.float32) / up_cap), gate)
 
-    return multiply(cheap(situ)(multiply(x, weights[0]), multiply(x, weights[1])), weights[2])
+    return multiply(narrow(cheap(situ)(multiply(x, weights[0]), multiply(x, weights[1]))), weights[2])
 
 
 def cheap(function: Callable) -> Callable:

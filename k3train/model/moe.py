@@ -13,7 +13,7 @@ from k3train.model.attn_res import DepthMix
 from k3train.model.layers import FeedForward, rms_norm, situ_glu
 from k3train.model.remat import ROUTES
 from k3train.model.setup import Tokens
-from k3train.ops import routing
+from k3train.ops import mx, routing
 from k3train.ops.matmul import einsum, project
 from k3train.parallel.expert import run_experts
 from k3train.params import ParamSpec, RouterBias, matrix, param, vector
@@ -61,11 +61,16 @@ class MoE(nnx.Module):
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, x_SD = self.cfg, x_BTD.reshape(-1, x_BTD.shape[-1])
         experts_SK, weights_SK, stats = self.route(x_SD, tokens)
+
+        def narrow(x: Array) -> Array:
+            qat = tokens.setup.qat
+            return mx.fake_quantize(x, mx.FP8, qat.activation_rule) if qat else x
+
         outputs_SKL = run_experts(
-            project(x_SD, self.routed_expert_down_proj[...]),
+            narrow(project(x_SD, self.routed_expert_down_proj[...])),
             experts_SK,
             (self.w1[...], self.w3[...], self.w2[...]),
-            functools.partial(situ_glu, cfg),
+            functools.partial(situ_glu, cfg, narrow=narrow),
             tokens.setup.mesh,
             tokens.setup.platform,
         )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import ComputeConfig, MeshConfig
+from k3train.config.qat import QatConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Setup:
     microbatches: int = 1
     balance_bins: int | None = None
     """Bins of the routers' histograms; None when the bias is frozen."""
+    qat: QatConfig | None = None
+    """Set when the routed experts run quantised."""
 
     @property
     def dtype(self) -> jnp.dtype:

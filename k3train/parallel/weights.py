@@ -1,15 +1,19 @@
 """Sharded weights become whole inside the layer that uses them; their gradients go back in float32."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.config.execution import MeshConfig
+from k3train.config.qat import GROUP, Rule
 from k3train.mesh import STORAGE_AXES, active
+from k3train.ops import mx
 from k3train.params import ParamSpec, map_params
 
 Module = TypeVar("Module")
@@ -38,6 +42,27 @@ def gather_weights(module: Module, mesh: MeshConfig, dtype: DTypeLike, staged: b
         return _send_narrow(move, shard.dtype if spec.precise else dtype, shard)
 
     return map_params(whole, module) if active(mesh, STORAGE_AXES) else module
+
+
+def quantize_weights(module: Module, mesh: MeshConfig, rule: Rule) -> Module:
+    """Rounds the routed experts' shards to MXFP4 where they are stored, even if a group spans devices."""
+
+    def quantize(spec: ParamSpec, shard: Array) -> Array:
+        if spec.mx_axis is None:
+            return shard
+        dim = shard.ndim + spec.mx_axis
+        size = math.gcd(shard.shape[dim], GROUP)
+        pieces = shard.reshape(*shard.shape[:dim], -1, size, *shard.shape[dim + 1 :])
+        peaks = mx.magnitudes(jax.lax.stop_gradient(pieces)).max(dim + 1, keepdims=True)
+        if size < GROUP:
+            over, count = spec.placement(mesh, shard.ndim)[dim], pieces.shape[dim]
+            group = (jax.lax.axis_index(over) * count + jnp.arange(count)) * size // GROUP
+            groups = spec.shape[spec.mx_axis] // GROUP
+            partial = jax.ops.segment_max(jnp.moveaxis(peaks, dim, 0), group, groups)
+            peaks = jnp.moveaxis(jax.lax.pmax(partial, over)[group], 0, dim)
+        return mx.rounded(pieces, mx.scale_of(peaks, mx.FP4, rule), mx.FP4).reshape(shard.shape)
+
+    return map_params(quantize, module)
 
 
 def sum_over_copies(gradients: Module, mesh: MeshConfig) -> Module:

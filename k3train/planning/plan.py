@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator
 
 from k3train.config.execution import MeshConfig
-from k3train.config.parse import parse, to_dict
 from k3train.config.schema import Config
 from k3train.errors import InputError
-from k3train.mesh import ROW_AXES, device_count, fit_mesh
+from k3train.mesh import ROW_AXES, device_count, fit_config
 from k3train.model.stage_plan import plan_stages
 from k3train.parallel.pipeline import Schedule
 from k3train.planning.counts import active_params, flops_per_token, total_params
@@ -47,7 +46,7 @@ def plan_as_given(config: Config, devices: int, hardware: Hardware | None = None
     """With no `hardware`, for CPU devices."""
     if config.mesh.replica % (slices := _slices(hardware, devices)):
         raise InputError(f"mesh.replica: {config.mesh.replica} must be a multiple of the {slices} TPU slices")
-    config = parse(Config, to_dict(dataclasses.replace(config, mesh=fit_mesh(config.mesh, devices))))
+    config = fit_config(config, devices)
     return Plan(config, estimate_memory(config, hardware.platform if hardware else "cpu"))
 
 

@@ -22,7 +22,7 @@ from k3train.data.corpus import Corpus
 from k3train.data.stream import Stream
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
-from k3train.mesh import fit_mesh
+from k3train.mesh import fit_config
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def open_inputs(config: Config, init_from: str | os.PathLike | None, workdir: ep
 def check(config: Config, init_from: str | None, devices: int | None, workdir: str | None) -> None:
     """All the checks that need no device. A local workdir is read, in case the run is one that resumes."""
     if devices is not None:
-        load_config(dataclasses.replace(config, mesh=fit_mesh(config.mesh, devices)))
+        fit_config(config, devices)
     local = storage.as_path(workdir) if workdir and not storage.is_bucket(workdir) else None
     inputs = open_inputs(config, init_from, local)
     stream = inputs.stream()

@@ -112,9 +112,8 @@ class _Run:
             return self.summary(f"Nothing to do: {self.workdir.path} has already finished", new=False)
         if self.ask_hosts(stop_requested()):
             raise self.preempted()
+        self.compile(self.progress.step + 1)
         with self.watchdog.allowing("Compiling"):
-            log.info("Compiling the step.")
-            self.train_step = self.program.start_compiling().result()
             self.monitor = Monitor(self.config, self.program, self.workdir, self.progress)
         self.batches = self.feed.batches(self.stream, set(self.progress.detours.skipped_batches))
         with self.saver, self.monitor, contextlib.closing(self.batches):
@@ -126,6 +125,12 @@ class _Run:
         if self.progress.step < self.last:
             raise self.preempted()
         return self.summary("Finished" if self.last == self.config.train.steps else "Stopped", new=True)
+
+    def compile(self, step: int) -> None:
+        program = self.program.at(step)
+        with self.watchdog.allowing("Compiling"):
+            log.info("Compiling the quantised step." if program.setup.qat else "Compiling the step.")
+            self.train_step = program.start_compiling().result()
 
     def restore(self) -> bool:
         """Finds the state to start from. Returns False, having written nothing, if there is nothing to do."""
@@ -167,12 +172,12 @@ class _Run:
 
     def initial_state(self) -> TrainState:
         if self.inputs.init_from is None:
-            self.program.start_compiling()
+            self.program.at(1).start_compiling()
             return self.program.initial_state()
         return self.program.initial_state(open_source(self.inputs.init_from).weights(self.program.model))
 
     def take_steps(self) -> None:
-        """The host stays one step behind the devices, and catches up only to evaluate or to save."""
+        """The host stays one step behind the devices, and catches up only to evaluate, save or compile."""
         cfg, running = self.config, None
         for step in range(self.progress.step + 1, self.last + 1):
             previous, running = running, self.start_step(step)
@@ -180,19 +185,22 @@ class _Run:
                 self.monitor.write(self.finish_step(previous))
             evaluating = _due(step, cfg.eval.every) or (step == self.last and cfg.eval.every > 0)
             saving = _due(step, cfg.checkpoint.every) or _due(step, cfg.checkpoint.milestone_every)
-            if not (evaluating or saving or self.stopping or step == self.last):
+            switching = step < self.last and self.program.at(step + 1) is not self.program.at(step)
+            if not (evaluating or saving or switching or self.stopping or step == self.last):
                 continue
             row, running = self.finish_step(running), None
             # An evaluation could outlast the time that a signal leaves for saving.
             if evaluating and (step == self.last or not self.stopping):
                 with self.watchdog.allowing("Evaluating"):
-                    figures = evaluate(self.inputs, self.program, self.feed, self.state)
+                    figures = evaluate(self.inputs, self.program.at(step), self.feed, self.state)
                 row, self.progress.held_out = row | figures, journal.strict(figures)
             self.monitor.write(row)
             if saving or self.stopping or step == self.last:
                 self.save()
             if self.stopping:
                 return
+            if switching:
+                self.compile(step + 1)
             self.monitor.restart_clock()
 
     def start_step(self, step: int) -> _Started:

@@ -12,10 +12,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from k3train.config.parse import parse, to_dict
+from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.data.batch import Batch
-from k3train.mesh import BATCH, build_mesh, fit_mesh
+from k3train.mesh import BATCH, build_mesh, fit_config
 from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.optim.recipe import Arrays, build_optimizer
@@ -29,10 +29,8 @@ class Program:
     """Building one compiles and allocates nothing, so the devices may be compile-only ones."""
 
     def __init__(self, config: Config, devices: Sequence[Any] | None = None) -> None:
-        devices = list(devices or jax.devices())
-        layout = fit_mesh(config.mesh, len(devices))
-        # Checked again, now that the size of `mesh.data` is known.
-        parse(Config, to_dict(dataclasses.replace(config, mesh=layout)))
+        self._devices = devices = list(devices or jax.devices())
+        layout = fit_config(config, len(devices)).mesh
         self.config, self.mesh = config, build_mesh(layout, devices)
         self.setup = Setup(
             config.compute,
@@ -40,6 +38,7 @@ class Program:
             devices[0].platform,
             config.train.microbatches,
             config.optimizer.balance_bins,
+            None if config.qat.start_step is None else config.qat,
         )
         self.model = K3(config.model, self.setup, self.mesh)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
@@ -54,6 +53,14 @@ class Program:
             donate_argnums=0,
         )
         self.eval_step = jax.jit(functools.partial(eval_step, self.model), out_shardings=self.everywhere)
+
+    @functools.cached_property
+    def _unquantized(self) -> "Program":
+        return Program(dataclasses.replace(self.config, qat=QatConfig()), self._devices)
+
+    def at(self, step: int) -> "Program":
+        """The program that takes this step. Those before `qat.start_step` have their own."""
+        return self._unquantized if self.setup.qat and not self.setup.qat.covers(step) else self
 
     def _start(self, weights: Arrays, key: jax.Array) -> TrainState:
         params = {path: weights[path] for path in variables(self.model, nnx.Param)}
