@@ -9,6 +9,10 @@ from k3train.errors import InputError
 
 if TYPE_CHECKING:
     from k3train.config.schema import Config
+    from k3train.data.tokenizers import Tokenizer
+    from k3train.model.k3 import K3
+
+_AXES = ("replica", "stage", "data", "expert", "context")
 
 
 def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -41,6 +45,85 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="give this process N CPU devices, to rehearse a mesh",
     )
+
+
+def _mesh_sizes(text: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        axis, equals, size = (word.strip() for word in part.partition("="))
+        if axis not in _AXES or not equals:
+            raise argparse.ArgumentTypeError(f"{part!r} is not AXIS=N, with an axis from {', '.join(_AXES)}")
+        if axis in sizes:
+            raise argparse.ArgumentTypeError(f"{axis} is given twice")
+        sizes[axis] = positive(size)
+    return sizes
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """For a command that runs stored weights."""
+    parser.add_argument("src", metavar="SRC", help="a workdir, one of its steps, or a Hugging Face directory")
+    add = parser.add_argument
+    add(
+        "--mesh",
+        type=_mesh_sizes,
+        default={},
+        metavar="AXIS=N,...",
+        help=f"sizes of {', '.join(_AXES)}, such as expert=2,context=2; data takes the remaining devices",
+    )
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16"),
+        default="auto",
+        help="of activations and matmuls (default: float32 on CPU, else bfloat16)",
+    )
+    add(
+        "--tokenizer",
+        metavar="T",
+        help="if SRC holds none: bytes, a tokenizer.json, a tiktoken.model or a hub name",
+    )
+    add_devices(parser)
+
+
+def read_tokenizer(args: argparse.Namespace) -> "Tokenizer":
+    from k3train.checkpoint.load import open_source
+    from k3train.data.tokenizers import load_tokenizer
+
+    source = open_source(args.src)
+    own, given = source.tokenizer(), None if args.tokenizer is None else load_tokenizer(args.tokenizer)
+    if own and given and own.identity != given.identity:
+        raise InputError(
+            f"--tokenizer: {args.src} holds its own, {own.identity}, which is not {args.tokenizer}. Leave "
+            "the flag out."
+        )
+    if (tokenizer := own or given) is None:
+        raise InputError(f"{args.src} holds no tokenizer. Name the one that it goes with: --tokenizer T.")
+    if (known := source.model_config().vocab_size) < tokenizer.vocab_size:
+        raise InputError(
+            f"The tokenizer {args.tokenizer or f'in {args.src}'} has {tokenizer.vocab_size} ids, but the "
+            f"model has only {known}. Use the one that it was trained with."
+        )
+    return tokenizer
+
+
+def read_weights(args: argparse.Namespace) -> "K3":
+    """The model, sharded over all the devices."""
+    import jax
+
+    from k3train.checkpoint.load import load
+    from k3train.config.execution import ComputeConfig, MeshConfig
+    from k3train.mesh import build_mesh
+    from k3train.model.setup import Setup
+    from k3train.trainer.runtime import configure_runtime
+
+    configure_runtime(args.cpu_devices)
+    dtype = Setup(ComputeConfig(dtype=args.dtype), platform=jax.default_backend()).dtype
+    return load(args.src, dtype=dtype, mesh=build_mesh(MeshConfig(**args.mesh)))
+
+
+def read_model(args: argparse.Namespace) -> "tuple[K3, Tokenizer]":
+    """What `add_model`'s flags name. Call it before JAX touches a device."""
+    tokenizer = read_tokenizer(args)
+    return read_weights(args), tokenizer
 
 
 def add_processes(parser: argparse.ArgumentParser) -> None:
