@@ -19,6 +19,7 @@ from k3train.checkpoint.released_reader import read_released
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.model import ModelConfig
+from k3train.config.qat import QatConfig
 from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.mesh import with_all_axes
@@ -39,23 +40,32 @@ class Source:
     steps: list[epath.Path]
     """Newest first. Empty for a Hugging Face directory."""
 
-    def _from_newest(self, read: Callable[[epath.Path], Result]) -> Result:
+    def from_newest(self, read: Callable[["Source"], Result]) -> Result:
+        """`read` of the newest step that it does not find damaged, so that all it reads is of one step."""
+        if not self.steps:
+            return read(self)
         for step in self.steps[:-1]:
             try:
-                return read(step)
+                return read(Source(step, [step]))
             except Damaged as error:
                 log.warning(f"Skipping a damaged checkpoint: {error}")
-        return read(self.steps[-1])
+        return read(Source(self.steps[-1], self.steps[-1:]))
 
     def model_config(self) -> ModelConfig:
         if not self.steps:
             return read_model_config(self.path / "config.json")
-        return self._from_newest(lambda step: read_record(step).model)
+        return self.from_newest(lambda step: read_record(step.path).model)
+
+    def qat(self) -> QatConfig | None:
+        """The rules that the model runs under, if it was trained with QAT or is stored as MXFP4."""
+        if not self.steps:
+            return None
+        return self.from_newest(lambda step: read_record(step.path).qat)
 
     def tokenizer(self) -> Tokenizer | None:
         """None for a Hugging Face directory that holds no tokenizer."""
         if self.steps:
-            return self._from_newest(lambda step: read_tokenizer(step, read_record(step)))
+            return self.from_newest(lambda step: read_tokenizer(step.path, read_record(step.path)))
         names = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
         return load_tokenizer(str(self.path)) if any((self.path / name).exists() for name in names) else None
 
@@ -66,13 +76,15 @@ class Source:
             return read_released(self.path, model, where)
         from k3train.checkpoint.arrays import read_arrays  # Orbax takes seconds to import.
 
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         wanted = {
             path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where.get(path, here))
             for path, x in values(model).items()
         }
-        return self._from_newest(
-            lambda step: read_arrays(step / "weights", wanted, read_record(step).checksums["weights"])
+        return self.from_newest(
+            lambda step: read_arrays(
+                step.path / "weights", wanted, read_record(step.path).checksums["weights"]
+            )
         )
 
 
@@ -94,21 +106,26 @@ def open_source(src: str | os.PathLike) -> Source:
 def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh | None = None) -> K3:
     """The model in a workdir (its newest step), in one step's folder, or in a Hugging Face directory.
 
+    One that was trained with QAT, or is stored as MXFP4, runs as QAT runs it.
+
     Args:
         dtype: The compute type, float32 or bfloat16. The weights are float32 either way.
         mesh: Shards the model. Its axes are named from `replica`, `stage`, `data`, `expert` and `context`.
     """
-    source = open_source(src)
-    cfg = source.model_config()
     if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
         raise InputError(f"dtype must be float32 or bfloat16, got {jnp.dtype(dtype)}")
     compute = ComputeConfig(dtype="float32" if jnp.dtype(dtype) == jnp.float32 else "bfloat16", remat="none")
+    return open_source(src).from_newest(lambda source: _load(source, compute, mesh))
+
+
+def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> K3:
+    cfg, qat = source.model_config(), source.qat()
     if mesh is None:
-        model = K3(cfg, Setup(compute, platform=jax.default_backend()))
+        model = K3(cfg, Setup(compute, platform=jax.default_backend(), qat=qat))
     else:
         mesh = with_all_axes(mesh)
         layout = MeshConfig(**mesh.shape)
         if problems := list(layout.problems_with(cfg)):
             raise InputError("; ".join(problems))
-        model = K3(cfg, Setup(compute, layout, mesh.devices.flat[0].platform), mesh)
+        model = K3(cfg, Setup(compute, layout, mesh.devices.flat[0].platform, qat=qat), mesh)
     return fill(model, source.weights(model))

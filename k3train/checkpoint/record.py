@@ -9,6 +9,7 @@ from etils import epath
 
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
+from k3train.config.qat import QatConfig
 from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
 from k3train.errors import InputError, K3Error
 
@@ -68,6 +69,12 @@ class Record:
     def model(self) -> ModelConfig:
         """Keys that are newer than the checkpoint take their defaults."""
         return parse(ModelConfig, self.config["model"], "model.")
+
+    @property
+    def qat(self) -> QatConfig | None:
+        """The rules that this step was trained under, if it was quantised."""
+        qat = parse(QatConfig, self.config.get("qat", {}), "qat.")
+        return dataclasses.replace(qat, start_step=0) if qat.covers(self.progress["step"]) else None
 
 
 def read_record(step: epath.Path) -> Record:

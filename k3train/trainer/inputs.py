@@ -106,6 +106,12 @@ def _fresh(config: Config, init_from: str | None) -> Inputs:
                 f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
+        if (qat := source.qat()) and config.qat.start_step is None:
+            log.warning(
+                f"{init_from} runs with quantised experts, but this run will not, as qat.start_step is "
+                f"unset. To keep them so, set qat.start_step=0, qat.weight_rule={qat.weight_rule} and "
+                f"qat.activation_rule={qat.activation_rule}."
+            )
     return Inputs(config, Corpus(config.data, config.model.vocab_size, tokenizer), init_from)
 
 
