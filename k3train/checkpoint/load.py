@@ -1,6 +1,7 @@
 """A model from stored weights of any kind."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from jax.typing import DTypeLike
 
 from k3train import storage
 from k3train.checkpoint.record import RECORD, Damaged, read_record, read_tokenizer
-from k3train.checkpoint.released_config import read_model_config
-from k3train.checkpoint.released_reader import read_released
+from k3train.checkpoint.released_config import CONFIG, read_model_config
+from k3train.checkpoint.released_reader import ReleasedReader
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.model import ModelConfig
@@ -40,6 +41,11 @@ class Source:
     steps: list[epath.Path]
     """Newest first. Empty for a Hugging Face directory."""
 
+    @functools.cached_property
+    def released(self) -> ReleasedReader:
+        """For a Hugging Face directory only."""
+        return ReleasedReader(self.path)
+
     def from_newest(self, read: Callable[["Source"], Result]) -> Result:
         """`read` of the newest step that it does not find damaged, so that all it reads is of one step."""
         if not self.steps:
@@ -53,13 +59,13 @@ class Source:
 
     def model_config(self) -> ModelConfig:
         if not self.steps:
-            return read_model_config(self.path / "config.json")
+            return read_model_config(self.path / CONFIG)
         return self.from_newest(lambda step: read_record(step.path).model)
 
     def qat(self) -> QatConfig | None:
         """The rules that the model runs under, if it was trained with QAT or is stored as MXFP4."""
         if not self.steps:
-            return None
+            return self.released.qat
         return self.from_newest(lambda step: read_record(step.path).qat)
 
     def tokenizer(self) -> Tokenizer | None:
@@ -73,7 +79,10 @@ class Source:
         """Float32 values for every Variable of `model`, read straight into its mesh's shards."""
         where = shardings(model, model.mesh) if model.mesh else {}
         if not self.steps:
-            return read_released(self.path, model, where)
+            self.released.report_unused()
+            return {
+                path: self.released.array(path, x.shape, where.get(path)) for path, x in values(model).items()
+            }
         from k3train.checkpoint.arrays import read_arrays  # Orbax takes seconds to import.
 
         here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
@@ -98,7 +107,7 @@ def open_source(src: str | os.PathLike) -> Source:
         return Source(path, [path])
     folder = path / "checkpoints"
     steps = [folder / str(step) for step in reversed(whole_steps(folder))]
-    if not steps and not (path / "config.json").exists():
+    if not steps and not (path / CONFIG).exists():
         raise InputError(f"{path} holds neither a whole checkpoint nor a Hugging Face config.json")
     return Source(path, steps)
 

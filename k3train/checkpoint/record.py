@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from typing import Any
 
 from etils import epath
@@ -16,6 +17,10 @@ from k3train.errors import InputError, K3Error
 FORMAT_VERSION = 1
 RECORD = "run/run.json"
 TOKENIZER = f"tokenizer/{SAVED_TOKENIZER}"
+# TensorStore raises ValueError for everything, and gives its status in the message.
+_TRANSIENT = re.compile(
+    r"\b(UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED): "
+)
 
 
 class Damaged(InputError):
@@ -36,6 +41,13 @@ def is_unavailable(error: BaseException) -> bool:
     """Whether the system refused or failed a read, and not because a file is missing."""
     missing = FileNotFoundError | NotADirectoryError | IsADirectoryError
     return isinstance(error, OSError) and not isinstance(error, missing)
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """The same for an error of TensorStore's, or one that wraps it."""
+    if error is None:
+        return False
+    return is_unavailable(error) or bool(_TRANSIENT.search(str(error))) or is_transient(error.__cause__)
 
 
 def digest(content: Any) -> str:

@@ -1,11 +1,15 @@
 """The released Hugging Face layout: each tensor's name and shape, and the conversions to and from ours."""
 
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jax.experimental import multihost_utils
 
+from k3train.checkpoint.host import on_host
 from k3train.config.model import ModelConfig
 from k3train.model.k3 import K3
 from k3train.params import values
@@ -37,7 +41,27 @@ _ROUTED = ("w1", "w2", "w3")
 _A_LOG_MULTIPLE = 128
 
 
-def tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
+class Tensor(NamedTuple):
+    """One released tensor, as it is when unquantised."""
+
+    name: str
+    shape: tuple[int, ...]
+    paths: tuple[str, ...]
+    """The Variables that it comes from. Each head's keys and values share one released matrix."""
+    index: tuple[int, ...]
+    """Its place along their stacked axes."""
+
+    @property
+    def is_routed(self) -> bool:
+        return self.paths[0].rpartition(".")[2] in _ROUTED
+
+
+def stacked_axes(path: str) -> int:
+    """How many leading axes of a Variable count released tensors: its layers, then its experts."""
+    return (path not in _TRUNK) + (path.rpartition(".")[2] in _ROUTED)
+
+
+def _tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
     """The released tensors that make up our Variable at `path`, by their index in its leading axes."""
     if path in _TRUNK:
         return {(): f"{PREFIX}{_TRUNK[path]}.weight"}
@@ -55,7 +79,7 @@ def tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
     }
 
 
-def released_shape(cfg: ModelConfig, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _released_shape(cfg: ModelConfig, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """For one tensor, which has `shape` in our layout."""
     name = path.rpartition(".")[2]
     if name in ("k_b_proj", "v_b_proj"):
@@ -69,6 +93,17 @@ def released_shape(cfg: ModelConfig, path: str, shape: tuple[int, ...]) -> tuple
     if name.endswith("conv1d"):
         return math.prod(shape[1:]), 1, shape[0]
     return shape if name == "embed_tokens" or len(shape) == 1 else (math.prod(shape[1:]), shape[0])
+
+
+def released_tensors(cfg: ModelConfig) -> list[Tensor]:
+    """All of the text model's, layer by layer and expert by expert."""
+    found: dict[str, Tensor] = {}
+    for path, x in values(K3(cfg)).items():
+        shape, paths = _released_shape(cfg, path, x.shape[stacked_axes(path) :]), (path,)
+        for index, name in _tensor_names(cfg, path).items():
+            shared = tuple(sorted((*found[name].paths, path))) if name in found else paths
+            found[name] = Tensor(name, shape, shared, index)
+    return sorted(found.values(), key=lambda x: (*map(int, re.findall(r"\.(\d+)\.", x.name)), math.inf))
 
 
 def _is_transposed(name: str, shape: tuple[int, ...]) -> bool:
@@ -85,30 +120,25 @@ def from_released(cfg: ModelConfig, path: str, shape: tuple[int, ...], tensor: n
     return tensor.reshape(shape)
 
 
-def _to_released(cfg: ModelConfig, path: str, x: np.ndarray) -> np.ndarray:
-    name, shape = path.rpartition(".")[2], released_shape(cfg, path, x.shape)
+def padded_a_log(a_log_H: np.ndarray) -> np.ndarray:
+    return np.pad(a_log_H, (0, -len(a_log_H) % _A_LOG_MULTIPLE))
+
+
+def to_released(tensor: Tensor, parts: Sequence[np.ndarray]) -> np.ndarray:
+    """`parts` are its slices of `tensor.paths`. The result may share their memory."""
+    name = tensor.paths[0].rpartition(".")[2]
+    x = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
     if name == "A_log":
-        return np.pad(x, (0, shape[0] - len(x)))
-    return np.array(x.reshape(len(x), -1).T if _is_transposed(name, x.shape) else x, order="C").reshape(shape)
-
-
-def released_tensors(model: K3) -> Iterator[tuple[str, np.ndarray]]:
-    def fetch(path: str) -> np.ndarray:
-        x = arrays[path]
-        is_local = getattr(x, "is_fully_addressable", True)
-        return np.asarray(x if is_local else multihost_utils.process_allgather(x, tiled=True))
-
-    arrays = values(model)
-    for path in arrays:
-        if path.endswith("v_b_proj"):
-            continue
-        x = fetch(path)
-        if path.endswith("k_b_proj"):  # Each head's keys and values share one released matrix.
-            x = np.concatenate([x, fetch(path.replace("k_b_proj", "v_b_proj"))], axis=-1)
-        for index, name in tensor_names(model.cfg, path).items():
-            yield name, _to_released(model.cfg, path, x[index])
+        return padded_a_log(x)
+    x = x.reshape(len(x), -1).T if _is_transposed(name, x.shape) else x
+    return np.ascontiguousarray(x).reshape(tensor.shape)
 
 
 def hf_tensors(model: K3) -> dict[str, np.ndarray]:
     """The model's weights under their released names and in their released shapes, unquantised."""
-    return dict(released_tensors(model))
+    arrays, found, by_paths = values(model), {}, operator.attrgetter("paths")
+    for paths, tensors in itertools.groupby(sorted(released_tensors(model.cfg), key=by_paths), by_paths):
+        wholes = [on_host(arrays[path]) for path in paths]
+        for tensor in tensors:
+            found[tensor.name] = to_released(tensor, [x[tensor.index].copy() for x in wholes])
+    return found

@@ -1,4 +1,4 @@
-"""The released `config.json`, read into our model section."""
+"""The released `config.json`, read into our model section and written from it."""
 
 import dataclasses
 import json
@@ -7,9 +7,18 @@ from typing import Any
 
 from etils import epath
 
+from k3train.checkpoint.export_plan import Format
+from k3train.checkpoint.released_quantization import QUANTIZATION_CONFIG, unsupported_quantization
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
+from k3train.config.qat import QatConfig
+from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
+
+CONFIG = "config.json"
+# Our own section, which says that the model runs as QAT runs it. Other programs pass over it.
+_OURS, _OUR_VERSION = "k3train", 1
+_RULES = ("weight_rule", "activation_rule")
 
 # Features that have one value in K3, which is the only one that we implement.
 _FIXED = {
@@ -25,6 +34,7 @@ _FIXED = {
     "num_nextn_predict_layers": 0,
     "tie_word_embeddings": False,
     "topk_group": 1,
+    "topk_method": "noaux_tc",
 }
 _NESTED = {
     "full_attn_layers": "linear_attn_config.full_attn_layers",
@@ -33,6 +43,10 @@ _NESTED = {
     "kda_num_heads": "linear_attn_config.num_heads",
     "short_conv_kernel_size": "linear_attn_config.short_conv_kernel_size",
 }
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_PLACEHOLDER_ID, _POSITIONS = "media_placeholder_token_id", "max_position_embeddings"
+# The release's figure. The model encodes no positions, so no weight depends on it.
+_MOST_POSITIONS = 2**20
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
@@ -47,12 +61,20 @@ def read_json(path: epath.Path) -> dict[str, Any]:
     return found
 
 
-def _unsupported(text: dict[str, Any], cfg: ModelConfig) -> Iterator[str]:
+def _counted_from_one(cfg: ModelConfig, kind: str) -> list[int]:
+    return [layer + 1 for layer in cfg.layers_of(kind)]
+
+
+def _unsupported(whole: dict[str, Any], text: dict[str, Any], cfg: ModelConfig) -> Iterator[str]:
+    if whole.get("tie_word_embeddings"):
+        text = text | {"tie_word_embeddings": whole["tie_word_embeddings"]}
+    if quantization := text.get("quantization_config") or whole.get("quantization_config"):
+        yield from unsupported_quantization(quantization)
     expected = _FIXED | {"num_key_value_heads": cfg.num_attention_heads}
     for name, value in expected.items():
         if text.get(name, value) != value:
             yield f"{name} is {json.dumps(text[name])}, but only {json.dumps(value)} is supported"
-    kda = [layer + 1 for layer in cfg.layers_of("kda")]
+    kda = _counted_from_one(cfg, "kda")
     listed = text.get("linear_attn_config.kda_layers", kda)
     if not isinstance(listed, list) or sorted(listed, key=str) != sorted(kda, key=str):
         yield f"linear_attn_config.kda_layers must list the layers that are not MLA: {kda}"
@@ -72,6 +94,68 @@ def read_model_config(path: epath.Path) -> ModelConfig:
         cfg = parse(ModelConfig, {ours: text[theirs] for ours, theirs in names.items()}, "model.")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    if problems := list(_unsupported(text, cfg)):
+    if problems := list(_unsupported(whole, text, cfg)):
         raise InputError(f"{path}: {'; '.join(problems)}")
     return cfg.simplified()
+
+
+def read_qat(path: epath.Path) -> QatConfig | None:
+    """The rules in our own section, if there is one."""
+    if (ours := read_json(path).get(_OURS)) is None:
+        return None
+    version = ours.get("format_version") if isinstance(ours, dict) else None
+    if version != _OUR_VERSION:
+        advice = "Upgrade it" if isinstance(version, int) and version > _OUR_VERSION else "Export it again"
+        raise InputError(
+            f"{path}: {_OURS}.format_version is {json.dumps(version)}; this k3train reads {_OUR_VERSION}. "
+            f"{advice}."
+        )
+    try:
+        return dataclasses.replace(parse(QatConfig, ours.get("qat"), "qat."), start_step=0)
+    except InputError as error:
+        raise InputError(f"{path}: in its {_OURS} section, {error}") from error
+
+
+def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    names = {"bos_token_id": "[BOS]", "pad_token_id": "[PAD]", _PLACEHOLDER_ID: "<|media_pad|>"}
+    ids = {key: tokenizer.specials[name] for key, name in names.items() if name in tokenizer.specials}
+    return ids | {"eos_token_id": tokenizer.eos_id}
+
+
+def inherited_keys(path: epath.Path) -> dict[str, Any]:
+    """What an export keeps of its source's config, beside the model."""
+    whole = read_json(path)
+    keys = whole.get("text_config", {}) | {key: value for key, value in whole.items() if value is not None}
+    return {key: keys[key] for key in (*_TOKEN_IDS, _PLACEHOLDER_ID, _POSITIONS) if key in keys}
+
+
+def released_config(
+    cfg: ModelConfig, format: Format, qat: QatConfig | None, extra: dict[str, Any]
+) -> dict[str, Any]:
+    """`extra` comes from `token_ids` and `inherited_keys`."""
+    both = {key: extra.get(key) for key in _TOKEN_IDS}
+    both |= {"dtype": "float32" if format == "f32" else "bfloat16", "tie_word_embeddings": False}
+    flat = _FIXED | {_NESTED.get(name, name): value for name, value in dataclasses.asdict(cfg).items()}
+    flat["linear_attn_config.full_attn_layers"] = _counted_from_one(cfg, "mla")
+    flat["linear_attn_config.kda_layers"] = _counted_from_one(cfg, "kda")
+    text = both | {
+        "linear_attn_config": {key.partition(".")[2]: value for key, value in flat.items() if "." in key},
+        _POSITIONS: extra.get(_POSITIONS, _MOST_POSITIONS),
+        "model_type": "kimi_linear",
+        "num_key_value_heads": cfg.num_attention_heads,
+        "use_grouped_topk": True,
+        **{key: value for key, value in flat.items() if "." not in key},
+    }
+    if format == "mxfp4":
+        text["quantization_config"] = QUANTIZATION_CONFIG
+    whole = both | {
+        "architectures": ["KimiK3ForConditionalGeneration"],
+        "ignore_index": -100,
+        "model_type": "kimi_k3",
+        "text_config": text,
+    }
+    if _PLACEHOLDER_ID in extra:
+        whole[_PLACEHOLDER_ID] = extra[_PLACEHOLDER_ID]
+    if qat:
+        whole[_OURS] = {"format_version": _OUR_VERSION, "qat": {name: getattr(qat, name) for name in _RULES}}
+    return whole

@@ -1,94 +1,115 @@
 """Reads a Hugging Face K3 directory, one tensor at a time, straight into each device's shard."""
 
-import contextlib
 import itertools
 import logging
-import tempfile
-from typing import Any
 
 import jax
 import numpy as np
-import safetensors
 from etils import epath
+from jax.sharding import Sharding
 
-from k3train import storage
-from k3train.checkpoint.released import PREFIX, from_released, released_shape, tensor_names
-from k3train.checkpoint.released_config import read_json
+from k3train.checkpoint.export_plan import entries
+from k3train.checkpoint.released import (
+    PREFIX,
+    Tensor,
+    from_released,
+    padded_a_log,
+    released_tensors,
+)
+from k3train.checkpoint.released_config import CONFIG, read_json, read_model_config, read_qat
+from k3train.checkpoint.tensor_files import Entry, Located, read_header, read_tensor
+from k3train.config.qat import QatConfig, mx_problems
 from k3train.errors import InputError
-from k3train.model.k3 import K3
-from k3train.params import values
+from k3train.ops import mx
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16")
+_NAN_SCALE = 255
 
 log = logging.getLogger(__name__)
+_decode = jax.jit(mx.decode_fp4)
 
 
-def _open_shards(directory: epath.Path, closing: contextlib.ExitStack) -> dict[str, Any]:
-    """The open file that holds each tensor."""
+def _locate(directory: epath.Path) -> dict[str, Located]:
     shards = ["model.safetensors"]
-    if (directory / _INDEX).exists():
-        weight_map = read_json(directory / _INDEX).get("weight_map")
+    if (directory / INDEX).exists():
+        weight_map = read_json(directory / INDEX).get("weight_map")
         if not isinstance(weight_map, dict):
-            raise InputError(f"{directory / _INDEX}: has no weight_map")
+            raise InputError(f"{directory / INDEX}: has no weight_map")
         shards = sorted(set(map(str, weight_map.values())))
-    files: dict[str, Any] = {}
+    elif not (directory / shards[0]).exists():
+        raise InputError(f"{directory}: holds neither {INDEX} nor {shards[0]}")
+    found: dict[str, Located] = {}
     for shard in shards:
-        try:
-            local = directory / shard
-            if storage.is_bucket(directory):  # safetensors maps files into memory.
-                local = epath.Path(closing.enter_context(tempfile.TemporaryDirectory())) / "shard"
-                storage.filesystem(directory).get_file(str(directory / shard), str(local))
-            file = closing.enter_context(safetensors.safe_open(local, "numpy"))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"{directory / shard}: missing or damaged ({error}); copy it again") from error
-        files |= dict.fromkeys(file.keys(), file)
-    return files
+        for located in read_header(directory / shard):
+            if (first := found.setdefault(located.entry.name, located)) is not located:
+                raise InputError(f"{directory}: {first.entry.name} is in both {first.file.name} and {shard}")
+    return found
 
 
-def _check(directory: epath.Path, model: K3, files: dict[str, Any]) -> None:
-    if packed := next((name for name in files if name.endswith(".weight_packed")), None):
-        raise InputError(f"{directory}: {packed} is MXFP4, and only unquantised weights can be read")
-    unused = {name for name in files if name.startswith(PREFIX)}
-    if others := len(files) - len(unused):
-        log.warning(f"{directory}: reading the text model only, and leaving {others} other tensors.")
-    for path, x in values(model).items():
-        for index, name in tensor_names(model.cfg, path).items():
-            if name not in files:
-                raise InputError(f"{directory}: tensor {name} is missing")
-            stored, ours = files[name].get_slice(name), x.shape[len(index) :]
-            shape, expected = tuple(stored.get_shape()), released_shape(model.cfg, path, ours)
-            if shape != expected and not (name.endswith("A_log") and shape == ours):
-                raise InputError(f"{directory}: {name} has shape {shape}, but config.json implies {expected}")
-            if stored.get_dtype() not in _FLOATS:
-                raise InputError(f"{directory}: {name} is {stored.get_dtype()}, not {' or '.join(_FLOATS)}")
-            unused.discard(name)
-    if unused:
-        raise InputError(f"{directory}: tensor {min(unused)} has no place in the model of config.json")
+class ReleasedReader:
+    """Opening it checks every name, shape and type against `config.json`, from the files' headers alone."""
 
+    def __init__(self, directory: epath.Path) -> None:
+        self._directory, self.cfg = directory, read_model_config(directory / CONFIG)
+        recorded, self._found = read_qat(directory / CONFIG), _locate(directory)
+        self._packed = any(name.endswith(".weight_packed") for name in self._found)
+        self.qat = recorded or (QatConfig(start_step=0) if self._packed else None)
+        if self.qat and (problems := list(mx_problems(self.cfg))):
+            raise InputError(f"{directory}: its experts are MXFP4, but {'; '.join(problems)}")
+        self._tensors = released_tensors(self.cfg)
+        self._unused = set(self._found)
+        for tensor in self._tensors:
+            for entry in self._entries(tensor):
+                self._check(entry)
+                self._unused.remove(entry.name)
+        if stray := [name for name in self._unused if name.startswith(PREFIX)]:
+            raise InputError(f"{directory}: tensor {min(stray)} has no place in the model of {CONFIG}")
 
-def read_released(directory: epath.Path, model: K3, shardings: dict[str, Any]) -> dict[str, jax.Array]:
-    """Float32 values for every Variable of `model`."""
+    def _entries(self, tensor: Tensor) -> list[Entry]:
+        return entries(tensor, "mxfp4" if self._packed else "f32")
 
-    def read(path: str, shape: tuple[int, ...]) -> jax.Array:
-        names = tensor_names(model.cfg, path)
-        depth = len(next(iter(names)))
+    def _check(self, wanted: Entry) -> None:
+        if wanted.name not in self._found:
+            raise InputError(f"{self._directory}: tensor {wanted.name} is missing")
+        name, dtype, shape = self._found[wanted.name].entry
+        is_unpadded = name.endswith("A_log") and shape == (self.cfg.kda_num_heads,)
+        if shape != wanted.shape and not is_unpadded:
+            raise InputError(
+                f"{self._directory}: {name} has shape {shape}, but {CONFIG} implies {wanted.shape}"
+            )
+        if dtype not in (allowed := _FLOATS if wanted.dtype in _FLOATS else (wanted.dtype,)):
+            raise InputError(f"{self._directory}: {name} is {dtype}, not {' or '.join(allowed)}")
 
-        def shard(region: Any) -> np.ndarray:
-            ranges = [range(size)[part] for size, part in zip(shape, region, strict=True)]
-            block = np.empty([len(part) for part in ranges], np.float32)
-            for place, index in zip(
-                np.ndindex(block.shape[:depth]), itertools.product(*ranges[:depth]), strict=True
-            ):
-                tensor = files[names[index]].get_tensor(names[index])
-                block[place] = from_released(model.cfg, path, shape[depth:], tensor)[region[depth:]]
-            return block
+    def report_unused(self) -> None:
+        if count := len(self._unused):
+            log.warning(f"{self._directory}: reading the text model only, and leaving {count} other tensors.")
 
-        if shardings.get(path) is None:
-            return jax.device_put(shard((slice(None),) * len(shape)))
-        return jax.make_array_from_callback(shape, shardings[path], shard)
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """In float32, in its released shape."""
+        x, *scale = (read_tensor(self._found[entry.name]) for entry in self._entries(tensor))
+        if scale and (scale[0] == _NAN_SCALE).any():
+            raise InputError(f"{self._directory}: {tensor.name}_scale holds 255, which stands for NaN")
+        x = np.asarray(_decode(x, *scale) if scale else x, np.float32)
+        return padded_a_log(x[: self.cfg.kda_num_heads]) if tensor.name.endswith("A_log") else x
 
-    with contextlib.ExitStack() as closing:
-        files = _open_shards(directory, closing)
-        _check(directory, model, files)
-        return {path: read(path, x.shape) for path, x in values(model).items()}
+    def array(self, path: str, shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:
+        """Our Variable at `path`. A host reads each tensor once, and only if its devices hold some of it."""
+        tensors = {tensor.index: tensor for tensor in self._tensors if path in tensor.paths}
+        depth = len(next(iter(tensors)))
+
+        def bounds(region: tuple[slice, ...] | None) -> tuple[range, ...]:
+            cuts = region or (slice(None),) * len(shape)
+            return tuple(range(size)[cut] for size, cut in zip(shape, cuts, strict=True))
+
+        regions = sharding.addressable_devices_indices_map(shape).values() if sharding else [None]
+        blocks = {box: np.empty([len(side) for side in box], np.float32) for box in map(bounds, regions)}
+        for index in sorted({index for box in blocks for index in itertools.product(*box[:depth])}):
+            x = from_released(self.cfg, path, shape[depth:], self.read(tensors[index]))
+            for box, block in blocks.items():
+                if all(map(range.__contains__, box, index)):
+                    cuts = tuple(slice(side.start, side.stop) for side in box[depth:])
+                    block[tuple(map(range.index, box, index))] = x[cuts]
+        if sharding is None:
+            return jax.device_put(blocks[bounds(None)])
+        return jax.make_array_from_callback(shape, sharding, lambda region: blocks[bounds(region)])

@@ -1,6 +1,7 @@
 """Writes checkpoints in the background, and deletes the old ones."""
 
 import concurrent.futures
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.arrays import array_handler, checksums
+from k3train.checkpoint.arrays import array_handler
 from k3train.checkpoint.buckets import orbax_path
+from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.record import RECORD, TOKENIZER, Record, digest
+from k3train.checkpoint.released import stacked_axes
 from k3train.checkpoint.steps import remove_step, whole_steps
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
@@ -20,6 +23,15 @@ from k3train.errors import K3Error
 
 # The most that a host reads to get any one element, however few devices saved the array.
 CHUNK_BYTES = 2**26
+_LEAST_CHUNK_BYTES = 2**16
+
+
+def _chunking(folder: str, path: str, x: jax.Array) -> ocp.SaveArgs:
+    """A chunk of weights keeps to one layer and one expert, so that an export reads no more than it needs."""
+    axes = range(stacked_axes(path) if folder == "weights" else 0)
+    shard = x.sharding.shard_shape(x.shape)
+    apart = tuple(axis for axis in axes if x.itemsize * math.prod(shard[axis + 1 :]) >= _LEAST_CHUNK_BYTES)
+    return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=apart)
 
 
 class Saver:
@@ -58,11 +70,15 @@ class Saver:
         self.wait()
         sums = {item: checksums(group) for item, group in arrays.items()}
         record = Record(to_dict(self._config), progress, sums, self._tokenizer_sha256)
-        chunked = ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES)
         items = ocp.args.Composite(
             run=ocp.args.JsonSave(record.to_json()),
             tokenizer=ocp.args.JsonSave(self._tokenizer),
-            **{item: ocp.args.PyTreeSave(x, dict.fromkeys(x, chunked)) for item, x in arrays.items()},
+            **{
+                item: ocp.args.PyTreeSave(
+                    group, {path: _chunking(item, path, x) for path, x in group.items()}
+                )
+                for item, group in arrays.items()
+            },
         )
         self._orbax.save(orbax_path(self._folder / str(step)), args=items)
         self._jobs.append(self._background.submit(self._finish, step))

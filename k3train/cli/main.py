@@ -15,10 +15,12 @@ COMMANDS = (
     "train",
     "prepare",
     "batch",
+    "export",
     "report",
     "plan",
     "verify",
     "bench",
+    "eval",
 )
 
 

@@ -15,7 +15,7 @@ from k3train.errors import InputError
 _SEPARATORS = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[SEP]")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE spells printable bytes as themselves, and the rest as the characters from U+0100."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
@@ -77,7 +77,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def pieces(self) -> list[bytes]:
         stages = json.dumps([self._layout.get("pre_tokenizer"), self._layout.get("decoder")])
-        alphabet = _byte_level_alphabet() if '"ByteLevel"' in stages else {}
+        alphabet = byte_level_alphabet() if '"ByteLevel"' in stages else {}
         continuation = self._layout["model"].get("continuing_subword_prefix")
         added = self._backend.get_added_tokens_decoder()
 
@@ -95,6 +95,10 @@ class HuggingFaceTokenizer(Tokenizer):
             return token.replace("▁", " ").encode()
 
         return [piece(i) for i in range(self.vocab_size)]
+
+    def as_used(self) -> str:
+        """A `tokenizer.json` with our separator, which cuts, pads and adds nothing, as in training."""
+        return json.dumps(json.loads(self._backend.to_str()) | {"post_processor": None})
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "hf", "definition": self._definition}

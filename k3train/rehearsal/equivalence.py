@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from k3train.checkpoint.host import on_host
 from k3train.data.batch import Batch
 from k3train.optim.schedules import learning_rate
 from k3train.params import specs
@@ -43,10 +43,7 @@ class Trajectory:
 
 
 def _on_host(tree: dict) -> Tensors:
-    def fetch(x: jax.Array) -> np.ndarray:
-        return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True))
-
-    return jax.tree.map(fetch, tree)
+    return jax.tree.map(lambda x: on_host(x).copy(), tree)
 
 
 def follow(program: Program, state: TrainState, batches: Sequence[Batch]) -> Trajectory:

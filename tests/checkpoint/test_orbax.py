@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import k3train
 from k3train.checkpoint import saver, steps
-from k3train.checkpoint.arrays import checksums
+from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import RECORD, TOKENIZER, Damaged
 from k3train.config.execution import MeshConfig

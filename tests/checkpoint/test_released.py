@@ -55,7 +55,7 @@ def test_the_released_config_is_the_k3_preset():
         ({name: x for name, x in TENSORS.items() if name != HEAD}, {}, f"{HEAD} is missing"),
         (TENSORS | {HEAD: TENSORS[HEAD][1:]}, {}, rf"{HEAD} has shape \(207, 40\)"),
         (TENSORS | {"language_model.extra": TENSORS[HEAD]}, {}, "language_model.extra has no place"),
-        (TENSORS | {"w1.weight_packed": np.zeros(1, np.uint8)}, {}, "MXFP4"),
+        (TENSORS | {"w1.weight_packed": np.zeros(1, np.uint8)}, {}, "experts.0.w1.weight_packed is missing"),
         (TENSORS, {"mla_use_nope": False}, "mla_use_nope is false"),
         (TENSORS, {"q_lora_rank": None}, "q_lora_rank: must be an integer"),
         (TENSORS, {"num_hidden_layers": 10}, "kda_layers"),
