@@ -1,5 +1,7 @@
 """The evaluation batches of one source."""
 
+import copy
+
 from k3train.data.batch import Batch, pack
 from k3train.data.source import Piece, Source, read_rows
 from k3train.data.spans import Spans
@@ -12,15 +14,21 @@ class HeldOut:
     def __init__(self, source: Source, blocks: Spans, *, seq_len: int, batch_size: int, batches: int) -> None:
         self._source, self._blocks, self._seq_len, self._batch_size = source, blocks, seq_len, batch_size
         self._available = -(-blocks.size // seq_len)
-        self._rows = min(self._available, batches * batch_size)
+        self.rows = min(self._available, batches * batch_size)
 
     def __len__(self) -> int:
-        return -(-self._rows // self._batch_size)
+        return -(-self.rows // self._batch_size)
+
+    def in_batches_of(self, batch_size: int) -> "HeldOut":
+        """The same rows."""
+        other = copy.copy(self)
+        other._batch_size = batch_size
+        return other
 
     def _row(self, row: int) -> list[Piece]:
-        if row >= self._rows:
+        if row >= self.rows:
             return []
-        start = row * self._available // self._rows * self._seq_len
+        start = row * self._available // self.rows * self._seq_len
         return [Piece(*part) for part in self._blocks.cut(start, start + self._seq_len)]
 
     def batch(self, i: int, rows: slice = ALL) -> Batch:

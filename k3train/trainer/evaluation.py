@@ -1,21 +1,49 @@
 """Loss and bits per byte on each source's held-out documents."""
 
-import logging
 import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from k3train.data.batch import Batch
+from k3train.data.tokenizers import Tokenizer
+from k3train.optim.recipe import Arrays
 from k3train.trainer.feed import Feed
 from k3train.trainer.inputs import Inputs
 from k3train.trainer.program import Program
 from k3train.trainer.state import TrainState
 
-log = logging.getLogger(__name__)
+
+def byte_counts(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
+    """The bytes that each of the model's ids stands for."""
+    return np.pad(tokenizer.token_bytes, (0, vocab_size - tokenizer.vocab_size))
 
 
-def _figures(loss: float, targets: float, size: float) -> dict[str, float]:
+def run_batches(step: Callable[[Batch], Arrays], batches: Iterable[Batch]) -> Iterator[dict[str, np.ndarray]]:
+    """Each batch's results. The next batch is read while the devices work."""
+    waiting = iter(batches)
+    batch = next(waiting, None)
+    while batch is not None:
+        running, batch = step(batch), next(waiting, None)
+        yield jax.device_get(running)
+
+
+def add_up(results: Iterable[dict[str, np.ndarray]]) -> np.ndarray:
+    """`[3, buckets]`: the loss, the targets and their bytes. There must be at least one result."""
+    parts = (np.array([found[name] for name in ("loss", "targets", "bytes")], float) for found in results)
+    return sum(parts, next(parts))
+
+
+def mix(sums: Mapping[str, np.ndarray], shares: Mapping[str, float]) -> np.ndarray:
+    """The sums of text that is drawn from the sources in these shares."""
+    return np.sum([shares[name] * own / own[1].sum() for name, own in sums.items()], axis=0)
+
+
+def figures(sums: np.ndarray) -> dict[str, float]:
+    """From the sums of all buckets, or of one."""
+    loss, targets, size = sums.reshape(3, -1).sum(1).tolist()
     return {"loss": loss / targets, "bits_per_byte": loss / math.log(2) / size if size else math.nan}
 
 
@@ -25,21 +53,17 @@ def evaluate(inputs: Inputs, program: Program, feed: Feed, state: TrainState) ->
     sources = corpus.held_out(
         seq_len=config.train.seq_len, batch_size=config.train.batch_size, batches=config.eval.batches
     )
-    token_bytes = np.zeros(config.model.vocab_size, np.int32)
-    token_bytes[: corpus.tokenizer.vocab_size] = corpus.tokenizer.token_bytes
-    shares = {item.name: float(item.share) for item in corpus.ingredients}
-    overall, by_source = np.zeros(3), {}
+    weights, token_bytes = state.params | state.biases, byte_counts(corpus.tokenizer, config.model.vocab_size)
+    sums = {}
     for name, held_out in sources.items():
-        sums = np.zeros(3)
-        for index in range(len(held_out)):
-            batch = feed.place([held_out.batch(index, rows) for rows in feed.slices])
-            found = jax.device_get(program.eval_step(state.params | state.biases, batch, token_bytes))
-            sums += found["loss"], found["targets"], found["bytes"]
-        if sums[1]:
-            by_source[name] = _figures(*sums.tolist())
-            overall += shares[name] * sums / sums[1]
-    if not by_source:
+        batches = (
+            feed.place([held_out.batch(i, rows) for rows in feed.slices]) for i in range(len(held_out))
+        )
+        own = add_up(run_batches(lambda batch: program.eval_step(weights, batch, token_bytes), batches))
+        if own[1].any():
+            sums[name] = own
+    if not sums:
         return {}
-    return {f"eval_{name}": x for name, x in _figures(*overall.tolist()).items()} | {
-        "eval_sources": by_source
-    }
+    overall = figures(mix(sums, {item.name: float(item.share) for item in corpus.ingredients}))
+    by_source = {name: figures(own) for name, own in sums.items()}
+    return {f"eval_{name}": x for name, x in overall.items()} | {"eval_sources": by_source}

@@ -20,6 +20,7 @@ from k3train.parallel.pipeline import Schedule
 from k3train.parallel.weights import sum_over_copies
 from k3train.params import fill, partition_specs, specs, values
 from k3train.stats import Sum, all_reduce, empty_like, merge, unwrap
+from k3train.trainer.scores import row_numbers, score_rows
 from k3train.trainer.state import TrainState
 
 _WHOLE = jax.sharding.PartitionSpec()
@@ -128,20 +129,19 @@ def train_step(
     return state, report
 
 
-def eval_step(model: K3, weights: Arrays, batch: Batch, token_bytes: Array) -> Arrays:
-    """The batch's summed `loss`, and the `targets` and `bytes` that it is over."""
+def eval_step(
+    model: K3, weights: Arrays, batch: Batch, token_bytes: Array, greedy_among: int | None = None
+) -> Arrays:
+    """The batch's sums, as `score_rows` names them. `model` gives the structure only."""
+    mesh, size = model.setup.mesh, len(batch.inputs)
 
     def local(model: K3, batch: Batch) -> Arrays:
         working = model.arranged()
 
-        def microbatch(rows: Batch) -> Any:
-            counted = rows.weights > 0
-            return {
-                "loss": Sum(next_token_loss(working, rows)[0]),
-                "targets": Sum(counted.sum()),
-                "bytes": Sum(jnp.sum(token_bytes[rows.targets] * counted, dtype=jnp.float32)),
-            }
+        def microbatch(rows: Any) -> Any:
+            return score_rows(working, *rows, size, token_bytes, greedy_among)
 
-        return unwrap(all_reduce(_accumulate(microbatch, model, batch), active(model.setup.mesh)))
+        numbered: Any = batch, row_numbers(len(batch.inputs))
+        return unwrap(all_reduce(_accumulate(microbatch, model, numbered), active(mesh)))
 
     return _on_every_device(local, model, _WHOLE)(fill(model, weights), batch)

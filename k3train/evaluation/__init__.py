@@ -1,0 +1,1 @@
+"""Judging stored weights: loss on documents, and the tasks of lm-eval."""

@@ -1,0 +1,98 @@
+"""Finds lm-eval's tasks by name, and runs them."""
+
+import contextlib
+import dataclasses
+import difflib
+import pathlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from k3train.errors import InputError
+from k3train.evaluation.extra import require_lm_eval
+
+# The harness's default of 100,000 takes minutes in one process, for a figure that needs two digits.
+_BOOTSTRAP_DRAWS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Tasks:
+    """Tasks and groups, with their documents loaded."""
+
+    chosen: list[Any]
+    manager: Any
+    shots: int | None
+
+
+def _index(names: Sequence[str], folder: str | None) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    if folder is not None and not pathlib.Path(folder).is_dir():
+        raise InputError(f"--task-dir: {folder} is not a folder.")
+    # Reading the harness's own thousands of files takes seconds.
+    local = TaskManager(include_path=folder, include_defaults=False)
+    if set(names) <= {*local.all_subtasks, *local.all_tags}:
+        return local
+    for file in sorted(pathlib.Path(folder).rglob("*.yaml")) if folder else ():
+        try:
+            yaml.compose(file.read_bytes())
+        except yaml.YAMLError as error:  # The harness passes over such a file in silence.
+            raise InputError(f"--task-dir: {file} is not valid YAML: {error}") from error
+    return TaskManager(include_path=folder)
+
+
+def _check(name: str, task: Any, shots: int | None) -> None:
+    if getattr(task, "MULTIMODAL", False):
+        raise InputError(f"--tasks: {name} needs images or sound, and only text can be evaluated.")
+    if getattr(task, "UNSAFE_CODE", False):
+        raise InputError(
+            f"--tasks: {name} runs code that the model writes. To allow that, call lm_eval.simple_evaluate "
+            "with confirm_run_unsafe_code=True."
+        )
+    if shots and task.get_config("num_fewshot") != 0:
+        # A document is never its own example.
+        own = task.config.fewshot_config.split == task.config.test_split
+        if shots > (most := len(task.fewshot_docs() or ()) - own):
+            raise InputError(f"--shots: {name} has only {max(most, 0)} examples to show, not {shots}.")
+
+
+def open_tasks(names: Sequence[str], folder: str | None, shots: int | None) -> Tasks:
+    """`folder` holds further tasks, as YAML files."""
+    require_lm_eval()
+    manager, chosen, owners = _index(names, folder), [], dict[str, str]()
+    for name in dict.fromkeys(names):
+        if name not in manager.all_tasks:
+            near = difflib.get_close_matches(name, manager.all_tasks, 1)
+            hint = f"Did you mean {near[0]}?" if near else "For your own, add --task-dir DIR."
+            raise InputError(f"--tasks: there is no task {name!r}. {hint}")
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                loaded = manager.load([name])
+        except Exception as error:  # From a template, a task's own code, the disk or the hub.
+            raise InputError(f"--tasks: {name} cannot be loaded: {type(error).__name__}: {error}") from error
+        for member, task in loaded["tasks"].items():
+            if owners.setdefault(member, name) != name:
+                raise InputError(f"--tasks: {owners[member]} and {name} both hold {member}. Leave one out.")
+            _check(member, task, shots)
+        chosen += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
+    return Tasks(chosen, manager, shots)
+
+
+def run_tasks(model: Any, tasks: Tasks, limit: int | None) -> dict[str, Any]:
+    """The fields of `k3train eval --json`, under the harness's names. `model` is a `HarnessModel`."""
+    import lm_eval
+
+    with contextlib.redirect_stdout(sys.stderr):
+        found = lm_eval.simple_evaluate(
+            model=model,
+            tasks=tasks.chosen,
+            task_manager=tasks.manager,
+            num_fewshot=tasks.shots,
+            limit=limit,
+            bootstrap_iters=_BOOTSTRAP_DRAWS,
+            log_samples=False,
+        )
+    # The harness gives nothing to a process whose launcher has set LOCAL_RANK above 0.
+    return {name: (found or {}).get(name, {}) for name in ("results", "n-shot", "n-samples", "versions")}

@@ -1,0 +1,96 @@
+"""Loss, bits per byte and loss by position, on a whole source or on what a config holds out."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from k3train.config.schema import Config
+from k3train.data.corpus import Corpus
+from k3train.data.held_out import HeldOut
+from k3train.data.opening import open_source
+from k3train.data.tokenizers import Tokenizer
+from k3train.errors import InputError
+from k3train.evaluation.progress import tracked
+from k3train.evaluation.scorer import Scorer, default_batch_size
+from k3train.trainer.evaluation import add_up, figures, mix
+from k3train.trainer.scores import bucket_ends
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """The rows to score from one source."""
+
+    name: str
+    rows: HeldOut
+    share: float
+    fingerprint: str
+
+
+def _most_rows(max_tokens: int, seq_len: int) -> int:
+    if max_tokens < seq_len:
+        raise InputError(
+            f"--max-tokens: {max_tokens} is less than one row of {seq_len}. Raise it, or lower --seq-len."
+        )
+    return max_tokens // seq_len
+
+
+def whole_source(
+    path: str, tokenizer: Tokenizer, text_field: str, seq_len: int, max_tokens: int | None
+) -> list[Text]:
+    if not path:
+        raise InputError("--data: the path is empty.")
+    source = open_source(path, tokenizer, text_field)
+    blocks, _ = source.split(0)
+    if blocks.size < 2:
+        raise InputError(f"{path} has no token to predict: a document's first is never scored.")
+    most = blocks.size if max_tokens is None else _most_rows(max_tokens, seq_len)
+    rows = HeldOut(source, blocks, seq_len=seq_len, batch_size=1, batches=most)
+    return [Text(path, rows, 1.0, source.fingerprint)]
+
+
+def held_out_sources(
+    config: Config, tokenizer: Tokenizer, seq_len: int, max_tokens: int | None
+) -> list[Text]:
+    """With no `max_tokens`, as much of each source as training evaluates."""
+    if not config.data.held_out:
+        raise InputError("--held-out: the config's data.held_out is 0. Name some text with --data PATH.")
+    corpus, train = Corpus(config.data, tokenizer.vocab_size, tokenizer), config.train
+    usual = max(seq_len, config.eval.batches * train.batch_size * train.seq_len)
+    found = corpus.held_out(seq_len=seq_len, batch_size=1, batches=_most_rows(max_tokens or usual, seq_len))
+    return [
+        Text(item.name, found[item.name], float(item.share), item.source.fingerprint)
+        for item in corpus.ingredients
+        if item.name in found
+    ]
+
+
+def _by_position(mixed: np.ndarray, counts: np.ndarray, seq_len: int) -> list[dict[str, Any]]:
+    ends = bucket_ends(seq_len)
+    return [
+        {"first": after + 1, "last": min(end, seq_len), "tokens": int(counts[i]), **figures(mixed[:, i])}
+        for i, (after, end) in enumerate(zip([0, *ends[:-1]], ends, strict=True))
+        if counts[i]
+    ]
+
+
+def score_texts(scorer: Scorer, texts: list[Text], seq_len: int, batch_size: int | None) -> dict[str, Any]:
+    """The fields of `k3train eval --json`. Several sources are weighed by their shares, as in training."""
+    size = scorer.fit(min(batch_size or default_batch_size(seq_len), max(text.rows.rows for text in texts)))
+    sums = {}
+    for text in texts:
+        rows = text.rows.in_batches_of(size)
+        own = add_up(tracked(scorer.run(rows.batch, len(rows), size, seq_len), len(rows), text.name))
+        if own[1].any():
+            sums[text.name] = own
+    if not sums:
+        names = ", ".join(text.name for text in texts)
+        raise InputError(f"{names} has no token to predict: a document's first is never scored.")
+    mixed, total = mix(sums, {text.name: text.share for text in texts}), np.sum(list(sums.values()), axis=0)
+    return figures(mixed) | {
+        "tokens": int(total[1].sum()),
+        "bytes": int(total[2].sum()),
+        "seq_len": seq_len,
+        "by_position": _by_position(mixed, total[1], seq_len),
+        "sources": {name: figures(own) | {"tokens": int(own[1].sum())} for name, own in sums.items()},
+    }

@@ -1,0 +1,77 @@
+"""What the evaluation step adds up for one device's rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from k3train.config.execution import MeshConfig
+from k3train.data.batch import Batch
+from k3train.mesh import ROW_AXES
+from k3train.model.k3 import K3
+from k3train.ops.blocks import join_blocks, split_blocks
+from k3train.parallel.context import first_position, whole_row
+from k3train.stats import Stats, Sum
+
+_FIRST_BUCKET = 8
+_ARGMAX_AT_ONCE = 1024
+
+
+def bucket_ends(length: int) -> list[int]:
+    """The longest context in each bucket, for rows of `length`: 8, 16, 32 and so on."""
+    return [_FIRST_BUCKET << doubling for doubling in range(((length - 1) // _FIRST_BUCKET).bit_length() + 1)]
+
+
+def row_numbers(own: int) -> Array:
+    """Where this device's `own` rows are in the whole batch."""
+    return jax.lax.axis_index(ROW_AXES) * own + jnp.arange(own)
+
+
+def _context_sizes(segment_ids_BT: Array, mesh: MeshConfig) -> Array:
+    """How many tokens each prediction sees: those of its segment up to its own input."""
+    length, row_BT = segment_ids_BT.shape[1], whole_row(segment_ids_BT, mesh)
+    place_T = jnp.arange(row_BT.shape[1])
+    start_BT = jax.lax.cummax(jnp.where(row_BT != jnp.roll(row_BT, 1, axis=1), place_T, 0), axis=1)
+    return jax.lax.dynamic_slice_in_dim(place_T + 1 - start_BT, first_position(length, mesh), length, axis=1)
+
+
+def _likeliest(model: K3, features_BTD: Array, among: int) -> Array:
+    rows, length, width = features_BTD.shape
+    blocks = split_blocks(features_BTD.reshape(-1, width), min(rows * length, _ARGMAX_AT_ONCE))
+    chosen = jax.lax.map(lambda block: model.logits(block[None])[0, :, :among].argmax(-1), blocks)
+    return join_blocks(chosen, rows * length).reshape(rows, length)
+
+
+def score_rows(
+    model: K3, rows: Batch, numbers_B: Array, batch_size: int, token_bytes_V: Array, greedy_among: int | None
+) -> Stats:
+    """Sums over the targets that have a weight.
+
+    `loss`, `targets` and `bytes` are by bucket of context size. `row_loss` is by row of the whole batch, and
+    so is `row_misses`: the targets that are not the likeliest of the first `greedy_among` ids, if given.
+    """
+    mesh, counted_BT = model.setup.mesh, rows.weights > 0
+    features_BTD, _ = model.features(rows.inputs, rows.segment_ids)
+    loss_BT = jnp.where(counted_BT, -model.log_probs(features_BTD, rows.targets) * rows.weights, 0)
+
+    ends = bucket_ends(rows.inputs.shape[1] * mesh.context)
+    above, most = (np.array(bounds, np.int32)[:, None, None] for bounds in ([0, *ends[:-1]], ends))
+    sizes_BT = _context_sizes(rows.segment_ids, mesh)
+    inside = counted_BT & (above < sizes_BT) & (sizes_BT <= most)
+
+    def by_bucket(x_BT: Array) -> Sum:
+        return Sum(jnp.where(inside, x_BT, 0).sum((1, 2)))
+
+    def by_row(x_BT: Array) -> Sum:
+        return Sum(jnp.zeros(batch_size, x_BT.dtype).at[numbers_B].add(x_BT.sum(1)))
+
+    sums: Stats = {
+        "loss": by_bucket(loss_BT),
+        "targets": by_bucket(jnp.ones_like(rows.targets)),
+        "bytes": by_bucket(token_bytes_V[rows.targets].astype(jnp.float32)),
+        "row_loss": by_row(loss_BT),
+    }
+    if greedy_among is not None:
+        missed_BT = counted_BT & (_likeliest(model, features_BTD, greedy_among) != rows.targets)
+        sums["row_misses"] = by_row(missed_BT.astype(jnp.int32))
+    return sums
