@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import logging
 import pathlib
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from k3train.evaluation.extra import require_lm_eval
 
 # The harness's default of 100,000 takes minutes in one process, for a figure that needs two digits.
 _BOOTSTRAP_DRAWS = 1000
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,16 @@ def _index(names: Sequence[str], folder: str | None) -> Any:
     return TaskManager(include_path=folder)
 
 
+def _check_examples(name: str, task: Any, shots: int) -> None:
+    given = task.config.fewshot_config
+    # When the examples are said to come from the scored split, a document is never its own.
+    most = max(0, len(task.fewshot_docs() or ()) - (given.split == task.config.test_split))
+    if shots > most:
+        raise InputError(f"--shots: {name} has only {most} examples to show, not {shots}.")
+    if not (given.split or given.samples or task.has_training_docs() or task.has_validation_docs()):
+        log.warning(f"{name} has no fewshot_split, so a question may be among its own examples. Set one.")
+
+
 def _check(name: str, task: Any, shots: int | None) -> None:
     if getattr(task, "MULTIMODAL", False):
         raise InputError(f"--tasks: {name} needs images or sound, and only text can be evaluated.")
@@ -52,16 +65,15 @@ def _check(name: str, task: Any, shots: int | None) -> None:
             "with confirm_run_unsafe_code=True."
         )
     if shots and task.get_config("num_fewshot") != 0:
-        # A document is never its own example.
-        own = task.config.fewshot_config.split == task.config.test_split
-        if shots > (most := len(task.fewshot_docs() or ()) - own):
-            raise InputError(f"--shots: {name} has only {max(most, 0)} examples to show, not {shots}.")
+        _check_examples(name, task, shots)
 
 
 def open_tasks(names: Sequence[str], folder: str | None, shots: int | None) -> Tasks:
     """`folder` holds further tasks, as YAML files."""
     require_lm_eval()
-    manager, chosen, owners = _index(names, folder), [], dict[str, str]()
+    manager = _index(names, folder)
+    chosen: list[Any] = []
+    owners: dict[str, str] = {}
     for name in dict.fromkeys(names):
         if name not in manager.all_tasks:
             near = difflib.get_close_matches(name, manager.all_tasks, 1)
