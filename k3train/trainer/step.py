@@ -138,8 +138,9 @@ def eval_step(
     def local(model: K3, batch: Batch) -> Arrays:
         working = model.arranged()
 
-        def microbatch(rows: Any) -> Any:
-            return score_rows(working, *rows, size, token_bytes, greedy_among)
+        def microbatch(part: Any) -> Any:
+            rows, numbers = part
+            return score_rows(working, rows, numbers, size, token_bytes, greedy_among)
 
         numbered: Any = batch, row_numbers(len(batch.inputs))
         return unwrap(all_reduce(_accumulate(microbatch, model, numbered), active(mesh)))
