@@ -1,0 +1,56 @@
+"""Exports from and to S3, on a server in a network that has nothing but loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.data.test_buckets import ENVIRONMENT, ISOLATE, PORT
+from tests.vectors import REFERENCE
+
+SCRIPT = f"""
+import sys
+import fsspec, moto.server, numpy as np, pytest
+import k3train
+from k3train.checkpoint.export import export
+from k3train.errors import InputError
+from k3train.model.k3 import K3
+from tests.checkpoint.sources import save, toy
+from tests.toys import random_weights
+
+moto.server.ThreadedMotoServer("127.0.0.1", {PORT}, verbose=False).start()
+s3, local = fsspec.filesystem("s3", use_listings_cache=False), sys.argv[1]
+s3.mkdir("bucket")
+save("s3://bucket/run", toy(qat__start_step=1))
+export("s3://bucket/run", "s3://bucket/out", "mxfp4", 30_000)
+export(save(local + "/run", toy(qat__start_step=1)), local + "/out", "mxfp4", 30_000)
+np.testing.assert_equal(*(k3train.hf_tensors(k3train.load(x + "/out")) for x in ("s3://bucket", local)))
+with pytest.raises(InputError, match="never overwritten"):
+    export("s3://bucket/run", "s3://bucket/out", "f32")
+
+s3.rm(shard := s3.glob("bucket/out/model-00002-*")[0])
+with pytest.raises(InputError, match=shard):
+    k3train.load("s3://bucket/out")
+s3.rm("bucket/out/config.json")
+with pytest.raises(InputError, match="was killed"):
+    export("s3://bucket/run", "s3://bucket/out", "f32")
+
+weights = random_weights(K3(toy().model))
+weights["stack.moe.w2"][0, 3] = np.nan
+with pytest.raises(InputError, match="NaN"):
+    export(save(local + "/broken", toy(), weights=weights), "s3://bucket/broken", "f32", 30_000)
+assert not s3.find("bucket/broken")
+"""
+
+
+@pytest.mark.long
+def test_from_a_bucket_to_a_bucket(tmp_path):
+    for module in ("s3fs", "moto", "flask_cors"):
+        pytest.importorskip(module)
+    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "JAX_PLATFORMS": "cpu", **ENVIRONMENT}
+    command = [*ISOLATE, sys.executable, "-c", SCRIPT, tmp_path]
+    subprocess.run(command, env=env, cwd=REFERENCE.parents[1], check=True)
