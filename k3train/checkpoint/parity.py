@@ -1,4 +1,4 @@
-"""The logits of an export, loaded again, against those of its source. Both models are whole in memory."""
+"""The logits of an export, loaded again, against those of its source. Each is whole in memory in its turn."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,7 @@ import os
 import pathlib
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from k3train.checkpoint.export import Exported
@@ -65,7 +66,7 @@ def parity(exported: Exported) -> dict[str, Any]:
     ids_T = ids_T[:_TOKENS] % cfg.vocab_size
 
     def logits(model: K3) -> np.ndarray:
-        return np.asarray(model(ids_T[None])[0], np.float64)
+        return np.asarray(model(jnp.asarray(ids_T[None]))[0], np.float64)
 
     want = logits(load(exported.source))
     model = load(exported.out)

@@ -48,8 +48,8 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     paths: tuple[str, ...]
     """The Variables that it comes from. Each head's keys and values share one released matrix."""
-    index: tuple[int, ...]
-    """Its place along their stacked axes."""
+    place: tuple[int, ...]
+    """Its index along their stacked axes."""
 
     @property
     def is_routed(self) -> bool:
@@ -140,5 +140,5 @@ def hf_tensors(model: K3) -> dict[str, np.ndarray]:
     for paths, tensors in itertools.groupby(sorted(released_tensors(model.cfg), key=by_paths), by_paths):
         wholes = [on_host(arrays[path]) for path in paths]
         for tensor in tensors:
-            found[tensor.name] = to_released(tensor, [x[tensor.index].copy() for x in wholes])
+            found[tensor.name] = to_released(tensor, [x[tensor.place].copy() for x in wholes])
     return found

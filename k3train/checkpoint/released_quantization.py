@@ -7,7 +7,7 @@ from typing import Any
 from k3train.config.qat import GROUP
 
 _FORMAT = "mxfp4-pack-quantized"
-_WEIGHTS = {
+_WEIGHTS: dict[str, Any] = {
     "actorder": None,
     "block_structure": None,
     "dynamic": False,

@@ -95,7 +95,7 @@ class ReleasedReader:
 
     def array(self, path: str, shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:
         """Our Variable at `path`. A host reads each tensor once, and only if its devices hold some of it."""
-        tensors = {tensor.index: tensor for tensor in self._tensors if path in tensor.paths}
+        tensors = {tensor.place: tensor for tensor in self._tensors if path in tensor.paths}
         depth = len(next(iter(tensors)))
 
         def bounds(region: tuple[slice, ...] | None) -> tuple[range, ...]:

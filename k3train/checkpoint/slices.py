@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorstore as ts
@@ -36,7 +37,7 @@ class SliceReader:
         with self._reading():
             files = ts.KvStore.open({"driver": "ocdbt", "base": base, "cache_pool": cache}).result()
             opening = {path: ts.open(zarr, kvstore=files / f"{path}/", read=True) for path in shapes}
-            self._arrays = {path: future.result() for path, future in opening.items()}
+            self._arrays: dict[str, Any] = {path: future.result() for path, future in opening.items()}
         for path, array in self._arrays.items():
             if array.shape != shapes[path] or array.dtype != ts.float32:
                 raise Damaged(f"{self._folder}: the array {path} is not float32 {shapes[path]}")
@@ -74,4 +75,4 @@ class SliceReader:
 
     def read(self, tensor: Tensor) -> np.ndarray:
         """In float32, in its released shape."""
-        return to_released(tensor, [self._slice(path, tensor.index) for path in tensor.paths])
+        return to_released(tensor, [self._slice(path, tensor.place) for path in tensor.paths])

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     exported = export(args.src, args.out, args.format, args.shard_size)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result = dataclasses.asdict(exported) | {
+    result: dict[str, Any] = dataclasses.asdict(exported) | {
         "seconds": time.perf_counter() - started,
         "peak_memory_bytes": peak,
         "parity": {"skipped": "--no-parity was given"},
