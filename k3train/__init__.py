@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and data workers start without JAX.
 _EXPORTS = {
+    "generate": "k3train.inference.generation",
     "get_config": "k3train.config.files",
     "hf_tensors": "k3train.checkpoint.released",
     "load": "k3train.checkpoint.load",

@@ -25,7 +25,15 @@ class Max:
     value: Any
 
 
-Stats = dict[str, Sum | Max]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Carried:
+    """What a decoding layer hands to its own next call. It is never merged."""
+
+    value: Any
+
+
+Stats = dict[str, Sum | Max | Carried]
 
 
 def _apply(on_sum: Callable, on_max: Callable, *trees: Any) -> Any:

@@ -5,4 +5,5 @@ set -euo pipefail
 source "$(dirname "$0")/env.sh" ""
 
 k3train train --config tiny "$@" --workdir runs/tiny
-python scripts/sample.py runs/tiny
+printf '\nSample:\n'
+k3train generate runs/tiny --prompt $'class Reader:\n    def __init__(self' --max-tokens 220 --temperature 0.6

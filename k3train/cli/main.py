@@ -17,6 +17,7 @@ COMMANDS = (
     "batch",
     "export",
     "report",
+    "generate",
     "plan",
     "verify",
     "bench",

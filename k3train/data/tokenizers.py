@@ -91,10 +91,14 @@ class Tokenizer(abc.ABC):
         parts = [part for tokens in self.encode_batch(texts) for part in (tokens, separator)]
         return np.concatenate(parts or [separator[:0]], dtype=self.dtype, casting="unsafe")
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Spells out special tokens. Broken UTF-8 and unknown ids become U+FFFD."""
+    def spell(self, ids: Iterable[int]) -> bytes:
+        """Special tokens by their names, and unknown ids as U+FFFD."""
         unknown = "\ufffd".encode()
-        return b"".join(self._spellings.get(int(i), unknown) for i in ids).decode(errors="replace")
+        return b"".join(self._spellings.get(int(i), unknown) for i in ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """`spell` as text. Broken UTF-8 becomes U+FFFD too."""
+        return self.spell(ids).decode(errors="replace")
 
 
 class ByteTokenizer(Tokenizer):

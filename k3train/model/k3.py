@@ -1,5 +1,6 @@
 """The Kimi K3 text model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +14,8 @@ from k3train.config.model import ModelConfig
 from k3train.mesh import ROW_AXES, device_count
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import cheap
-from k3train.model.setup import Setup, Tokens
-from k3train.model.stack import Depth, build_stack, numbered, run_layers
+from k3train.model.setup import Past, Setup, Tokens
+from k3train.model.stack import Depth, build_stack, decode_layers, numbered, run_layers
 from k3train.model.stages import deal_layers, run_stages
 from k3train.ops.buffers import look_up
 from k3train.ops.cross_entropy import target_log_probs
@@ -47,17 +48,27 @@ class K3(nnx.Module):
             model.stack = nnx.data(deal_layers(self.cfg, model.stack, self.setup.mesh))
         return model
 
-    def features(self, ids_BT: Array, segment_ids_BT: Array) -> tuple[Array, Stats]:
-        """The last mix over depth, before the final norm; and statistics under their modules' paths."""
-        cfg, setup, tokens = self.cfg, self.setup, Tokens(segment_ids_BT, self.setup)
-        embedding, read = gather_weights((self.embed_tokens, self.read), setup.mesh, setup.dtype)
-        x_BTD = look_up(embedding[...], ids_BT).astype(setup.dtype)
+    def _ends(self, ids_BT: Array) -> tuple[Array, Callable[[Depth], Array]]:
+        """What enters the stack, and the mix over depth that leaves it."""
+        embedding, read = gather_weights((self.embed_tokens, self.read), self.setup.mesh, self.setup.dtype)
 
         @cheap
         def leave(depth: Depth) -> Array:
-            return read.mix(*depth, jnp.ones(cfg.num_blocks + 1, bool))[0]
+            return read.mix(*depth, jnp.ones(self.cfg.num_blocks + 1, bool))[0]
 
-        if setup.mesh.stage > 1:
+        return look_up(embedding[...], ids_BT).astype(self.setup.dtype), leave
+
+    def decode(self, ids_BT: Array, real_BT: Array, past: Past) -> tuple[Array, Past]:
+        """`features` of the tokens that follow `past`, for a model whose stacks are cut into lists."""
+        x_BTD, leave = self._ends(ids_BT)
+        tokens = Tokens(real_BT.astype(jnp.int32), self.setup)
+        depth, memories = decode_layers(self.cfg, self.stack, x_BTD, tokens, past)
+        return leave(depth), Past(past.length_B + real_BT.sum(1), memories)
+
+    def features(self, ids_BT: Array, segment_ids_BT: Array) -> tuple[Array, Stats]:
+        """The last mix over depth, before the final norm; and statistics under their modules' paths."""
+        cfg, tokens, (x_BTD, leave) = self.cfg, Tokens(segment_ids_BT, self.setup), self._ends(ids_BT)
+        if self.setup.mesh.stage > 1:
             features_BTD, stats = run_stages(cfg, self.stack, x_BTD, tokens, leave)
         else:
             depth, stats = run_layers(cfg, cfg.layers, numbered(cfg, self.stack), x_BTD, tokens)
@@ -88,6 +99,19 @@ class K3(nnx.Module):
         if segment_ids.shape != input_ids.shape:
             raise ValueError(f"segment_ids {segment_ids.shape} must match input_ids {input_ids.shape}")
         return _logits(self, input_ids.astype(jnp.int32), segment_ids)
+
+
+def stored_specs(model: K3) -> Any:
+    """The model's tree, with the PartitionSpec of each Variable."""
+    return fill(model, partition_specs(model, model.setup.mesh))
+
+
+def on_shards(function: Callable, model: K3, in_specs: tuple, out_specs: Any) -> Callable:
+    """Runs `function(model, *inputs)` on each device's shards. `in_specs` are those of the inputs."""
+    if model.mesh is None:
+        return function
+    in_specs = stored_specs(model), *in_specs
+    return jax.shard_map(function, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def _check_range(input_ids: Any, segment_ids: Any, vocabulary: int) -> None:
@@ -124,8 +148,5 @@ def _logits(model: K3, ids_BT: Array, segment_ids_BT: Array) -> Array:
     padding = [(0, -rows % device_count(layout, row_axes)), (0, piece * layout.context - length)]
     split = PartitionSpec(row_axes, "context")
     inputs = [jax.reshard(jnp.pad(x, padding), whole.update(spec=split)) for x in (ids_BT, segment_ids_BT)]
-    weights = fill(model, partition_specs(model, layout))
-    logits = jax.shard_map(
-        _local_logits, mesh=model.mesh, in_specs=(weights, split, split), out_specs=split, check_vma=False
-    )(model, *inputs)
+    logits = on_shards(_local_logits, model, (split, split), split)(model, *inputs)
     return logits if logits.shape[:2] == (rows, length) else jax.reshard(logits, whole)[:rows, :length]

@@ -1,19 +1,23 @@
 """The Kimi Delta Attention sub-layer."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import cheap, gated, rms_norm
 from k3train.model.setup import Tokens
+from k3train.ops.kda import recurrent_kda
 from k3train.ops.kda_chunked import chunked_kda
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
 from k3train.params import ParamSpec, matrix, param, vector
-from k3train.stats import Stats, Sum
+from k3train.stats import Carried, Stats, Sum
 
 
 def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: float) -> Array:
@@ -36,6 +40,14 @@ def short_conv(x_BSHK: Array, taps_WHK: Array, segment_ids_BS: Array) -> Array:
 
 def l2_norm(x: Array) -> Array:
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+
+
+class Memory(NamedTuple):
+    """All that decoding keeps of any number of tokens."""
+
+    state_BHKV: Array
+    tails: tuple[Array, ...]
+    """The last inputs of the three convolutions."""
 
 
 class KDA(nnx.Module):
@@ -65,30 +77,49 @@ class KDA(nnx.Module):
         self.g_proj = matrix(std, embed=width, inner=heads * size)
         self.o_proj = matrix(std, inner=heads * size, embed=width)
 
+    def empty_memory(self, rows: int, capacity: int, dtype: DTypeLike) -> Memory:
+        heads, size, reach = (
+            self.cfg.kda_num_heads,
+            self.cfg.kda_head_dim,
+            self.cfg.short_conv_kernel_size - 1,
+        )
+        tails = tuple(jnp.zeros((rows, reach, heads, size), dtype) for _ in range(3))
+        return Memory(jnp.zeros((rows, heads, size, size), jnp.float32), tails)
+
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
-        cfg, mesh, dtype = self.cfg, tokens.setup.mesh, x_BTD.dtype
+        cfg, mesh, past, dtype = self.cfg, tokens.setup.mesh, tokens.past, x_BTD.dtype
         reach, ids_BT = cfg.short_conv_kernel_size - 1, tokens.segment_ids_BT
-        ids_BS = context.with_halo(ids_BT, reach, mesh)
-
-        def convolved(projection: nnx.Param, taps: nnx.Param) -> Array:
-            x_BSHK = context.with_halo(project(x_BTD, projection[...]), reach, mesh)
-            return cheap(short_conv)(x_BSHK, taps[...], ids_BS)
-
-        q_BTHK = l2_norm(convolved(self.q_proj, self.q_conv1d)).astype(dtype)
-        k_BTHK = l2_norm(convolved(self.k_proj, self.k_conv1d)).astype(dtype)
-        v_BTHK = convolved(self.v_proj, self.v_conv1d).astype(dtype)
+        qkv = [project(x_BTD, weight[...]) for weight in (self.q_proj, self.k_proj, self.v_proj)]
+        if past:
+            qkv = [jnp.concatenate(pair, axis=1) for pair in zip(past.memory.tails, qkv, strict=True)]
+            ids_BS = jnp.ones(qkv[0].shape[:2], jnp.int32)
+        else:
+            ids_BS, *qkv = (context.with_halo(x, reach, mesh) for x in (ids_BT, *qkv))
+        q_BTHK = l2_norm(cheap(short_conv)(qkv[0], self.q_conv1d[...], ids_BS)).astype(dtype)
+        k_BTHK = l2_norm(cheap(short_conv)(qkv[1], self.k_conv1d[...], ids_BS)).astype(dtype)
+        v_BTHK = cheap(short_conv)(qkv[2], self.v_conv1d[...], ids_BS).astype(dtype)
         beta_BTH = jax.nn.sigmoid(einsum("btd,dh->bth", x_BTD, self.b_proj[...], dtype))
         f_BTI = einsum("btr,ri->bti", project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...], dtype)
         g_BTHK = log_decay(
             f_BTI.reshape(q_BTHK.shape), self.A_log[...], self.dt_bias[...], cfg.gate_lower_bound
         )
 
-        starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
-        empty = jnp.zeros((len(x_BTD), *q_BTHK.shape[2:], cfg.kda_head_dim), jnp.float32)
-        state = context.incoming_state if mesh.context > 1 else empty
-        o_BTHK, _ = chunked_kda(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT, state)
+        saturated_BT = jnp.mean(g_BTHK < 0.99 * cfg.gate_lower_bound, axis=(2, 3), dtype=jnp.float32)
+        stats: Stats = {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
+
+        if past:
+            real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
+            inputs = q_BTHK, k_BTHK, v_BTHK, g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
+            op = recurrent_kda if x_BTD.shape[1] == 1 else chunked_kda
+            o_BTHK, final = op(*inputs, jnp.zeros_like(tokens.real_BT), past.memory.state_BHKV)
+            last_BW11 = real_BT1.sum(1)[..., None, None] + jnp.arange(reach)[:, None, None]
+            tails = tuple(jnp.take_along_axis(x, last_BW11, axis=1) for x in qkv)
+            stats["memory"] = Carried(Memory(final, tails))
+        else:
+            starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
+            empty = self.empty_memory(len(x_BTD), 0, dtype).state_BHKV
+            state = context.incoming_state if mesh.context > 1 else empty
+            o_BTHK, _ = chunked_kda(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT, state)
 
         o_BTI = rms_norm(o_BTHK, self.o_norm[...], cfg.rms_norm_eps).reshape(f_BTI.shape)
-        y_BTD = project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...])
-        saturated_BT = jnp.mean(g_BTHK < 0.99 * cfg.gate_lower_bound, axis=(2, 3), dtype=jnp.float32)
-        return y_BTD, {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
+        return project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...]), stats

@@ -1,21 +1,25 @@
 """The gated Multi-head Latent Attention sub-layer, with no position encoding."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
-from k3train.model.setup import Tokens
+from k3train.model.setup import Past, Tokens
 from k3train.ops.attention import blockwise_attention
-from k3train.ops.matmul import project
+from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
 from k3train.params import matrix, vector
-from k3train.stats import Max, Stats
+from k3train.stats import Carried, Max, Stats
 
 # The release builds the two latent norms without passing `rms_norm_eps`.
 LATENT_EPS = 1e-6
+# For up to this many queries, attending to the cached latents costs less than expanding them.
+_FEW_QUERIES = 16
 
 
 def expand_latent(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Array, Array]:
@@ -24,6 +28,37 @@ def expand_latent(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Arra
     k_BSHK = project(own, weights[0])
     shared = jnp.broadcast_to(shared[:, :, None], (*k_BSHK.shape[:3], shared.shape[-1]))
     return jnp.concatenate([k_BSHK, shared], axis=-1), project(own, weights[1])
+
+
+def attend_to_latents(
+    weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array, position_BT: Array
+) -> Array:
+    """Attention that moves the queries into the latent's space, and so never makes a key or a value."""
+    dtype, (rank, _, size) = q_BTHK.dtype, weights[0].shape
+    own_BTHL = einsum("bthk,lhk->bthl", q_BTHK[..., :size], weights[0], dtype)
+    q_BTHL = jnp.concatenate([own_BTHL, q_BTHK[..., size:]], axis=-1)
+    logits = einsum("bthl,bsl->bths", q_BTHL, latent_BSL, dtype) * q_BTHK.shape[-1] ** -0.5
+    visible = jnp.arange(latent_BSL.shape[1]) <= position_BT[..., None, None]
+    p_BTHS = jax.nn.softmax(jnp.where(visible, logits, -jnp.inf))
+    mixed_BTHL = einsum("bths,bsl->bthl", p_BTHS, latent_BSL, dtype)[..., :rank]
+    return einsum("bthl,lhv->bthv", mixed_BTHL, weights[1], dtype)
+
+
+def _decode(
+    weights: tuple[Array, Array], q_BTHK: Array, latent_BTL: Array, real_BT: Array, past: Past
+) -> tuple[Array, Array]:
+    """The output, and the cached latents with these tokens' added."""
+    (rows, length), capacity = real_BT.shape, past.memory.shape[1]
+    position_BT = past.length_B[:, None] + jnp.arange(length)
+    slots = past.memory.at[jnp.arange(rows)[:, None], jnp.where(real_BT, position_BT, capacity)]
+    memory = slots.set(latent_BTL, mode="drop")
+    if length <= _FEW_QUERIES:
+        return attend_to_latents(weights, q_BTHK, memory, position_BT), memory
+    # Rows differ in length, so the new tokens go after the whole cache, whose unused part is padding.
+    keys = jnp.concatenate([past.memory, latent_BTL], axis=1)
+    ids_BS = jnp.concatenate([jnp.arange(capacity) < past.length_B[:, None], real_BT], axis=1).astype(int)
+    ids_BT = ids_BS[:, capacity:]
+    return blockwise_attention(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, capacity)[0], memory
 
 
 class MLA(nnx.Module):
@@ -44,6 +79,9 @@ class MLA(nnx.Module):
         self.g_proj = matrix(std, embed=width, inner=heads * cfg.v_head_dim)
         self.o_proj = matrix(std, inner=heads * cfg.v_head_dim, embed=width)
 
+    def empty_memory(self, rows: int, capacity: int, dtype: DTypeLike) -> Array:
+        return jnp.zeros((rows, capacity, self.cfg.kv_lora_rank + self.cfg.qk_rope_head_dim), dtype)
+
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
         query_latent = rms_norm(project(x_BTD, self.q_a_proj[...]), self.q_a_layernorm[...], LATENT_EPS)
@@ -51,15 +89,16 @@ class MLA(nnx.Module):
             project(x_BTD, self.kv_a_proj_with_mqa[...]), [self.cfg.kv_lora_rank], axis=-1
         )
         latent_BTL = jnp.concatenate([rms_norm(own, self.kv_a_layernorm[...], LATENT_EPS), shared], axis=-1)
-        o_BTHV, peak_BTH = blockwise_attention(
-            project(query_latent, self.q_b_proj[...]),
-            context.whole_row(latent_BTL, mesh),
-            expand_latent,
-            (self.k_b_proj[...], self.v_b_proj[...]),
-            ids_BT,
-            context.whole_row(ids_BT, mesh),
-            context.first_position(x_BTD.shape[1], mesh),
-        )
+        q_BTHK, weights = project(query_latent, self.q_b_proj[...]), (self.k_b_proj[...], self.v_b_proj[...])
+        if tokens.past:
+            o_BTHV, memory = _decode(weights, q_BTHK, latent_BTL, tokens.real_BT, tokens.past)
+            stats: Stats = {"memory": Carried(memory)}
+        else:
+            keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
+            first = context.first_position(x_BTD.shape[1], mesh)
+            o_BTHV, peak_BTH = blockwise_attention(
+                q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, first
+            )
+            stats = {"max_logit": Max(jnp.where(tokens.real_BT[..., None], peak_BTH, -jnp.inf).max((0, 1)))}
         gate_BTI = project(x_BTD, self.g_proj[...])
-        y_BTD = project(gated(o_BTHV.reshape(gate_BTI.shape), gate_BTI), self.o_proj[...])
-        return y_BTD, {"max_logit": Max(jnp.where(tokens.real_BT[..., None], peak_BTH, -jnp.inf).max((0, 1)))}
+        return project(gated(o_BTHV.reshape(gate_BTI.shape), gate_BTI), self.o_proj[...]), stats

@@ -1,6 +1,7 @@
 """What every layer needs beside its weights and its input."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,13 @@ class Setup:
         return jnp.dtype(automatic if self.compute.dtype == "auto" else self.compute.dtype)
 
 
+class Past(NamedTuple):
+    """When decoding: what an attention layer has kept of the tokens before these."""
+
+    length_B: Array
+    memory: Any
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tokens:
@@ -36,6 +44,8 @@ class Tokens:
 
     segment_ids_BT: Array
     setup: Setup = dataclasses.field(metadata={"static": True})
+    past: Past | None = None
+    """With it, each row goes on with one document, has its padding last, and is whole on this device."""
 
     @property
     def real_BT(self) -> Array:

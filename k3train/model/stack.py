@@ -1,5 +1,6 @@
 """The stack of layers, and the AttnRes state that runs along it."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from k3train.model.mla import MLA
 from k3train.model.moe import Dense, MoE
 from k3train.model.remat import rematerialized
 from k3train.model.scans import Block, ByKind, concatenate, kinds_in, plan_blocks, run_plan, share_out
-from k3train.model.setup import Tokens
+from k3train.model.setup import Past, Tokens
 from k3train.ops.buffers import choose
 from k3train.parallel.weights import gather_weights
 from k3train.params import stack
@@ -124,3 +125,29 @@ def run_layers(
         depth, found = run_plan((item,), apply, depth.with_slots(slots), [share])
         stats.append(found)
     return depth, concatenate(stats)
+
+
+def decode_layers(
+    cfg: ModelConfig, modules: ByKind, x_BTD: Array, tokens: Tokens, past: Past
+) -> tuple[Depth, list]:
+    """The same layers after cached tokens. Returns the memories that follow `past.memory`, one a layer.
+
+    `modules` holds lists, not stacks: for each token, a scan would copy out every weight and every cache.
+    """
+    depth, memories = Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), []
+    waiting = {kind: iter(each) for kind, each in modules.items()}
+    for layer, (kinds, memory) in enumerate(zip(cfg.layers, past.memory, strict=True)):
+        bank, partial = depth
+        if layer % cfg.attn_res_block_size == 0:
+            bank, partial = jnp.concatenate([bank, partial[None]]), jnp.zeros_like(partial)
+        for kind in kinds:
+            seen = dataclasses.replace(
+                tokens, past=past._replace(memory=memory) if kind in ATTENTION else None
+            )
+            y_BTD, stats = _sublayer(
+                cfg, kind, partial, bank, next(waiting[kind]), jnp.array(layer), seen, None
+            )
+            partial += y_BTD
+            memories += [stats["memory"].value] if kind in ATTENTION else []
+        depth = Depth(bank, partial)
+    return depth, memories

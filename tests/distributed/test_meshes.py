@@ -9,7 +9,7 @@ import pytest
 
 import k3train
 from k3train.mesh import AXES, device_count
-from k3train.rehearsal.equivalence import STEPS, compare, follow
+from k3train.rehearsal.equivalence import STEPS, compare, follow, routing_flips
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state
 from tests.vectors import REFERENCE, error, vectors
@@ -17,12 +17,16 @@ from tests.vectors import REFERENCE, error, vectors
 BATCHES = [random_batch(8, 64, 288, seed) for seed in range(STEPS)]
 
 
-@functools.cache
-def trajectory(fresh=False, **overrides):
+@functools.lru_cache(2)
+def program(**overrides):
     # The threshold is low enough that QK-Clip acts.
     cfg = config(optimizer__qk_clip=3.0, **overrides)
-    program = Program(cfg, jax.devices()[: device_count(cfg.mesh)])
-    return follow(program, program.initial_state() if fresh else random_state(program), BATCHES)
+    return Program(cfg, jax.devices()[: device_count(cfg.mesh)])
+
+
+@functools.cache
+def trajectory(**overrides):
+    return follow(program(**overrides), random_state(program(**overrides)), BATCHES)
 
 
 def case(long=False, **sizes):
@@ -78,9 +82,20 @@ DEEP = {"model__num_hidden_layers": 13, "model__attn_res_block_size": 3, "model_
     ],
 )
 def test_deep_pipelines_match_one_device(overrides):
-    """From a run's own first weights: at this depth, large random ones amplify rounding until routes flip."""
-    got, want = trajectory(fresh=True, **DEEP, **overrides), trajectory(fresh=True, **DEEP)
-    assert [check for check in compare(got, want) if not check.passed] == []
+    """An expert here sees 100 tokens, so one near-tie that rounding flips moves its update by a tenth.
+
+    So it takes the first of several sets of batches on which no route flips.
+    """
+    programs = program(**DEEP, **overrides), program(**DEEP)
+    fresh = jax.device_get(programs[1].initial_state())
+    for seed in range(8):
+        batches = [BATCHES[0], *(random_batch(8, 64, 288, STEPS * seed + step) for step in range(1, STEPS))]
+        got, want = (follow(each, jax.device_put(fresh, each.state_shardings), batches) for each in programs)
+        checks, flips = compare(got, want), routing_flips(got, want)
+        print(f"Seed {seed}: flips by step {flips}; {checks}")
+        if not any(flips):
+            break
+    assert [check for check in checks if not check.passed] == []
     assert_same_statistics(got, want)
 
 

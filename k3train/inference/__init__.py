@@ -1,0 +1,1 @@
+"""Decoding with the hybrid cache."""

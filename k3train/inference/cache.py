@@ -1,0 +1,61 @@
+"""The hybrid cache: for each row, KDA's state and convolution tails, and MLA's compressed latents.
+
+On a mesh, every axis splits the rows. The weights stay sharded as in training, and layers gather them.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from k3train.mesh import AXES, device_count
+from k3train.model.k3 import K3, on_shards, stored_specs
+from k3train.model.setup import Past
+from k3train.params import map_params
+
+ROWS = PartitionSpec(AXES)
+
+
+@jax.jit
+def for_decoding(model: K3) -> K3:
+    """A copy with all done that need not be done for each token: quantising, casting and unstacking."""
+    model = on_shards(K3.quantized, model, (), stored_specs(model))(model)
+    model = map_params(lambda spec, x: x if spec.precise else x.astype(model.setup.dtype), model)
+
+    def layers(kind: str) -> list:
+        count = len(model.cfg.layers_of(kind))
+        return [jax.tree.map(lambda x, index=index: x[index], model.stack[kind]) for index in range(count)]
+
+    model.stack = nnx.data({kind: layers(kind) for kind in model.stack})
+    return model
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def empty_cache(model: K3, rows: int, capacity: int) -> Past:
+    """For `rows`, a multiple of the devices, of up to `capacity` tokens. `model` is `for_decoding`."""
+    rows //= device_count(model.setup.mesh)
+
+    def local(model: K3) -> Past:
+        modules = (model.stack[kind][0] for kind, _ in model.cfg.layers)
+        memories = [module.empty_memory(rows, capacity, model.setup.dtype) for module in modules]
+        return Past(jnp.zeros(rows, jnp.int32), memories)
+
+    return on_shards(local, model, (), ROWS)(model)
+
+
+def advance(model: K3, cache: Past, ids_BT: Array, count_B: Array) -> tuple[Array, Past]:
+    """Feeds each row the first `count` of its ids. Returns the logits `[B, V]` that follow the last."""
+
+    def local(model: K3, cache: Past, ids_BT: Array, count_B: Array) -> tuple[Array, Past]:
+        features_BTD, cache = model.decode(ids_BT, jnp.arange(ids_BT.shape[1]) < count_B[:, None], cache)
+        last_B1D = jnp.take_along_axis(features_BTD, jnp.maximum(count_B - 1, 0)[:, None, None], axis=1)
+        return model.logits(last_B1D)[:, 0], cache
+
+    return on_shards(local, model, (ROWS,) * 3, ROWS)(model, cache, *place(model, (ids_BT, count_B)))
+
+
+def place(model: K3, rows: tuple[Array, ...], spec: PartitionSpec = ROWS) -> tuple[Array, ...]:
+    return rows if model.mesh is None else jax.reshard(rows, NamedSharding(model.mesh, spec))

@@ -1,0 +1,167 @@
+"""Generation: prompts are read a chunk at a time, and then each new token costs one cached step."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from k3train.errors import InputError, K3Error
+from k3train.inference.cache import ROWS, advance, empty_cache, for_decoding, place
+from k3train.inference.sampling import BROKEN, sample
+from k3train.mesh import device_count
+from k3train.model.k3 import K3, on_shards
+from k3train.model.setup import Past
+
+PREFILL_CHUNK = 512
+
+
+def _bucket(length: int) -> int:
+    """Lengths are rounded up to a power of two, so that few shapes are ever compiled."""
+    return max(16, 1 << (length - 1).bit_length())
+
+
+@functools.lru_cache(16)
+def _stepper(structure: Any, vocab_size: int) -> Callable:
+    """It takes the model's leaves: flattening a module would cost a small model more than the token does."""
+
+    def choose(_: K3, logits_BV: Array, rows_B: Array, length_B: Array, seed: Array, *how: Any) -> Array:
+        def one_row(logits_V: Array, row: Array, length: Array) -> Array:
+            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), length)
+            return sample(key, logits_V[:vocab_size], *how)
+
+        return jax.vmap(one_row)(logits_BV, rows_B, length_B)
+
+    def step(leaves: list, cache: Past, ids_BT: Array, count_B: Array, *how: Any) -> tuple[Array, Past]:
+        model, whole = jax.tree.unflatten(structure, leaves), PartitionSpec()
+        logits_BV, cache = advance(model, cache, ids_BT, count_B)
+        inputs = place(model, (logits_BV, jnp.arange(len(count_B)), cache.length_B))
+        chosen_B = on_shards(choose, model, (ROWS,) * 3 + (whole,) * 3, ROWS)(model, *inputs, *how)
+        return place(model, (chosen_B,), whole)[0], cache
+
+    return jax.jit(step, donate_argnums=1)
+
+
+def _is_whole(number: Any, least: int, below: float = math.inf) -> bool:
+    return (
+        isinstance(number, numbers.Integral) and not isinstance(number, bool) and least <= int(number) < below
+    )
+
+
+def check_sampling(max_tokens: int, temperature: float, top_p: float, seed: int) -> None:
+    for good, problem in (
+        (_is_whole(max_tokens, 0), f"max_tokens must be an integer from 0 up, got {max_tokens!r}"),
+        (0 <= temperature < math.inf, f"temperature must be finite and at least 0, got {temperature!r}"),
+        (0 < top_p <= 1, f"top_p must be above 0 and at most 1, got {top_p!r}"),
+        (_is_whole(seed, 0, 2**32), f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}"),
+    ):
+        if not good:
+            raise InputError(problem)
+
+
+def _checked_prompt(number: int, prompt: Any, vocabulary: int) -> np.ndarray:
+    ids = np.asarray(prompt)
+    if ids.ndim != 1 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
+        raise InputError(f"prompts[{number}] must be a list of at least one token id, got {prompt!r:.60}")
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        raise InputError(f"prompts[{number}] must hold ids from 0 to {vocabulary - 1}")
+    return ids
+
+
+def stream(
+    model: K3,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_tokens: int = 32,
+    temperature: float = 0.0,
+    seed: int = 0,
+    stop_ids: Collection[int] = (),
+    top_p: float = 1.0,
+    vocab_size: int | None = None,
+) -> Iterator[list[int | None]]:
+    """As `generate`, a step at a time: each prompt's new id, or None once it has stopped."""
+    check_sampling(max_tokens, temperature, top_p, seed)
+    vocabulary = model.cfg.vocab_size
+    if vocab_size is not None and not _is_whole(vocab_size, 1):
+        raise InputError(f"vocab_size must be a positive integer, got {vocab_size!r}")
+    if not all(_is_whole(stop, 0) for stop in np.asarray(list(stop_ids)).tolist()):
+        raise InputError(f"stop_ids must be token ids, got {stop_ids!r}")
+    checked = [_checked_prompt(number, prompt, vocabulary) for number, prompt in enumerate(prompts)]
+    if not checked or not max_tokens:
+        return
+
+    lengths = np.int32([len(ids) for ids in checked] + [0] * (-len(checked) % device_count(model.setup.mesh)))
+    longest = int(lengths.max())
+    chunk = min(PREFILL_CHUNK, _bucket(longest))
+    padded = np.zeros((len(lengths), longest + -longest % chunk), np.int32)
+    for row, ids in zip(padded, checked, strict=False):
+        row[: len(ids)] = ids
+
+    model = for_decoding(model)
+    cache = empty_cache(model, len(lengths), _bucket(longest + max_tokens - 1))
+    leaves, structure = jax.tree.flatten(model)
+    step = functools.partial(_stepper(structure, vocab_size or vocabulary), leaves)
+    heat = np.float32(max(temperature, 1e-20)) if temperature else None
+    how = np.uint32(seed), heat, np.float32(top_p) if top_p < 1 else None
+
+    new = np.zeros(len(lengths), np.int32)
+    for start in range(0, longest, chunk):
+        counts = np.clip(lengths - start, 0, chunk)
+        chosen, cache = step(cache, padded[:, start : start + chunk], counts, *how)
+        new = np.where(counts > 0, np.asarray(chosen), new)
+    running = lengths > 0
+    for left in reversed(range(max_tokens)):
+        if (new[running] == BROKEN).any():
+            raise K3Error("the model's logits are not finite")
+        running &= ~np.isin(new, list(stop_ids))
+        if not running.any():
+            return
+        if left:  # The devices work on the next token while the caller has this one.
+            chosen, cache = step(cache, (new * running)[:, None], running.astype(np.int32), *how)
+        yield [
+            int(token) if live else None for token, live in zip(new, running[: len(checked)], strict=False)
+        ]
+        new = np.asarray(chosen)
+
+
+def generate(
+    model: K3,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_tokens: int = 32,
+    temperature: float = 0.0,
+    seed: int = 0,
+    stop_ids: Collection[int] = (),
+    top_p: float = 1.0,
+    vocab_size: int | None = None,
+) -> list[list[int]]:
+    """The ids that follow each prompt. With many processes, all must make the same call.
+
+    Args:
+        prompts: Lists of token ids, of any lengths.
+        temperature: 0 always takes the likeliest token.
+        seed: With a prompt's place in the list, it fixes that prompt's random draws, on any mesh.
+        stop_ids: A prompt stops at any of these, which is left out of its result.
+        top_p: Samples only from the likeliest tokens whose probabilities add up to this.
+        vocab_size: Never gives an id from this one up; for a tokenizer with fewer ids than the model.
+    """
+    prompts = list(prompts)
+    steps = list(
+        stream(
+            model,
+            prompts,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            stop_ids=stop_ids,
+            top_p=top_p,
+            vocab_size=vocab_size,
+        )
+    )
+    return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]

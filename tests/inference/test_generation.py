@@ -1,0 +1,194 @@
+"""Cached decoding against the full forward pass."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import k3train
+from k3train.cli.main import main
+from k3train.config.execution import ComputeConfig, MeshConfig
+from k3train.config.qat import QatConfig
+from k3train.data.tokenizers import ByteTokenizer
+from k3train.errors import InputError, K3Error
+from k3train.inference import generation
+from k3train.inference.cache import advance, empty_cache, for_decoding
+from k3train.inference.sampling import sample
+from k3train.mesh import build_mesh, device_count
+from k3train.model.k3 import K3
+from k3train.model.setup import Setup
+from k3train.params import fill, shardings, values
+from tests.toys import config, random_weights
+from tests.vectors import REFERENCE, error, vectors
+
+CFG = config(model__num_hidden_layers=3).model
+PROMPTS = [np.random.default_rng(length).integers(0, 288, length).tolist() for length in (1, 45, 2, 32)]
+
+
+def toy(cfg=CFG, dtype="float32", qat=None, **sizes):
+    layout = MeshConfig(**{"data": 1} | sizes)
+    mesh = build_mesh(layout, jax.devices()[: device_count(layout)]) if sizes else None
+    model = K3(cfg, Setup(ComputeConfig(dtype=dtype, remat="none"), layout, qat=qat), mesh)
+    weights = random_weights(model)
+    return fill(model, jax.device_put(weights, shardings(model, mesh) if mesh else None))
+
+
+def cached_logits(model, ids, feeds):
+    """(row, position, logits) after each feed, which is a width and how many ids each row takes."""
+    model = for_decoding(model)
+    cache, step = empty_cache(model, len(ids), 128), jax.jit(advance)
+    done = np.zeros(len(ids), int)
+    for width, counts in feeds:
+        piece = np.stack(
+            [np.resize(np.roll(row, -start), width) for row, start in zip(ids, done, strict=True)]
+        )
+        logits, cache = step(model, cache, piece, np.int32(counts))
+        done += counts
+        yield from ((row, done[row] - 1, logits[row]) for row in np.flatnonzero(counts))
+
+
+FEEDS = [(20, [20, 1]), (1, [1, 1]), (1, [0, 1]), (20, [17, 20]), (20, [2, 0]), *[(1, [1, 1])] * 30]
+
+
+def test_cached_logits_match_the_released_code():
+    want = vectors(file="tiny/expected.safetensors")
+    for row, position, logits in cached_logits(k3train.load(REFERENCE / "tiny"), want["input_ids"], FEEDS):
+        assert error(logits, want["logits"][row, position]) < 2e-4, (row, position)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("changes", "options", "bound"),
+    [
+        ({"short_conv_kernel_size": 1, "attn_res_block_size": 1, "first_k_dense_replace": 0}, {}, 1e-4),
+        ({"full_attn_layers": (1, 2, 3), "attn_res_block_size": 5}, {}, 1e-4),
+        ({"full_attn_layers": (), "short_conv_kernel_size": 6}, {}, 1e-4),
+        ({"num_experts_per_token": 8}, {"dtype": "bfloat16"}, 0.1),
+    ],
+)
+def test_other_shapes_match_the_full_pass(changes, options, bound):
+    model = toy(dataclasses.replace(CFG, **changes), **options)
+    ids = np.random.default_rng(0).integers(0, 288, (2, 90), dtype=np.int32)
+    want = np.asarray(model(ids))
+    for row, position, logits in cached_logits(model, ids, [(5, [3, 5]), *FEEDS, (5, [5, 2])]):
+        assert error(logits, want[row, position]) < bound, (row, position)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return toy()
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(generation, "PREFILL_CHUNK", 32)
+
+
+def likeliest(model, prompts, results):
+    """What the full pass would pick at each place of `results`."""
+    rows = [np.pad(a + b, (0, 80 - len(a + b))) for a, b in zip(prompts, results, strict=True)]
+    best = np.asarray(model(np.int32(rows))).argmax(-1)
+    return [row[len(a) - 1 :][: len(b)].tolist() for row, a, b in zip(best, prompts, results, strict=True)]
+
+
+def test_greedy_decoding_of_unequal_prompts_matches_the_full_pass(model):
+    results = k3train.generate(model, PROMPTS, max_tokens=20)
+    assert list(map(len, results)) == [20] * 4
+    assert results == likeliest(model, PROMPTS, results)
+
+
+def test_a_quantised_model_decodes_quantised():
+    model = toy(qat=QatConfig(1))
+    results = k3train.generate(model, PROMPTS, max_tokens=19)
+    assert results == likeliest(model, PROMPTS, results) != likeliest(toy(), PROMPTS, results)
+
+
+def test_each_prompt_stops_by_itself(model):
+    free = k3train.generate(model, PROMPTS, max_tokens=20)
+    stops = {free[0][0], free[1][7]}
+    want = [row[: next((i for i, token in enumerate(row) if token in stops), 20)] for row in free]
+    assert k3train.generate(model, PROMPTS, max_tokens=20, stop_ids=stops) == want
+    assert k3train.generate(model, PROMPTS, max_tokens=0) == [[]] * 4
+    assert k3train.generate(model, []) == []
+
+
+SAMPLING = {"max_tokens": 20, "temperature": 1.5, "top_p": 0.9, "vocab_size": 200}
+
+
+def test_samples_depend_on_the_seed_and_the_row(model):
+    first, again, other = (k3train.generate(model, [PROMPTS[1]] * 4, seed=s, **SAMPLING) for s in (1, 1, 2))
+    assert first == again != other
+    assert len({tuple(row) for row in first}) == 4 and np.max(first) < 200
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"expert": 2, "context": 2, "stage": 2},
+        pytest.param({"replica": 2, "data": 3}, marks=pytest.mark.long),
+    ],
+)
+def test_a_mesh_gives_the_same_samples(model, sizes):
+    assert k3train.generate(toy(**sizes), PROMPTS, **SAMPLING) == k3train.generate(model, PROMPTS, **SAMPLING)
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(None, 5), (0.75, 3), (0.6, 2), (1e-9, 1)])
+def test_samples_follow_the_distribution(top_p, kept):
+    p = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    drawn = jax.vmap(lambda key: sample(key, np.float32(0.5 * np.log(p)), 0.5, top_p))(keys)
+    counts, allowed = np.bincount(drawn, minlength=5), np.argsort(-p)[:kept]
+    assert counts[allowed].sum() == len(keys)
+    assert kept == 1 or stats.chisquare(counts[allowed], len(keys) * p[allowed] / p[allowed].sum())[1] > 1e-3
+
+
+def test_the_cache_holds_latents_and_a_fixed_state(model):
+    small, large = (jax.eval_shape(lambda n=n: empty_cache(for_decoding(model), 1, n)) for n in (16, 1016))
+    growth = [
+        sum(x.size for x in jax.tree.leaves(b)) - sum(x.size for x in jax.tree.leaves(a))
+        for a, b in zip(small.memory, large.memory, strict=True)
+    ]
+    assert growth == [0, 0, 1000 * (CFG.kv_lora_rank + CFG.qk_rope_head_dim)]
+
+
+def test_broken_weights_are_an_error(model):
+    broken = fill(model, {"lm_head": values(model)["lm_head"] * np.nan})
+    with pytest.raises(K3Error, match="not finite"):
+        k3train.generate(broken, PROMPTS, max_tokens=20)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[1], []], {}, r"prompts\[1\] must be a list"),
+        ([1, 2], {}, r"prompts\[0\] must be a list"),
+        (["text"], {}, r"prompts\[0\] must be a list"),
+        ([[288]], {}, "from 0 to 287"),
+        ([[1]], {"temperature": -1}, "temperature"),
+        ([[1]], {"temperature": float("nan")}, "temperature"),
+        ([[1]], {"top_p": 0}, "top_p"),
+        ([[1]], {"max_tokens": 1.5}, "max_tokens"),
+        ([[1]], {"seed": -1}, "seed"),
+        ([[1]], {"stop_ids": ["a"]}, "stop_ids"),
+    ],
+)
+def test_bad_arguments_are_refused(model, prompts, options, message):
+    with pytest.raises(InputError, match=message):
+        k3train.generate(model, prompts, **options)
+
+
+def test_the_command_streams_what_it_would_return(model, monkeypatch, capsys):
+    monkeypatch.setattr("k3train.cli.arguments.read_weights", lambda args: model)
+    monkeypatch.setattr("k3train.cli.arguments.read_tokenizer", lambda args: ByteTokenizer())
+    command = ["generate", "unused", "--prompt", "héllo", "--max-tokens", "40"]
+    assert main(command) == 0
+    streamed = capsys.readouterr().out
+    assert main([*command, "--json"]) == 0
+    [found] = json.loads(capsys.readouterr().out)["samples"]
+    assert found["ids"] and streamed == f"héllo{found['text']}\n"
+    for extra, message in ((["--prompt", ""], "is empty"), (["--stop", "ab"], "is 2 tokens")):
+        assert main(command + extra) == 2
+        assert message in capsys.readouterr().err
