@@ -1,0 +1,36 @@
+"""Generated text, cut at the first of some strings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from k3train.data.tokenizers import Tokenizer
+from k3train.inference.generation import stream
+from k3train.model.k3 import K3
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> int | None:
+    return min((text.index(stop) for stop in stops if stop in text), default=None)
+
+
+def complete(
+    model: K3, tokenizer: Tokenizer, prompts: Sequence[list[int]], stops: Sequence[str], **sampling: Any
+) -> list[str]:
+    """One batch. It ends as soon as every text has reached one of `stops` or the end of its document."""
+    made: list[list[int]] = [[] for _ in prompts]
+    texts, going = [""] * len(prompts), set(range(len(prompts)))
+    for ids in stream(
+        model, prompts, stop_ids=(tokenizer.eos_id,), vocab_size=tokenizer.vocab_size, **sampling
+    ):
+        for row in sorted(going):
+            if (token := ids[row]) is None:
+                going.remove(row)
+                continue
+            made[row].append(token)
+            text = tokenizer.decode(made[row])
+            end = _first_stop(text, stops)
+            texts[row] = text[:end]
+            if end is not None:
+                going.remove(row)
+        if not going:
+            break
+    return texts

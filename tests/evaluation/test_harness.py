@@ -1,0 +1,227 @@
+"""Local tasks through lm-eval's own harness, against the model's logits."""
+
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import yaml
+
+from k3train.cli.main import main
+from k3train.errors import InputError
+from k3train.evaluation.harness import HarnessModel
+from k3train.evaluation.tasks import open_tasks, run_tasks
+from tests.evaluation.plain import EOS, TOKENIZER, chosen, greedy, toy_model, write_lines
+
+pytest_plugins = ["tests.trainer.fixtures"]
+
+SEQ_LEN, NEW = 40, 6
+QUESTIONS = [
+    {"text": "The cat sat on the", "choices": ["mat", "moon", "é"], "label": 0},
+    {"text": "Two and two:", "choices": ["five", "4", "twenty-two"], "label": 1},
+    {"text": "A question that is longer than any row can be:", "choices": ["a", "b", "cc"], "label": 2},
+    {"text": "Dogs", "choices": ["bark", "run", "sit"], "label": 1},
+]
+PAGES = ["a", "the dog ran", "x" * SEQ_LEN, "under a log, and then under a mat; " * 3]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def offline(tmp_path_factory):
+    import datasets
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+        yield
+
+
+def write_task(folder, name, records, kind, metric, **keys):
+    task = {
+        "task": name,
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": write_lines(folder / f"{name}.jsonl", records)}},
+        "test_split": "test",
+        "output_type": kind,
+        "doc_to_text": "{{text}}",
+        "doc_to_target": "{{text}}",
+        "metric_list": [{"metric": metric}],
+    }
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(task | keys))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    choice = {"doc_to_choice": "choices", "doc_to_target": "label", "fewshot_split": "test"}
+    write_task(folder, "choose", QUESTIONS, "multiple_choice", "acc", **choice, tag="scored")
+    pages = [{"text": page} for page in PAGES]
+    write_task(folder, "read", pages, "loglikelihood_rolling", "bits_per_byte", doc_to_text="", tag="scored")
+    settings = {"until": ["\n\n"], "max_gen_toks": NEW}
+    write_task(folder, "write", QUESTIONS, "generate_until", "exact_match", generation_kwargs=settings)
+    write_task(folder, "last", QUESTIONS, "loglikelihood", "perplexity")
+    write_task(folder, "broken", QUESTIONS, "loglikelihood", "acc", doc_to_text="{{missing}}")
+    write_task(folder, "unsafe", QUESTIONS, "loglikelihood", "acc", unsafe_code=True)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return HarnessModel(toy_model(), "bytes", seq_len=SEQ_LEN, batch_size=3)
+
+
+def evaluate(model, folder, name):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    found = simple_evaluate(model=model, tasks=[name], task_manager=manager)
+    return found["results"][name], [sample["filtered_resps"] for sample in found["samples"][name]]
+
+
+def requests(*arguments):
+    from lm_eval.api.instance import Instance
+
+    return [Instance("loglikelihood", {}, own, index) for index, own in enumerate(arguments)]
+
+
+def likelihood(context, continuation):
+    ids = [*(context.encode() or [EOS]), *continuation.encode()]
+    return chosen(ids[-SEQ_LEN - 1 :])[-len(continuation.encode()) :].sum()
+
+
+def check_choices(model, folder):
+    result, answers = evaluate(model, folder, "choose")
+    expected = np.array([[likelihood(x["text"], f" {choice}") for choice in x["choices"]] for x in QUESTIONS])
+    np.testing.assert_allclose(np.array(answers)[..., 0], expected, rtol=1e-5)
+    assert result["acc,none"] == np.mean(expected.argmax(1) == [x["label"] for x in QUESTIONS])
+
+
+def check_generation(model, folder):
+    expected = [TOKENIZER.decode(greedy(x["text"].encode()[-SEQ_LEN:], NEW)) for x in QUESTIONS]
+    assert evaluate(model, folder, "write")[1] == [[text] for text in expected]
+
+
+def test_multiple_choice(model, folder):
+    check_choices(model, folder)
+
+
+def test_perplexity_uses_the_windows_of_the_harness(model, folder):
+    from lm_eval.utils import get_rolling_token_windows
+
+    def total(page):
+        windows = get_rolling_token_windows(list(page.encode()), EOS, SEQ_LEN, 1)
+        return sum(chosen([*seen, scored[-1]])[-len(scored) :].sum() for seen, scored in windows)
+
+    result, answers = evaluate(model, folder, "read")
+    expected = np.array([total(page) for page in PAGES])
+    np.testing.assert_allclose(np.ravel(answers), expected, rtol=1e-5)
+    bits = -expected.sum() / math.log(2) / sum(map(len, PAGES))
+    assert result["bits_per_byte,none"] == pytest.approx(bits, rel=1e-5)
+
+
+def ascii_start(count):
+    """A prompt that the model goes on from with `count` distinct ASCII characters, and those."""
+    for prompt in (f"{number}:" for number in range(500)):
+        if len(set(made := greedy(prompt.encode(), count))) == count and max(made) < 128:
+            return prompt, bytes(made).decode()
+    raise AssertionError("the toy model writes no ASCII")
+
+
+def test_only_the_greedy_continuation_is_called_greedy(model):
+    prompt, made = ascii_start(2)
+    pairs = (prompt, made), (prompt, made[0] + "é"), (prompt, "é" + made[1])
+    assert [is_greedy for _, is_greedy in model.loglikelihood(requests(*pairs))] == [True, False, False]
+
+
+def test_empty_sides_and_spaces(model):
+    found = model.loglikelihood(requests(("", "cat"), (" ", "cat"), ("a ", "cat"), ("a", "")))
+    expected = likelihood("", "cat"), likelihood("", " cat"), likelihood("a", " cat"), 0
+    np.testing.assert_allclose([total for total, _ in found], expected, rtol=1e-5)
+    assert model.loglikelihood_rolling(requests(("",))) == [0]
+
+
+def test_a_token_that_spans_the_join_is_split(monkeypatch):
+    model = HarnessModel(toy_model(), "bytes")
+    monkeypatch.setattr(
+        model._tokenizer, "encode", lambda text: np.array([*text.replace("ab", "X").encode()])
+    )
+    assert [bytes(ids.tolist()) for ids in model._pair("ab a", "b ab")] == [b"X a", b"b X"]
+
+
+def test_generation(model, folder):
+    check_generation(model, folder)
+
+
+def test_each_generation_stops_at_its_own_first_string(model):
+    prompt, made = ascii_start(3)
+    stops = [made[2], made[1:]], [made[2], ""], made[0], []
+    asked = [(text, {"until": until, "max_gen_toks": 3}) for until in stops for text in (prompt,) * 3]
+    assert model.generate_until(requests(*asked))[::3] == [made[:1], made[:2], "", made]
+
+
+@pytest.mark.long
+def test_repeats_of_a_sampled_request_differ(model):
+    settings = {"until": [], "max_gen_toks": NEW, "do_sample": True, "temperature": 1.0}
+    assert len(set(model.generate_until(requests(*[("cat", settings)] * 6)))) == 6
+
+
+@pytest.mark.long
+def test_a_mesh_changes_nothing(folder):
+    model = HarnessModel(toy_model(data=2, context=2, stage=2), "bytes", seq_len=SEQ_LEN)
+    check_choices(model, folder)
+    test_only_the_greedy_continuation_is_called_greedy(model)
+    check_generation(model, folder)
+
+
+def test_lengths_are_bucketed():
+    model, shapes = HarnessModel(toy_model(), "bytes", seq_len=300, batch_size=100), []
+
+    def run(read, batches, *shape):
+        shapes.append(shape)
+        return [dict.fromkeys(("row_loss", "row_misses"), np.zeros(100, int))] * batches
+
+    model._scorer.run = run
+    model.loglikelihood_rolling(requests(*(("x" * length,) for length in range(700))))
+    assert shapes == [(100, 300), (100, 256), (100, 128), (100, 64)]
+
+
+def test_shots_and_a_limit_reach_the_harness(model, folder, capsys, said):
+    found = run_tasks(model, open_tasks(["choose", "last"], folder, 1), 2)
+    assert found["n-shot"] == {"choose": 1, "last": 1}
+    assert found["n-samples"]["choose"] == {"original": 4, "effective": 2}
+    assert not capsys.readouterr().out
+    assert "last has no fewshot_split" in said.text and "choose has no" not in said.text
+
+
+@pytest.mark.long
+def test_the_command(unbroken, folder, capsys):
+    words = ["eval", str(unbroken), "--task-dir", folder]
+    assert main([*words, "--tasks=scored,write", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["results"]
+    assert found.keys() == {"choose", "read", "write"} and 0 < found["read"]["bits_per_byte,none"] < 9
+    assert main([*words, "--tasks=choose"]) == 0
+    assert re.search(rf"choose +0 +acc +{found['choose']['acc,none']:.4f}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("names", "shots", "message"),
+    [
+        (["broken"], None, "broken cannot be loaded: UndefinedError: 'missing'"),
+        (["unsafe"], None, "unsafe runs code that the model writes"),
+        (["scored", "read"], None, "scored and read both hold read"),
+        (["choose"], 4, "--shots: choose has only 3 examples"),
+        pytest.param(["chooose"], None, "no task 'chooose'. Did you mean choose?", marks=pytest.mark.long),
+    ],
+)
+def test_bad_tasks(folder, names, shots, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        open_tasks(names, folder, shots)
+
+
+def test_bad_folders(tmp_path):
+    with pytest.raises(InputError, match="is not a folder"):
+        open_tasks(["mine"], str(tmp_path / "lost"), None)
+    (tmp_path / "mine.yaml").write_text("task: [mine")
+    with pytest.raises(InputError, match="mine.yaml is not valid YAML"):
+        open_tasks(["mine"], str(tmp_path), None)
