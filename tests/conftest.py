@@ -12,6 +12,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".cache" / "jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 os.environ.setdefault("PJRT_NPROC", "32")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+if not os.path.exists("/dev/nvidiactl") or os.environ.get("JAX_PLATFORMS") == "cpu":
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # Tests spend their time compiling, and this more than halves it.
 QUICK = "--xla_backend_optimization_level=0"
