@@ -1,0 +1,277 @@
+"""The TPU backends, interpreted. Each test takes a `backend` with the contract of the XLA op."""
+
+import functools
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from k3train.ops.grouped_matmul import sort_into_tiles
+from k3train.ops.kda import recurrent_kda
+from k3train.ops.pallas.attention import splash_attention
+from k3train.ops.pallas.grouped_matmul import ragged_matmul
+from k3train.ops.pallas.kda import pallas_kda
+from k3train.parallel.context import incoming_state
+from tests.ops.test_attention import expand, square_attention
+from tests.ops.test_kda import NAMES, inputs
+from tests.plain_model import recurrence
+from tests.toys import segments
+from tests.vectors import error, vectors
+
+kda = pytest.mark.parametrize("backend", [functools.partial(pallas_kda, interpret=True)], ids=["pallas"])
+attention = pytest.mark.parametrize(
+    "backend", [functools.partial(splash_attention, interpret=True)], ids=["splash"]
+)
+experts = pytest.mark.parametrize("backend", [ragged_matmul], ids=["ragged"])
+ROWS = P(None, "context")
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def normal(*shapes, dtype=np.float32):
+    rng = np.random.default_rng(1)
+    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+
+
+def assert_close(got, want, tolerance):
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        assert error(a, b) < tolerance, path
+
+
+def sharded(function, shards, in_specs, out_specs):
+    mesh = jax.make_mesh(
+        (shards,), ("context",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:shards]
+    )
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def as_a_layer(function):
+    """Recomputed, inside a scan, as the model runs it."""
+
+    def run(*args):
+        _, results = jax.lax.scan(lambda _, __: (None, jax.checkpoint(function)(*args)), None, length=1)
+        return jax.tree.map(lambda x: x[0], results)
+
+    return run
+
+
+def starts(ids):
+    return np.diff(ids, prepend=ids[:, :1]) != 0
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def kda_with_gradients(backend, args, starts_BT, cotangents):
+    def op(args):
+        return backend(*(args[name] for name in NAMES), starts_BT, args["initial_state"])
+
+    outputs, pull_back = jax.vjp(op, args)
+    return outputs, pull_back(cotangents)[0]
+
+
+def kda_problem(length):
+    state, d_state, d_out = normal((1, 2, 16, 16), (1, 2, 16, 16), (1, length, 2, 16))
+    return inputs(length) | {"initial_state": state}, (d_out, d_state)
+
+
+@kda
+@pytest.mark.parametrize("case", ["basic", "state", "floor", "repeat", "packed"])
+def test_kda_matches_the_reference_vectors(backend, case):
+    want = vectors(f"kda.{case}.")
+    args = {name: want.get(name, np.zeros_like(want["final_state"])) for name in (*NAMES, "initial_state")}
+    ids = want.get("segment_ids", np.ones(want["q"].shape[:2]))
+    outputs, grads = kda_with_gradients(backend, args, starts(ids), (want["do"], want["d_final_state"]))
+    assert_close(outputs, (want["o"], want["final_state"]), 5e-5)
+    for name in args.keys() & want.keys():
+        assert error(grads[name], want[f"grad_{name}"]) < 5e-5, name
+
+
+@kda
+@pytest.mark.parametrize("scale", [1.0, 1e-6])
+@pytest.mark.parametrize("documents", [[128], [51, 2, 3, 1, 70, 1]])
+def test_kda_gradients_at_the_decay_floor(backend, scale, documents):
+    args, cotangents = kda_problem(128)
+    args["g"] = np.full_like(args["g"], -5)
+    problem = args, starts(segments(documents, length=128)), tuple(scale * x for x in cotangents)
+    got, want = (kda_with_gradients(op, *problem)[1] for op in (backend, recurrent_kda))
+    for name in args:
+        # The gate's gradient is a difference of terms e**5 times its own size.
+        assert error(got[name], want[name]) < (1e-3 if name == "g" else 5e-5), name
+
+
+@kda
+@pytest.mark.parametrize("edge", [1, 2, 3, 23, 24, 63, 64, 65, 126])
+def test_kda_carries_nothing_from_one_document_into_the_next(backend, edge):
+    (args, (d_out, d_state)), other = kda_problem(128), inputs(128, seed=2)
+    starts_BT, d_out[:, :edge] = starts(segments([edge, 128 - edge], length=128)), 0
+    changed = {name: np.concatenate([other[name][:, :edge], args[name][:, edge:]], 1) for name in NAMES}
+    changed["initial_state"] = -args["initial_state"]
+    (o, final), grads = kda_with_gradients(backend, args, starts_BT, (d_out, d_state))
+    (changed_o, changed_final), _ = kda_with_gradients(backend, changed, starts_BT, (d_out, d_state))
+    np.testing.assert_array_equal(o[:, edge:], changed_o[:, edge:])
+    np.testing.assert_array_equal(final, changed_final)
+    assert not grads["initial_state"].any()
+    assert not any(np.asarray(grads[name])[:, :edge].any() for name in NAMES)
+    assert_close(
+        ((o, final), grads), kda_with_gradients(recurrent_kda, args, starts_BT, (d_out, d_state)), 5e-5
+    )
+
+
+@kda
+def test_kda_of_one_token_repeated_in_bfloat16(backend):
+    args = {name: np.repeat(x, 256, axis=1) for name, x in inputs(1).items()}
+    args |= {"g": np.full_like(args["g"], -1e-3), "beta": np.full_like(args["beta"], 0.99), "q": args["k"]}
+    args |= {name: args[name].astype(jnp.bfloat16) for name in "qkv"}
+    o, state = jax.jit(backend)(*args.values(), np.zeros((1, 256), bool), jnp.zeros((1, 2, 16, 16)))
+    assert o.dtype == jnp.bfloat16 and state.dtype == jnp.float32
+    assert_close((o[0], state[0]), recurrence(*(np.float64(args[name][0]) for name in NAMES)), 0.02)
+
+
+@kda
+@pytest.mark.parametrize(
+    ("dtype", "length", "heads", "key_size", "value_size"),
+    [
+        (jnp.bfloat16, 70, 6, 24, 8),
+        long(jnp.bfloat16, 200, 8, 128, 128),
+        long(jnp.float32, 200, 8, 128, 128),
+        long(jnp.float32, 1, 1, 8, 8),
+        long(jnp.float32, 65, 5, 136, 40),
+    ],
+)
+def test_kda_equals_the_recurrence_at_any_shape(backend, dtype, length, heads, key_size, value_size):
+    rows = [inputs(length, heads, key_size, seed) for seed in (0, 1)]
+    args = {name: np.concatenate([row[name] for row in rows]) for name in NAMES}
+    args["v"], d_out = normal(*[(2, length, heads, value_size)] * 2, dtype=dtype)
+    args["initial_state"], d_state = normal(*[(2, heads, key_size, value_size)] * 2)
+    args |= {name: args[name].astype(dtype) for name in "qk"}
+    starts_BT = np.arange(length) == np.int32([[0], [length // 2 + 1]])
+    got, want = (kda_with_gradients(op, args, starts_BT, (d_out, d_state)) for op in (backend, recurrent_kda))
+    assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
+    assert_close(got, want, 5e-5 if dtype == jnp.float32 else 0.02)
+
+
+@kda
+@pytest.mark.parametrize("shards", [long(2), 4])
+def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
+    def local(*tokens):
+        o, final = as_a_layer(lambda *tokens: backend(*tokens, incoming_state))(*tokens)
+        return o, final[None]
+
+    def in_shards(*arguments):
+        o, finals = sharded(local, shards, ROWS, (ROWS, P("context")))(*arguments[:-1])
+        return o, finals[-1]
+
+    args, cotangents = kda_problem(280)
+    # Weak and distinct decays, so that every shard's state still matters at the row's end.
+    args["g"] *= np.float32([[0.1], [0.01]])
+    args["beta"] *= 0.2
+    for first in (280, *range(137, 144)):
+        problem = args | {"initial_state": 0 * cotangents[1]}, np.arange(280)[None] == first, cotangents
+        got, want = (kda_with_gradients(op, *problem) for op in (in_shards, recurrent_kda))
+        assert_close((got[0], [got[1][n] for n in NAMES]), (want[0], [want[1][n] for n in NAMES]), 2e-5)
+
+
+def attention_with_gradients(op, q, latent, weights, cotangent):
+    out, pull_back, peak = jax.vjp(op, q, latent, weights, has_aux=True)
+    return out, peak, pull_back(cotangent)
+
+
+def attention_problem(length, keys, dtype=np.float32):
+    shapes = (2, length, 3, 6), (2, keys, 7), (7, 3, 6), (7, 3, 5)
+    q, latent, w_k, w_v = normal(*shapes)
+    ids = segments([1, 2, keys // 2 - 3, 3, keys - keys // 2 - 3], [keys // 8, keys * 3 // 4], length=keys)
+    floats = jax.tree.map(lambda x: x.astype(dtype), (q, latent, (w_k / 3, w_v)))
+    return (*floats, *normal((2, length, 3, 5))), ids
+
+
+@attention
+@pytest.mark.parametrize(
+    ("dtype", "offset", "length", "keys", "block"),
+    [
+        (jnp.float32, 0, 300, 300, 128),
+        (jnp.bfloat16, 130, 45, 300, None),
+        long(jnp.float32, 0, 45, 45, 8),
+        long(jnp.float32, 299, 1, 300, None),
+        long(jnp.float32, 0, 2600, 2600, None),
+        long(jnp.bfloat16, 2100, 2100, 4300, None),
+    ],
+)
+def test_attention_equals_the_square_matrix(backend, dtype, offset, length, keys, block):
+    floats, ids = attention_problem(length, keys, dtype)
+
+    def tested(q, latent, weights):
+        return backend(q, latent, expand, weights, ids[:, offset:][:, :length], ids, offset, block)
+
+    def plain(*floats):
+        return square_attention(*jax.tree.map(jnp.float32, floats), ids, offset)
+
+    got, want = (jax.jit(attention_with_gradients, static_argnums=0)(op, *floats) for op in (tested, plain))
+    assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
+    assert_close(got, want, 1e-5 if dtype == jnp.float32 else 0.02)
+
+
+@attention
+def test_attention_gives_a_negative_largest_logit_and_zero_for_a_query_that_sees_nothing(backend):
+    (q, latent, weights, _), ids = attention_problem(45, 45)
+    q, latent, weights = -np.abs(q), np.abs(latent), jax.tree.map(np.abs, weights)
+    unseen = np.arange(45) == 30
+    out, peak = jax.jit(lambda: backend(q, latent, expand, weights, np.where(unseen, 9, ids), ids))()
+    want = jax.jit(lambda: square_attention(q, latent, weights, ids, 0)[1])()
+    assert peak.max() < 0 and error(peak[:, ~unseen], want[:, ~unseen]) < 1e-5
+    assert not out[:, unseen].any() and (peak[:, unseen] < -1e29).all()
+
+
+@attention
+@pytest.mark.parametrize("shards", [long(2), 4])
+def test_attention_shards_match_the_whole_row(backend, shards):
+    floats, ids = attention_problem(560, 560)
+
+    def local(q, latent, weights, ids):
+        keys, key_ids = (jax.lax.all_gather(x, "context", axis=1, tiled=True) for x in (latent, ids))
+        return backend(
+            q, keys, expand, weights, ids, key_ids, jax.lax.axis_index("context") * q.shape[1], 256
+        )
+
+    in_shards = sharded(as_a_layer(local), shards, (ROWS, ROWS, P(), ROWS), ROWS)
+    got, want = (
+        jax.jit(attention_with_gradients, static_argnums=0)(op, *floats)
+        for op in (lambda *x: in_shards(*x, ids), lambda *x: square_attention(*x, ids, 0))
+    )
+    assert_close(got, want, 1e-5)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def matmul_with_gradients(backend, x, w, chosen, dy):
+    tiles = sort_into_tiles(chosen, len(w), x.shape[1])
+    empty = jnp.arange(len(x))[:, None, None] >= tiles.used
+    layer = sharded(as_a_layer(backend), 1, P(), P())
+    y, pull_back = jax.vjp(lambda x, w: layer(x, w, tiles), jnp.where(empty, jnp.nan, x), w)
+    return tiles, y, *pull_back(jnp.where(empty, jnp.nan, dy))
+
+
+@experts
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("chosen", [[0, 1, 2, 3, 4, 4], [3], [1, 5, 5, 4], [5]], ids=str)
+def test_experts_equal_dense_matmuls_and_never_read_empty_tiles(backend, dtype, chosen):
+    (x, dy), (w,) = normal((19, 8, 12), (19, 8, 20), dtype=dtype), normal((5, 12, 20))
+    tiles, y, dx, dw = matmul_with_gradients(backend, x, w, np.resize(np.int32(chosen), (60, 2)), dy)
+    assert (y.dtype, dx.dtype, dw.dtype) == (dtype, dtype, jnp.float32)
+
+    owns_NE = np.eye(5)[np.asarray(tiles.expert_N)] * (np.arange(19) < int(tiles.used))[:, None]
+    x, w, dy = np.float64(x), np.float64(w.astype(dtype)), np.float64(dy)
+    want = np.einsum("ne,nti,eio->nto", owns_NE, x, w), np.einsum("ne,nto,eio->nti", owns_NE, dy, w)
+    assert_close((y, dx), want, 1e-5 if dtype == jnp.float32 else 2**-8)
+    assert error(dw, np.einsum("ne,nti,nto->eio", owns_NE, x, dy)) < 1e-5
+    assert not np.asarray(dw)[~np.isin(np.arange(5), chosen)].any()
+    assert not any(np.asarray(z)[int(tiles.used) :].any() for z in (y, dx))
+
+
+@pytest.mark.long
+def test_the_trainer_imports_no_pallas():
+    code = "import sys, k3train.trainer.program; sys.exit('jax.experimental.pallas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
