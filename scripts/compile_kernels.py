@@ -20,6 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from k3train.model.mla import expand_latent
+from k3train.ops.grouped_matmul import sort_into_tiles
+from k3train.ops.triton.attention import triton_attention
+from k3train.ops.triton.grouped_matmul import triton_grouped_matmul
 from k3train.ops.triton.launch import Launch, compute_capability, launches
 
 # The most shared memory that one block may ask for, by compute capability.
@@ -49,8 +53,26 @@ def with_gradients(function: Callable) -> Callable:
     return both
 
 
+def attention(q: Any, latent: Any, weights: Any, ids: Any) -> Any:
+    return triton_attention(q, latent, expand_latent, weights, ids, ids)
+
+
+def experts(held: int, tile: int, width: int, out: int) -> tuple[Callable, tuple[Any, ...]]:
+    """8,192 tokens, 16 experts for each."""
+    tiles = jax.eval_shape(lambda chosen: sort_into_tiles(chosen, held, tile), i32(8192, 16))
+    arguments = bf16(*tiles.row_of_slot_NT.shape, width), f32(held, width, out), tiles
+    return with_gradients(triton_grouped_matmul), arguments
+
+
 # Name: a function, and its abstract arguments.
-CASES: dict[str, tuple[Callable, tuple[Any, ...]]] = {}
+CASES: dict[str, tuple[Callable, tuple[Any, ...]]] = {
+    "attention": (
+        with_gradients(attention),
+        (bf16(1, 8192, 96, 192), bf16(1, 8192, 576), (f32(512, 96, 128),) * 2, i32(1, 8192)),
+    ),
+    "experts, 56 up": experts(56, 512, 3584, 3072),
+    "experts, 896 down": experts(896, 64, 3072, 3584),
+}
 
 
 def compile_launch(call: Launch, capability: int) -> tuple[Any, str]:

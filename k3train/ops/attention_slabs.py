@@ -81,10 +81,11 @@ def _forward(kernels: Kernels, expand: Expand, q_BTHK: Array, keys: Any, weights
         return kernels.forward(q_BTHK, *_expanded(expand, q_BTHK.dtype, weights, slab), mask)
 
     def merge(_: Array, slab: Any, mask: Mask, carry: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-        parts = carry, read(slab, mask)
-        log_mass = jnp.logaddexp(parts[0][1], parts[1][1])
-        old, new = (out * jnp.exp(own - log_mass).swapaxes(1, 2)[..., None] for out, own, _ in parts)
-        return old + new, log_mass, jnp.maximum(parts[0][2], parts[1][2])
+        (out, log_mass, peak), (new_out, new_log_mass, new_peak) = carry, read(slab, mask)
+        # Two weights from the rounded log-sum-exp would not add up to 1, which the gradient amplifies.
+        share = jax.nn.sigmoid(new_log_mass - log_mass).swapaxes(1, 2)[..., None]
+        out = (1 - share) * out + share * new_out
+        return out, jnp.logaddexp(log_mass, new_log_mass), jnp.maximum(peak, new_peak)
 
     first = jax.tree.map(lambda x: x[0], keys)
     if len(jax.tree.leaves(keys)[0]) == 1:

@@ -1,3 +1,4 @@
+import pathlib
 import subprocess
 import sys
 
@@ -63,6 +64,9 @@ def test_what_cannot_run_is_refused():
     for platform, message in (("cuda", "unset it"), ("tpu", "only on NVIDIA")):
         with pytest.raises(InputError, match=message):
             jax.jit(double).trace(X, 1).lower(lowering_platforms=(platform,))
+    compiled = jax.jit(lambda x: double(x, 1, kernel=triton.JITFunction(double_some.fn)))
+    with pytest.raises(InputError, match="compute_capability"):
+        compiled.trace(X).lower(lowering_platforms=("cuda",))
 
 
 def test_only_the_kernels_need_the_extra():
@@ -72,3 +76,12 @@ def test_only_the_kernels_need_the_extra():
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "ok\n"
     assert "k3train[triton]" in result.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["attention", "experts"])
+def test_at_k3s_shapes_the_kernels_fit_use_tensor_cores_and_do_not_spill(case):
+    script = pathlib.Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
+    result = subprocess.run([sys.executable, script, case], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "wgmma" in result.stdout

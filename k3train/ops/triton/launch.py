@@ -39,6 +39,12 @@ class Launch(NamedTuple):
     capability: int | None
 
 
+def target_capability() -> int | None:
+    """The compute capability that kernels are being traced for, such as 90; none without a GPU."""
+    digits = getattr(jax.local_devices()[0], "compute_capability", "").replace(".", "")
+    return compute_capability.value or (int(digits) if digits.isdigit() else None)
+
+
 def launch(
     kernel: Any,
     *inputs: Array,
@@ -66,7 +72,7 @@ def launch(
         num_stages=num_stages,
         aliases=tuple((aliases or {}).items()),
         constants=tuple(constants.items()),
-        capability=compute_capability.value,
+        capability=target_capability(),
     )
     if max(call.grid[1:], default=0) > 65535:
         raise ValueError(f"{kernel.__name__}: only a grid's first side may exceed 65,535; got {call.grid}")
@@ -85,6 +91,8 @@ def launches(jaxpr: Any) -> Iterator[Launch]:
 def _on_gpu(*inputs: Array, call: Launch) -> Any:
     if not isinstance(call.kernel, triton.JITFunction):
         raise InputError("TRITON_INTERPRET=1 is for CPUs: unset it to compile the Triton kernels for a GPU")
+    if call.capability is None:
+        raise InputError("there is no GPU to compile for: trace under `with compute_capability(90):`")
     try:
         import jax_triton
     except ImportError as error:
@@ -118,6 +126,23 @@ class _Tensor:
         return self
 
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _itself
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6's cannot loop to a bound known at run time under NumPy 2.5, where `int([1])` is an error."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if triton.__version__.startswith("3.6") and triton.knobs.runtime.interpret:
+    _mend_interpreter()
 
 
 def _garbage(like: jax.ShapeDtypeStruct) -> np.ndarray:

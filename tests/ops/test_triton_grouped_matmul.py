@@ -1,0 +1,96 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from k3train.config.execution import MeshConfig
+from k3train.ops.grouped_matmul import sort_into_tiles
+from k3train.parallel import exchange, expert
+from tests.parallel import test_experts as dispatch
+from tests.vectors import error
+
+pytest.importorskip("triton")
+
+from k3train.ops.triton import grouped_matmul
+
+
+@pytest.fixture
+def backend():
+    return grouped_matmul.triton_grouped_matmul
+
+
+def assert_matches(backend, sizes, tile, width, out):
+    """`sizes` counts each expert's rows, and last the rows of no expert. Empty tiles hold NaN."""
+    rng, experts = np.random.default_rng(0), len(sizes) - 1
+    chosen = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[:, None]
+    tiles = jax.jit(sort_into_tiles, static_argnums=(1, 2))(chosen, experts, tile)
+    shapes = (*tiles.row_of_slot_NT.shape, width), (experts, width, out), (*tiles.row_of_slot_NT.shape, out)
+    x, w, dy = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    used, expert_N = int(tiles.used), np.asarray(tiles.expert_N)
+    x[used:] = dy[used:] = np.nan
+
+    want = y, dx, dw = [np.zeros(like.shape) for like in (dy, x, w)]
+    for n, e in enumerate(expert_N[:used]):
+        y[n], dx[n] = x[n] @ np.float64(w[e]), dy[n] @ np.float64(w[e]).T
+        dw[e] += np.float64(x[n]).T @ dy[n]
+
+    @jax.jit
+    def everything(x, w, dy, tiles):
+        y, pull_back = jax.vjp(lambda x, w: backend(x, w, tiles), x, w)
+        return y, *pull_back(dy)
+
+    got = y, dx, dw = [np.asarray(a) for a in everything(x, w, dy, tiles)]
+    for a, b in zip(got, want, strict=True):
+        assert error(a, b) < 1e-5
+    assert not y[used:].any() and not dx[used:].any()
+    assert not dw[np.equal(sizes[:-1], 0)].any()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tile", "width", "out"),
+    [
+        pytest.param([9, 0, 17, 1, 3], 8, 5, 7, id="smaller than a block"),
+        pytest.param([130, 3, 0], 128, 70, 65, id="past a block's edge"),
+        pytest.param([65, 64, 0], 64, 128, 64, id="whole blocks"),
+        pytest.param([0, 0, 40, 0, 0, 0, 0], 16, 16, 32, id="most experts empty"),
+        pytest.param([0, 0, 9], 8, 4, 4, id="all experts empty"),
+        pytest.param([1, 513, 0], 512, 3, 3, id="the largest tile"),
+    ],
+)
+def test_values_and_gradients_equal_a_loop_over_tiles(backend, sizes, tile, width, out):
+    assert_matches(backend, sizes, tile, width, out)
+
+
+def test_the_blocks_that_bfloat16_uses(backend, monkeypatch):
+    blocks = grouped_matmul._blocks
+    monkeypatch.setattr(grouped_matmul, "_blocks", lambda _, *sides: blocks(jnp.bfloat16, *sides))
+    assert_matches(backend, [257, 0, 5, 0], 256, 140, 500)
+
+
+@pytest.mark.parametrize("routing", ["all on one rank", pytest.param("even", marks=pytest.mark.long)])
+def test_dispatch_across_ranks_in_a_scan_with_remat(backend, routing, monkeypatch):
+    if jax.device_count() < dispatch.RANKS:
+        pytest.skip(f"needs {dispatch.RANKS} devices")
+    monkeypatch.setattr(exchange, "zeros_with", lambda x, shape, dtype: (x, jnp.full(shape, jnp.nan, dtype)))
+    monkeypatch.setattr(expert, "grouped_matmul", backend)
+    rng, tokens, experts = np.random.default_rng(0), dispatch.RANKS * dispatch.TOKENS, dispatch.EXPERTS
+    shapes = (tokens, 5), (experts, 5, 6), (experts, 6, 5), (tokens, dispatch.K, 5)
+    x, up, down, cotangent = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    chosen = np.int32(dispatch.ROUTINGS[routing](rng))
+
+    def ours(x, chosen, weights):
+        @jax.checkpoint
+        def layer(_, x):
+            mesh = MeshConfig(expert=dispatch.RANKS, dispatch="moonep")
+            return None, expert.run_experts(x, chosen, weights, dispatch.network, mesh, "cpu")
+
+        return jax.lax.scan(layer, None, x[None])[1][0]
+
+    programs = dispatch.on_ranks(functools.partial(dispatch.with_gradients, ours)), dispatch.program("dense")
+    got, want = (program(x, chosen, (up, down), cotangent) for program in programs)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert error(a, b) < 1e-5
+    idle = np.setdiff1d(np.arange(experts), chosen)
+    assert not any(np.asarray(gradient)[idle].any() for gradient in got[1][1])
