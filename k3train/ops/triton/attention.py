@@ -210,7 +210,7 @@ def _visits(some: Array, every: Array) -> Array:
     return jnp.stack([start, stop, clear, end - clear], axis=-1)
 
 
-def _widths(key_size: int, value_size: int) -> dict[str, int]:
+def _widths(key_size: int, value_size: int) -> dict[str, Any]:
     def fit(size: int) -> int:
         return triton.next_power_of_2(max(size, 16))
 
@@ -224,7 +224,7 @@ def _run(
     (rows, length, heads, key_size), (_, total, _, value_size) = q.shape, v.shape
     tiles = mask.tiles(tiling.queries, tiling.keys)
     visits = _visits(*(x.swapaxes(1, 2) if kernel is _key_gradient_kernel else x for x in tiles))
-    sizes = {"T": length, "S": total, "H": heads, "K": key_size, "V": value_size, "SCALE": key_size**-0.5}
+    sizes = {"T": length, "S": total, "H": heads, "K": key_size, "V": value_size}
     return launch(
         kernel,
         *(q, k, v, *mask, visits, *more),
@@ -234,8 +234,8 @@ def _run(
         num_stages=tiling.stages,
         QUERIES=tiling.queries,
         KEYS=tiling.keys,
-        **sizes,
-        **_widths(key_size, value_size),
+        SCALE=key_size**-0.5,
+        **_widths(key_size, value_size) | sizes,
     )
 
 

@@ -76,7 +76,7 @@ def launch(
     )
     if max(call.grid[1:], default=0) > 65535:
         raise ValueError(f"{kernel.__name__}: only a grid's first side may exceed 65,535; got {call.grid}")
-    return tree.unflatten(_launch_p.bind(*inputs, call=call))
+    return jax.tree.unflatten(tree, _launch_p.bind(*inputs, call=call))
 
 
 def launches(jaxpr: Any) -> Iterator[Launch]:
