@@ -224,7 +224,7 @@ def _run(
     (rows, length, heads, key_size), (_, total, _, value_size) = q.shape, v.shape
     tiles = mask.tiles(tiling.queries, tiling.keys)
     visits = _visits(*(x.swapaxes(1, 2) if kernel is _key_gradient_kernel else x for x in tiles))
-    sizes = {"T": length, "S": total, "H": heads, "K": key_size, "V": value_size}
+    sizes: dict[str, Any] = {"T": length, "S": total, "H": heads, "K": key_size, "V": value_size}
     return launch(
         kernel,
         *(q, k, v, *mask, visits, *more),
