@@ -5,6 +5,7 @@ contain them all. It exits 1 if a program lacks one of its kernels, as when a ra
 """
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +30,10 @@ from k3train.rehearsal.absent import _tpus
 TOKENS, CHIPS, TILE = 8192, 4, 512
 CONFIG = load_config("k3", {})
 MODEL = CONFIG.model
+# Not those that only list the tiles of a ragged matmul.
+KERNEL = re.compile(
+    r'^ *(?:ROOT )?%(?!ragged-dot-metadata).*custom_call_target="tpu_custom_call"', re.MULTILINE
+)
 
 
 class Case(NamedTuple):
@@ -112,10 +117,10 @@ def main(*words: str) -> int:
         for chip in ("v5p", "v6e"):
             if all(word in f"{name} {chip}" for word in words):
                 compiled = compile_case(case, chip)
-                kernels = compiled.as_text().count('custom_call_target="tpu_custom_call"')
+                kernels = len(KERNEL.findall(compiled.as_text()))
                 temporaries = compiled.memory_analysis().temp_size_in_bytes / GIB
                 print(f"| {name} | {chip} | {kernels} | {temporaries:.2f} |", flush=True)
-                passed.append(kernels >= case.kernels)
+                passed.append(kernels == case.kernels)
     return 0 if passed and all(passed) else 1
 
 

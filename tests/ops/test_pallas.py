@@ -136,7 +136,7 @@ def test_kda_of_one_token_repeated_in_bfloat16(backend):
 @pytest.mark.parametrize(
     ("dtype", "length", "heads", "key_size", "value_size"),
     [
-        (jnp.bfloat16, 70, 6, 24, 8),
+        (jnp.bfloat16, 70, 9, 24, 8),
         long(jnp.bfloat16, 200, 8, 128, 128),
         long(jnp.float32, 200, 8, 128, 128),
         long(jnp.float32, 1, 1, 8, 8),
@@ -257,16 +257,21 @@ def matmul_with_gradients(backend, x, w, chosen, dy):
 @experts
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("chosen", [[0, 1, 2, 3, 4, 4], [3], [1, 5, 5, 4], [5]], ids=str)
-def test_experts_equal_dense_matmuls_and_never_read_empty_tiles(backend, dtype, chosen):
-    (x, dy), (w,) = normal((19, 8, 12), (19, 8, 20), dtype=dtype), normal((5, 12, 20))
-    tiles, y, dx, dw = matmul_with_gradients(backend, x, w, np.resize(np.int32(chosen), (60, 2)), dy)
+@pytest.mark.parametrize(("tile", "inputs", "outputs"), [(8, 12, 20), long(128, 256, 128)])
+def test_experts_equal_dense_matmuls_and_never_read_empty_tiles(
+    backend, dtype, chosen, tile, inputs, outputs
+):
+    x, dy = normal((19, tile, inputs), (19, tile, outputs), dtype=dtype)
+    (w,), rows = normal((5, inputs, outputs)), (15 * tile // 2, 2)
+    tiles, y, dx, dw = matmul_with_gradients(backend, x, w, np.resize(np.int32(chosen), rows), dy)
     assert (y.dtype, dx.dtype, dw.dtype) == (dtype, dtype, jnp.float32)
 
     owns_NE = np.eye(5)[np.asarray(tiles.expert_N)] * (np.arange(19) < int(tiles.used))[:, None]
     x, w, dy = np.float64(x), np.float64(w.astype(dtype)), np.float64(dy)
-    want = np.einsum("ne,nti,eio->nto", owns_NE, x, w), np.einsum("ne,nto,eio->nti", owns_NE, dy, w)
+    dense = functools.partial(np.einsum, optimize=True)
+    want = dense("ne,nti,eio->nto", owns_NE, x, w), dense("ne,nto,eio->nti", owns_NE, dy, w)
     assert_close((y, dx), want, 1e-5 if dtype == jnp.float32 else 2**-8)
-    assert error(dw, np.einsum("ne,nti,nto->eio", owns_NE, x, dy)) < 1e-5
+    assert error(dw, dense("ne,nti,nto->eio", owns_NE, x, dy)) < 1e-5
     assert not np.asarray(dw)[~np.isin(np.arange(5), chosen)].any()
     assert not any(np.asarray(z)[int(tiles.used) :].any() for z in (y, dx))
 

@@ -1,1 +1,1 @@
-"""The TPU backends. Each has the contract of the XLA op of the same file name, and is imported on demand."""
+"""The TPU backends. Each has the contract of its XLA op, and is imported only when it is wanted."""

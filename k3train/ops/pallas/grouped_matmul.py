@@ -1,5 +1,8 @@
 """The experts' matmuls as XLA's ragged matmul, which is a native kernel on TPU and dense elsewhere."""
 
+import itertools
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -40,7 +43,9 @@ def _gradient_tiling(x_NTI: Array, dy_NTO: Array) -> dict[str, str]:
     rows, widths = x_NTI.shape[1], (x_NTI.shape[2], dy_NTO.shape[2])
     if x_NTI.dtype != jnp.bfloat16 or rows not in (128, 256, 512) or any(width % 128 for width in widths):
         return {}
-    sides = (max(side for side in range(128, 1024, 128) if width % side == 0) for width in widths)
+    pairs = itertools.product(*([n for n in range(128, 1024, 128) if width % n == 0] for width in widths))
+    # 896 by 896 would fill a v5p's VMEM.
+    sides = max((pair for pair in pairs if min(pair) < 896), key=math.prod)
     return {"ragged_dot_tiling": ",".join(map(str, (rows, *sides)))}
 
 

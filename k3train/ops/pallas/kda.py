@@ -16,8 +16,6 @@ from jax.experimental.pallas import tpu as pltpu
 from k3train.ops.pallas.kda_chunk import CHUNK, Chunk, advance
 
 _LANES = 128
-# A head's matmuls each wait for the one before, so a few heads share a step and fill the gaps.
-_MOST_HEADS = 4
 
 
 class _Options(NamedTuple):
@@ -25,16 +23,24 @@ class _Options(NamedTuple):
     interpret: bool
 
 
+def _heads_a_step(state_BHVK: Array, dtype: Any) -> int:
+    """A head's matmuls each wait for the one before. Others fill the gaps: as many as fit 16 MiB of VMEM."""
+    _, heads, values, keys = state_BHVK.shape
+    most = max(2**18 // (values * keys * dtype.itemsize), 1)
+    return max(size for size in range(1, most + 1) if heads % size == 0)
+
+
 def _walk(
     kernel: Callable, inputs: Any, outputs: Any, state_BHVK: Array, backward: bool, interpret: bool
 ) -> tuple[Any, Array]:
-    """`lax.scan` over chunks, for `kernel(inputs' refs, outputs' refs, state) -> state`.
+    """`lax.scan` over chunks, for `kernel(inputs, state) -> (outputs, state)` on a few heads in float32.
 
-    Arrays are `[B, T, H * width]`, or `[B, chunks, H or 1, rows, columns]`.
+    `inputs` start with the tokens, and `outputs` give only shapes and types. Their arrays are
+    `[B, T, H * width]` or `[B, chunks, H or 1, rows, columns]`.
     """
     rows, heads = state_BHVK.shape[:2]
     chunks = inputs[0].k_HCK.shape[1] // CHUNK
-    group = max(size for size in range(1, _MOST_HEADS + 1) if heads % size == 0)
+    group = _heads_a_step(state_BHVK, inputs[0].v_HCV.dtype)
 
     def spec(x: Any) -> pl.BlockSpec:
         def at(step: Array) -> Array:

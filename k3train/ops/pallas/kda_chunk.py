@@ -1,6 +1,7 @@
 """One chunk of KDA for a few heads, in operations that Mosaic can compile and JAX can differentiate.
 
-The numerics are those of `kda_chunked.py`, which gives the reasons for them.
+The tiles, the inverse and the sums within documents are those of `kda_chunked.py`, which gives the reasons.
+Here the incoming state is at hand, so one triangular solve does the work of its two.
 """
 
 import functools
@@ -15,6 +16,7 @@ from k3train.ops.kda_chunked import TILE
 from k3train.ops.matmul import einsum
 
 CHUNK = 4 * TILE
+_SUBLANES = 8
 
 
 class Chunk(NamedTuple):
@@ -53,26 +55,36 @@ def _index(shape: tuple[int, ...], axis: int) -> Array:
 def _block_inverse(a_HCC: Array) -> Array:
     row, column = (_index((CHUNK, CHUNK), axis) for axis in (0, 1))
 
-    def corners(level: int) -> Array:
-        return jnp.where((row ^ column) >> level == 1, a_HCC, 0)
+    def corners(x_HCC: Array, level: int) -> Array:
+        return jnp.where(((row ^ column) >> level == 1) & (row > column), x_HCC, 0)
 
-    x = jnp.where(row == column, 1, -corners(0))
+    x = jnp.where(row == column, 1, -corners(a_HCC, 0))
     for level in range(1, (CHUNK - 1).bit_length()):
-        x -= _product(_product(x, corners(level), jnp.float32), x, jnp.float32)
+        # A matmul costs by the row, and the diagonal blocks share no column: lay them side by side.
+        count = CHUNK // max(2**level, _SUBLANES)
+        blocks = functools.reduce(jnp.add, jnp.split(x, count, axis=1))
+        blocks = _product(_product(blocks, corners(a_HCC, level), jnp.float32), x, jnp.float32)
+        x -= corners(jnp.concatenate([blocks] * count, axis=1), level)
     return x
 
 
 @jax.custom_vjp
-def _inverse_of(a_HCC: Array, x_HCC: Array) -> Array:
-    """`x`, known to be `(I + a)^-1`, with the gradient that goes with it."""
-    return x_HCC
+def _solve(a_HCC: Array, inverse_HCC: Array, b_HCV: Array) -> Array:
+    """`(I + a)^-1 b`, given that inverse. With similar keys its rows nearly cancel, hence float32."""
+    return _product(inverse_HCC, b_HCV, jnp.float32)
 
 
-def _inverse_backward(x: Array, dx: Array) -> tuple[Array, None]:
-    return -_product(_product(x.mT, dx, jnp.float32), x, jnp.float32, flip_b=True), None
+def _solve_forward(a_HCC: Array, inverse_HCC: Array, b_HCV: Array) -> tuple[Array, tuple[Array, Array]]:
+    x_HCV = _product(inverse_HCC, b_HCV, jnp.float32)
+    return x_HCV, (inverse_HCC, x_HCV)
 
 
-_inverse_of.defvjp(lambda a, x: (x, x), _inverse_backward)
+def _solve_backward(saved: tuple[Array, Array], dx_HCV: Array) -> tuple[Array, None, Array]:
+    db_HCV = _product(saved[0].mT, dx_HCV, jnp.float32)
+    return -_product(db_HCV, saved[1], jnp.float32, flip_b=True), None, db_HCV
+
+
+_solve.defvjp(_solve_forward, _solve_backward)
 
 
 def _decayed_products(
@@ -116,18 +128,16 @@ def advance(
         return jnp.where(_index(k.shape[1:], 0) == CHUNK - 1, x_HCK, 0).sum(1, keepdims=True)
 
     total = _matmul(jnp.broadcast_to(visible.astype(g.dtype), (len(g), CHUNK, CHUNK)), g, jnp.float32)
-    a_kk, *a_qk = _decayed_products([k] if q is None else [k, q], k, total, document, dtype)
+    readers = [k] if q is None else [k, q]
+    a_kk, *a_qk = _decayed_products(readers, k, total, document, dtype)
     a_kk = beta * jnp.where(visible & (row > column), a_kk, 0)
-    inverse_HCC = _block_inverse(a_kk) if inverse_HCC is None else _inverse_of(a_kk, inverse_HCC)
+    inverse_HCC = _block_inverse(a_kk) if inverse_HCC is None else inverse_HCC
     from_start = jnp.where(document == 0, jnp.exp(total), 0)
     to_end = jnp.exp(jnp.where(document == document[:, -1:], last(total) - total, -jnp.inf))
-    solved = _matmul(inverse_HCC * beta_H1C, jnp.concatenate([k * from_start, v], axis=-1), jnp.float32)
-    w, u = jnp.split(solved, [k.shape[-1]], axis=-1)
 
-    if q is None:
-        o, written = None, u - _matmul(w, state_HVK, dtype, True)
-    else:
-        held, read = jnp.split(_matmul(jnp.concatenate([w, q * from_start], 1), state_HVK, dtype, True), 2, 1)
-        written = u - held
-        o = read + _matmul(jnp.where(visible, a_qk[0], 0), written, dtype)
+    # What the incoming state holds for each key, and for each query.
+    decayed = jnp.concatenate([x * from_start for x in readers], axis=1)
+    held, *read = jnp.split(_matmul(decayed, state_HVK, dtype, True), len(readers), axis=1)
+    written = _solve(a_kk, inverse_HCC, beta * (v - held))
+    o = None if q is None else read[0] + _matmul(jnp.where(visible, a_qk[0], 0), written, dtype)
     return (o, last(from_start) * state_HVK + _matmul(written.mT, k * to_end, dtype)), inverse_HCC
