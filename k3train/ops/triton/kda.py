@@ -95,6 +95,7 @@ def _prepare(x: Inputs, first_NC: Array, spans_N5CC: Array, scale: float) -> Chu
             inverse_NH2CC=Shape((count, heads, 2, chunk, chunk), dtype),
         ),
         grid=count * heads,
+        num_warps=chunk // TILE,
         SCALE=scale,
         LEVELS=CHUNKS.index(chunk) + 1,
         C=chunk,
@@ -202,19 +203,20 @@ def _gradients(
     _, _, states, written = _advance(x, chunks, entering_PHKW, record=True)
     d_entering_PHKW, d_states, d_errors_NCHW = _retreat(x, chunks, do_NCHW, d_final, record=True)
 
-    block, outputs = min(key_size, 32), do_NCHW is not None
+    block, outputs = min(key_size, max(TILE, chunk // 2)), do_NCHW is not None
     do_NCHW = x.v_NCHV if do_NCHW is None else do_NCHW
     dv, d_beta, da = launch(
         kda_value_gradients,
         *(x.v_NCHV, x.beta_NHC, first_NC, written, d_errors_NCHW, do_NCHW),
         out_shape=(x.v_NCHV, x.beta_NHC, chunks.inverse_NH2CC),
         grid=count * heads,
+        num_warps=chunk // TILE,
         OUTPUTS=outputs,
         C=chunk,
         H=heads,
         V=x.v_NCHV.shape[-1],
         W=width,
-        BLOCK_W=_block(width, 64),
+        BLOCK_W=_block(width, 2 * chunk),
     )
     dq, dk, dg, d_betas = launch(
         kda_key_gradients,
@@ -225,6 +227,7 @@ def _gradients(
             *(x.k_NCHK, x.g_NCHK, Shape((count, heads, key_size // block, chunk), jnp.float32)),
         ),
         grid=count * heads * key_size // block,
+        num_warps=chunk // TILE,
         OUTPUTS=outputs,
         SCALE=scale,
         LEVELS=CHUNKS.index(chunk) + 1,
@@ -233,7 +236,7 @@ def _gradients(
         K=key_size,
         W=width,
         BLOCK_K=block,
-        BLOCK_W=_block(width, 128),
+        BLOCK_W=_block(width, 2 * chunk),
     )
     dx = Inputs(dq if outputs else jnp.zeros_like(x.q_NCHK), dk, dv, dg, d_beta + d_betas.sum(2))
     return dx, d_entering_PHKW[:: len(d_entering_PHKW) // rows]

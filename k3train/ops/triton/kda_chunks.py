@@ -260,12 +260,13 @@ def kda_key_gradients(
         as_row, as_column = _pair_factors(spans_in, chunk, level, high, low)
         # A pair adds to one token's `d_total` what it takes from the other's. Only with both terms made
         # from the same rounded operands do they cancel in the sum that gives `dg`.
-        keys, readers = rounded(k * as_column, dtype), rounded(k * as_row * beta, dtype)
+        keys = rounded(k * as_column, dtype)
         da_k = tl.load(in_tiles(da_in, tile, C + row, column, 2 * C, C), _pairs(level, C), 0.0)
-        d_readers = dot(da_k, keys.to(dtype))
-        d_beta += tl.sum(k * as_row * d_readers, 1)
-        dk += d_readers * as_row * beta
+        d_readers, readers = dot(da_k, keys.to(dtype)), rounded(k * as_row * beta, dtype)
         d_total += d_readers * readers
+        d_readers *= as_row
+        d_beta += tl.sum(k * d_readers, 1)
+        dk += beta * d_readers
         d_keys = dot(tl.trans(da_k), readers.to(dtype))
         if OUTPUTS:
             queries = rounded(q * as_row, dtype)
