@@ -24,6 +24,7 @@ from k3train.model.mla import expand_latent
 from k3train.ops.grouped_matmul import sort_into_tiles
 from k3train.ops.triton.attention import triton_attention
 from k3train.ops.triton.grouped_matmul import triton_grouped_matmul
+from k3train.ops.triton.kda import triton_kda, triton_kda_step
 from k3train.ops.triton.launch import Launch, compute_capability, launches
 
 # The most shared memory that one block may ask for, by compute capability.
@@ -64,12 +65,24 @@ def experts(held: int, tile: int, width: int, out: int) -> tuple[Callable, tuple
     return with_gradients(triton_grouped_matmul), arguments
 
 
+def kda_arguments(rows: int, length: int, heads: int) -> tuple[Any, ...]:
+    x, starts = bf16(rows, length, heads, 128), jax.ShapeDtypeStruct((rows, length), bool)
+    return x, x, x, f32(*x.shape), f32(rows, length, heads), starts, f32(rows, heads, 128, 128)
+
+
+def kda_from_summary(*arguments: Any) -> Any:
+    return triton_kda(*arguments[:-1], lambda m, z: m @ arguments[-1] + z)
+
+
 # Name: a function, and its abstract arguments.
 CASES: dict[str, tuple[Callable, tuple[Any, ...]]] = {
     "attention": (
         with_gradients(attention),
         (bf16(1, 8192, 96, 192), bf16(1, 8192, 576), (f32(512, 96, 128),) * 2, i32(1, 8192)),
     ),
+    "kda": (with_gradients(triton_kda), kda_arguments(1, 8192, 96)),
+    "kda, summary and pieces": (with_gradients(kda_from_summary), kda_arguments(1, 8192, 12)),
+    "kda, decode": (triton_kda_step, kda_arguments(8, 1, 96)),
     "experts, 56 up": experts(56, 512, 3584, 3072),
     "experts, 896 down": experts(896, 64, 3072, 3584),
 }

@@ -85,14 +85,14 @@ def _documents(starts_NC: Array, dtype: DTypeLike) -> tuple[Array, Array]:
 def _prepare(x: Inputs, first_NC: Array, spans_N5CC: Array, scale: float) -> Chunks:
     (count, chunk, heads, key_size), dtype = x.q_NCHK.shape, x.v_NCHV.dtype
     keys = Shape((count, heads, chunk, key_size), dtype)
-    return launch(
+    outputs = launch(
         kda_prepare,
         *(x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC),
-        out_shape=Chunks(
+        out_shape=(
             *(keys, keys, keys),
-            decay_NHK=Shape((count, heads, key_size), jnp.float32),
-            scores_NHCC=Shape((count, heads, chunk, chunk), dtype),
-            inverse_NH2CC=Shape((count, heads, 2, chunk, chunk), dtype),
+            Shape((count, heads, key_size), jnp.float32),
+            Shape((count, heads, chunk, chunk), dtype),
+            Shape((count, heads, 2, chunk, chunk), dtype),
         ),
         grid=count * heads,
         num_warps=chunk // TILE,
@@ -103,6 +103,7 @@ def _prepare(x: Inputs, first_NC: Array, spans_N5CC: Array, scale: float) -> Chu
         K=key_size,
         BLOCK_K=min(key_size, 32),
     )
+    return Chunks(*outputs)
 
 
 def _block(width: int, most: int) -> int:
