@@ -21,7 +21,7 @@ from k3train.config.files import load_config
 from k3train.model.mla import expand_latent
 from k3train.ops.grouped_matmul import sort_into_tiles
 from k3train.ops.pallas.attention import splash_attention
-from k3train.ops.pallas.grouped_matmul import ragged_matmul
+from k3train.ops.pallas.grouped_matmul import COMPILER_OPTIONS, ragged_matmul
 from k3train.ops.pallas.kda import pallas_kda
 from k3train.parallel.context import incoming_state
 from k3train.planning.hardware import GIB
@@ -107,7 +107,8 @@ def compile_case(case: Case, chip: str) -> Any:
     # Unchecked, P() gives each chip an array of its own with the whole shape.
     step = jax.shard_map(value_and_gradients, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(step, in_shardings=NamedSharding(mesh, P())).lower(case.floats, case.others).compile()
+        lowered = jax.jit(step, in_shardings=NamedSharding(mesh, P())).lower(case.floats, case.others)
+    return lowered.compile(COMPILER_OPTIONS)
 
 
 def main(*words: str) -> int:

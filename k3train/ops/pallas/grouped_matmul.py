@@ -1,15 +1,14 @@
 """The experts' matmuls as XLA's ragged matmul, which is a native kernel on TPU and dense elsewhere."""
 
-import itertools
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
 
 from k3train.ops.grouped_matmul import Tiles
+
+# Without this, XLA gives a v6e a masked convolution, whose weight gradient overflows VMEM at K3's shapes.
+COMPILER_OPTIONS = {"xla_tpu_enable_ragged_dot_kernel": "true"}
 
 _BY_ROWS = jax.lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
 _OVER_ROWS = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
@@ -38,22 +37,10 @@ def ragged_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
     return jnp.where(used_N11, y_SO.reshape(*x_NTI.shape[:2], -1), 0)
 
 
-def _gradient_tiling(x_NTI: Array, dy_NTO: Array) -> dict[str, str]:
-    """Square blocks for the weights' gradient. XLA's own are 128 wide, and read K3's rows 24 times."""
-    rows, widths = x_NTI.shape[1], (x_NTI.shape[2], dy_NTO.shape[2])
-    if x_NTI.dtype != jnp.bfloat16 or rows not in (128, 256, 512) or any(width % 128 for width in widths):
-        return {}
-    pairs = itertools.product(*([n for n in range(128, 1024, 128) if width % n == 0] for width in widths))
-    # 896 by 896 would fill a v5p's VMEM.
-    sides = max((pair for pair in pairs if min(pair) < 896), key=math.prod)
-    return {"ragged_dot_tiling": ",".join(map(str, (rows, *sides)))}
-
-
 def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, Array, None]:
     x_NTI, w_EIO, tiles = saved
     rows_E = _rows_of_each(tiles, len(w_EIO))
-    with set_xla_metadata(**_gradient_tiling(x_NTI, dy_NTO)):
-        dw_EIO = _ragged(x_NTI, dy_NTO.reshape(-1, dy_NTO.shape[-1]), rows_E, _OVER_ROWS, jnp.float32)
+    dw_EIO = _ragged(x_NTI, dy_NTO.reshape(-1, dy_NTO.shape[-1]), rows_E, _OVER_ROWS, jnp.float32)
     dw_EIO = jnp.where(rows_E[:, None, None] > 0, dw_EIO, 0)
     return ragged_matmul(dy_NTO, w_EIO.mT, tiles), dw_EIO.astype(w_EIO.dtype), None
 
