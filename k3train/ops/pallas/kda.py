@@ -120,10 +120,11 @@ def _backward(options: _Options, saved: Any, cotangents: Any) -> tuple[Chunk, Ar
 
     def kernel(inputs: Any, d_state: Array) -> tuple[Chunk, Array]:
         chunk, document, inverse, state, d_o = inputs
-        _, pull_back = jax.vjp(
-            lambda *x: _advance(*x, document, inverse, tokens.v_HCV.dtype, options.scale)[0], chunk, state
-        )
-        return pull_back((d_o, d_state))
+
+        def step(chunk: Chunk, state: Array) -> Any:
+            return _advance(chunk, state, document, inverse, tokens.v_HCV.dtype, options.scale)[0]
+
+        return jax.vjp(step, chunk, state)[1]((d_o, d_state))
 
     return *_walk(kernel, (*saved, d_o), tokens, d_final, True, options.interpret), None, None
 
