@@ -119,11 +119,14 @@ def shardings(module: Any, mesh: Mesh) -> dict[str, NamedSharding]:
 def initialize(module: Any, key: Array, mesh: Mesh | None = None) -> dict[str, Array]:
     """Fresh values for every Variable. They do not depend on the mesh, and each device draws only its own."""
     where = shardings(module, mesh) if mesh else {}
-    arrays = {}
-    for path, node in variables(module).items():
+    arrays, nodes = {}, variables(module)
+    # All at once: each use of the generator takes a CPU a tenth of a second to compile.
+    labels = jnp.array([zlib.crc32(path.encode()) for path in nodes], jnp.uint32)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, labels)
+    for index, (path, node) in enumerate(nodes.items()):
         shape, sharding = node.get_value().shape, where.get(path)
         init, scale = (node.spec.init, node.spec.scale) if isinstance(node, nnx.Param) else ("constant", 0.0)
-        own_key = jax.random.fold_in(key, zlib.crc32(path.encode()))
+        own_key = keys[index]
         if init == "constant":
             arrays[path] = jnp.full(shape, scale, jnp.float32, out_sharding=sharding)
         elif init == "normal":

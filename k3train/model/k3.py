@@ -46,6 +46,9 @@ class K3(nnx.Module):
         model = self.quantized()
         if self.setup.mesh.stage > 1:
             model.stack = nnx.data(deal_layers(self.cfg, model.stack, self.setup.mesh))
+        elif self.setup.platform == "cpu" and self.setup.compute.remat == "none":
+            # The backward pass keeps them all anyway, and CPU devices idle at every collective.
+            model.stack = nnx.data(gather_weights(model.stack, self.setup.mesh, self.setup.dtype))
         return model
 
     def _ends(self, ids_BT: Array) -> tuple[Array, Callable[[Depth], Array]]:

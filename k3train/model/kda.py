@@ -10,11 +10,12 @@ from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
 from k3train.model.attn_res import DepthMix
-from k3train.model.layers import cheap, gated, rms_norm
+from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Tokens
+from k3train.ops.convolution import short_conv
 from k3train.ops.kda import recurrent_kda
 from k3train.ops.kda_chunked import chunked_kda
-from k3train.ops.matmul import einsum, project
+from k3train.ops.matmul import einsum, project, project_together
 from k3train.parallel import context
 from k3train.params import ParamSpec, matrix, param, vector
 from k3train.stats import Carried, Stats, Sum
@@ -27,17 +28,6 @@ def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: flo
     return lower_bound * jax.nn.sigmoid(rate_H[:, None] * (f_BTHK + dt_bias_HK))
 
 
-def short_conv(x_BSHK: Array, taps_WHK: Array, segment_ids_BS: Array) -> Array:
-    """A causal depthwise convolution within documents, then SiLU. The first `W - 1` tokens are the halo."""
-    length = x_BSHK.shape[1] - len(taps_WHK) + 1
-    x_BSHK = x_BSHK.astype(jnp.float32)
-    y_BTHK = x_BSHK[:, -length:] * taps_WHK[-1]
-    for tap in range(len(taps_WHK) - 1):
-        same_BT = segment_ids_BS[:, tap : tap + length] == segment_ids_BS[:, -length:]
-        y_BTHK += jnp.where(same_BT[..., None, None], x_BSHK[:, tap : tap + length], 0) * taps_WHK[tap]
-    return jax.nn.silu(y_BTHK)
-
-
 def l2_norm(x: Array) -> Array:
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
@@ -46,8 +36,8 @@ class Memory(NamedTuple):
     """All that decoding keeps of any number of tokens."""
 
     state_BHKV: Array
-    tails: tuple[Array, ...]
-    """The last inputs of the three convolutions."""
+    tail_BWHK: Array
+    """The convolutions' last inputs: the heads of q, then of k, then of v."""
 
 
 class KDA(nnx.Module):
@@ -78,26 +68,22 @@ class KDA(nnx.Module):
         self.o_proj = matrix(std, inner=heads * size, embed=width)
 
     def empty_memory(self, rows: int, capacity: int, dtype: DTypeLike) -> Memory:
-        heads, size, reach = (
-            self.cfg.kda_num_heads,
-            self.cfg.kda_head_dim,
-            self.cfg.short_conv_kernel_size - 1,
-        )
-        tails = tuple(jnp.zeros((rows, reach, heads, size), dtype) for _ in range(3))
-        return Memory(jnp.zeros((rows, heads, size, size), jnp.float32), tails)
+        heads, size = self.cfg.kda_num_heads, self.cfg.kda_head_dim
+        tail = jnp.zeros((rows, self.cfg.short_conv_kernel_size - 1, 3 * heads, size), dtype)
+        return Memory(jnp.zeros((rows, heads, size, size), jnp.float32), tail)
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, mesh, past, dtype = self.cfg, tokens.setup.mesh, tokens.past, x_BTD.dtype
         reach, ids_BT = cfg.short_conv_kernel_size - 1, tokens.segment_ids_BT
-        qkv = [project(x_BTD, weight[...]) for weight in (self.q_proj, self.k_proj, self.v_proj)]
+        qkv = project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
         if past:
-            qkv = [jnp.concatenate(pair, axis=1) for pair in zip(past.memory.tails, qkv, strict=True)]
-            ids_BS = jnp.ones(qkv[0].shape[:2], jnp.int32)
+            qkv = jnp.concatenate([past.memory.tail_BWHK, qkv], axis=1)
+            ids_BS = jnp.ones(qkv.shape[:2], jnp.int32)
         else:
-            ids_BS, *qkv = (context.with_halo(x, reach, mesh) for x in (ids_BT, *qkv))
-        q_BTHK = l2_norm(cheap(short_conv)(qkv[0], self.q_conv1d[...], ids_BS)).astype(dtype)
-        k_BTHK = l2_norm(cheap(short_conv)(qkv[1], self.k_conv1d[...], ids_BS)).astype(dtype)
-        v_BTHK = cheap(short_conv)(qkv[2], self.v_conv1d[...], ids_BS).astype(dtype)
+            ids_BS, qkv = (context.with_halo(x, reach, mesh) for x in (ids_BT, qkv))
+        taps = jnp.concatenate([self.q_conv1d[...], self.k_conv1d[...], self.v_conv1d[...]], axis=1)
+        q_BTHK, k_BTHK, v_BTHK = jnp.split(short_conv(qkv, taps, ids_BS), 3, axis=2)
+        q_BTHK, k_BTHK, v_BTHK = (x.astype(dtype) for x in (l2_norm(q_BTHK), l2_norm(k_BTHK), v_BTHK))
         beta_BTH = jax.nn.sigmoid(einsum("btd,dh->bth", x_BTD, self.b_proj[...], dtype))
         f_BTI = einsum("btr,ri->bti", project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...], dtype)
         g_BTHK = log_decay(
@@ -113,8 +99,7 @@ class KDA(nnx.Module):
             op = recurrent_kda if x_BTD.shape[1] == 1 else chunked_kda
             o_BTHK, final = op(*inputs, jnp.zeros_like(tokens.real_BT), past.memory.state_BHKV)
             last_BW11 = real_BT1.sum(1)[..., None, None] + jnp.arange(reach)[:, None, None]
-            tails = tuple(jnp.take_along_axis(x, last_BW11, axis=1) for x in qkv)
-            stats["memory"] = Carried(Memory(final, tails))
+            stats["memory"] = Carried(Memory(final, jnp.take_along_axis(qkv, last_BW11, axis=1)))
         else:
             starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
             empty = self.empty_memory(len(x_BTD), 0, dtype).state_BHKV

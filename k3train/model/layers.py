@@ -44,7 +44,7 @@ def situ_glu(
 
 def cheap(function: Callable) -> Callable:
     """For elementwise work: recomputing it is faster than saving what its gradient needs."""
-    return jax.checkpoint(function, prevent_cse=False)
+    return jax.checkpoint(function)
 
 
 class FeedForward(nnx.Module):

@@ -136,7 +136,7 @@ def blockwise_attention(
     sees those up to itself that have its segment id.
     """
     length = q_BTHK.shape[1]
-    block = block or min(length, 256 if length <= 2048 else 512)
+    block = block or min(length, 128 if length <= 512 else 256 if length <= 2048 else 512)
     cut = functools.partial(split_blocks, size=block, axis=1)
     mask = _Mask(cut(query_ids_BT), cut(key_ids_BS), jnp.asarray(query_offset))
     out, peak = _attend(expand, cut(q_BTHK).swapaxes(2, 3), jax.tree.map(cut, keys), weights, mask)

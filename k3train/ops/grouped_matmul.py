@@ -79,34 +79,33 @@ def _move_rows_backward(copies: Array, d_moved: Array) -> tuple[Array, None, Non
 move_rows.defvjp(lambda x, source, copies: (_take(x, source), copies), _move_rows_backward)
 
 
-def _by_tile(equation: str, x_NTI: Array, w_EIO: Array, tiles: Tiles, width: int) -> Array:
-    w_EIO = w_EIO.astype(x_NTI.dtype)
-    x_NTI, zeros = zeros_with(x_NTI, (*x_NTI.shape[:2], width), x_NTI.dtype)
+@jax.custom_vjp
+def grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
+    """Each tile times its expert's matrix, in the type of `x`. Empty tiles cost nothing and give zeros."""
+    dtype, w_EIO = x_NTI.dtype, w_EIO.astype(x_NTI.dtype)
+    x_NTI, zeros = zeros_with(x_NTI, (*x_NTI.shape[:2], w_EIO.shape[2]), dtype)
 
     def multiply(n: Array, y_NTO: Array) -> Array:
-        y_TO = einsum(equation, x_NTI[n], w_EIO[tiles.expert_N[n]], x_NTI.dtype)
-        return jax.lax.dynamic_update_index_in_dim(y_NTO, y_TO.astype(x_NTI.dtype), n, 0)
+        y_TO = einsum("ti,io->to", x_NTI[n], w_EIO[tiles.expert_N[n]], dtype)
+        return jax.lax.dynamic_update_index_in_dim(y_NTO, y_TO.astype(dtype), n, 0)
 
     return block_loop(0, tiles.used, multiply, zeros, len(x_NTI))
 
 
-@jax.custom_vjp
-def grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
-    """Each tile times its expert's matrix, in the type of `x`. Empty tiles cost nothing and give zeros."""
-    return _by_tile("ti,io->to", x_NTI, w_EIO, tiles, w_EIO.shape[2])
-
-
 def _grouped_matmul_backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, Array, None]:
     x_NTI, w_EIO, tiles = saved
-    dy_NTO, zeros = zeros_with(dy_NTO, w_EIO.shape, jnp.float32)
+    dtype, narrow_EIO = x_NTI.dtype, w_EIO.astype(x_NTI.dtype)
+    dy_NTO, dx_NTI = zeros_with(dy_NTO, x_NTI.shape, dtype)
+    dy_NTO, dw_EIO = zeros_with(dy_NTO, w_EIO.shape, jnp.float32)
 
-    def accumulate(n: Array, dw_EIO: Array) -> Array:
-        expert = tiles.expert_N[n]
-        dw_IO = dw_EIO[expert] + einsum("ti,to->io", x_NTI[n], dy_NTO[n], x_NTI.dtype)
-        return jax.lax.dynamic_update_index_in_dim(dw_EIO, dw_IO, expert, 0)
+    def accumulate(n: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        expert, put = tiles.expert_N[n], jax.lax.dynamic_update_index_in_dim
+        dx_TI = einsum("to,io->ti", dy_NTO[n], narrow_EIO[expert], dtype)
+        dw_IO = sums[1][expert] + einsum("ti,to->io", x_NTI[n], dy_NTO[n], dtype)
+        return put(sums[0], dx_TI.astype(dtype), n, 0), put(sums[1], dw_IO, expert, 0)
 
-    dw_EIO = block_loop(0, tiles.used, accumulate, zeros, len(x_NTI))
-    return _by_tile("to,io->ti", dy_NTO, w_EIO, tiles, w_EIO.shape[1]), dw_EIO.astype(w_EIO.dtype), None
+    dx_NTI, dw_EIO = block_loop(0, tiles.used, accumulate, (dx_NTI, dw_EIO), len(x_NTI))
+    return dx_NTI, dw_EIO.astype(w_EIO.dtype), None
 
 
 grouped_matmul.defvjp(lambda *args: (grouped_matmul(*args), args), _grouped_matmul_backward)

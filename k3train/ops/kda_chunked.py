@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.ops.blocks import join_blocks, split_blocks
-from k3train.ops.matmul import einsum
+from k3train.ops.matmul import matmul
 
 # Sixteen log-decays of -5 span 80, and e**80 still fits float32 and bfloat16.
 TILE = 16
@@ -38,7 +38,7 @@ def block_inverse(a: Array) -> Array:
 
     x = jnp.eye(a.shape[-1], dtype=a.dtype) - corners(1)
     for level in range(1, (a.shape[-1] - 1).bit_length()):
-        x -= einsum("...rs,...st->...rt", einsum("...rs,...st->...rt", x, corners(2**level)), x)
+        x -= matmul(matmul(x, corners(2**level)), x)
     return x
 
 
@@ -48,7 +48,7 @@ def _block_inverse_forward(a: Array) -> tuple[Array, Array]:
 
 
 def _block_inverse_backward(x: Array, dx: Array) -> tuple[Array]:
-    return (-einsum("...rs,...ts->...rt", einsum("...sr,...st->...rt", x, dx), x),)
+    return (-matmul(matmul(x, dx, form="tn"), x, form="nt"),)
 
 
 block_inverse.defvjp(_block_inverse_forward, _block_inverse_backward)
@@ -70,15 +70,15 @@ def _decayed_products(
         exponent = jnp.where(document[seen] >= document[first], total[seen] - origin, 0)
         factor, keys = jnp.exp(exponent[tile]), k[seen] * jnp.exp(-exponent)
         padding = [(0, 0)] * (q.ndim - 1) + [(0, chunk - start - TILE)]
-        rows_qk.append(jnp.pad(einsum("...rk,...sk->...rs", q[tile] * factor, keys, dtype), padding))
-        rows_kk.append(jnp.pad(einsum("...rk,...sk->...rs", k[tile] * factor, keys, dtype), padding))
+        rows_qk.append(jnp.pad(matmul(q[tile] * factor, keys, dtype, "nt"), padding))
+        rows_kk.append(jnp.pad(matmul(k[tile] * factor, keys, dtype, "nt"), padding))
     return jnp.concatenate(rows_qk, axis=-2), jnp.concatenate(rows_kk, axis=-2)
 
 
 def _advance(state_BHKV: Array, chunk: _Transition) -> tuple[Array, Array]:
     w, u, k, decay = chunk
-    written_BHCV = u - einsum("bhck,bhkv->bhcv", w, state_BHKV, w.dtype)
-    return decay[..., None] * state_BHKV + einsum("bhck,bhcv->bhkv", k, written_BHCV, k.dtype), written_BHCV
+    written_BHCV = u - matmul(w, state_BHKV, w.dtype)
+    return decay[..., None] * state_BHKV + matmul(k, written_BHCV, k.dtype, "tn"), written_BHCV
 
 
 def _summarise(chunks: _Transition) -> tuple[Array, Array]:
@@ -116,7 +116,7 @@ def chunked_kda(
     visible = (document == document.swapaxes(-1, -2)) & np.tri(chunk, dtype=bool)
 
     # Summed within each document, so that not even rounding carries one document into the next.
-    total = einsum("...rs,...sk->...rk", jnp.broadcast_to(visible, (*g.shape[:3], chunk, chunk)), g)
+    total = matmul(jnp.broadcast_to(visible, (*g.shape[:3], chunk, chunk)), g)
     a_qk, a_kk = _decayed_products(q, k, total, document, dtype)
     a_qk = jnp.where(visible, a_qk, 0).astype(dtype)
     a_kk = jnp.where(visible & np.tri(chunk, k=-1, dtype=bool), a_kk, 0)
@@ -125,8 +125,8 @@ def chunked_kda(
     to_end = jnp.exp(jnp.where(reaches_end, total[..., -1:, :] - total, -jnp.inf))
     # With similar keys the rows of `solve` nearly cancel, so it is applied in float32.
     chunks = _Transition(
-        w_NBHCK=einsum("...rs,...sk->...rk", solve, k * from_start).astype(dtype),
-        u_NBHCV=einsum("...rs,...sv->...rv", solve, v),
+        w_NBHCK=matmul(solve, k * from_start).astype(dtype),
+        u_NBHCV=matmul(solve, v),
         k_NBHCK=(k * to_end).astype(dtype),
         decay_NBHK=from_start[..., -1, :],
     )
@@ -134,8 +134,8 @@ def chunked_kda(
     def step(state_BHKV: Array, inputs: tuple[_Transition, Array, Array]) -> tuple[Array, Array]:
         transition, q_BHCK, a_BHCC = inputs
         next_state, written_BHCV = _advance(state_BHKV, transition)
-        o_BHCV = einsum("bhck,bhkv->bhcv", q_BHCK, state_BHKV, dtype)
-        o_BHCV += einsum("bhrs,bhsv->bhrv", a_BHCC, written_BHCV, dtype)
+        o_BHCV = matmul(q_BHCK, state_BHKV, dtype)
+        o_BHCV += matmul(a_BHCC, written_BHCV, dtype)
         return next_state, (o_BHCV * key_size**-0.5).astype(dtype)
 
     initial = state(*_summarise(chunks)) if callable(state) else state

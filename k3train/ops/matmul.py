@@ -1,5 +1,8 @@
 """The one rule for matmul precision."""
 
+import functools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -22,3 +25,42 @@ def project(x: Array, weight: Array) -> Array:
     flat = weight.reshape(weight.shape[0], -1).astype(x.dtype)
     y = jnp.dot(x.reshape(-1, x.shape[-1]), flat, precision=precision)
     return y.reshape(*x.shape[:-1], *weight.shape[1:])
+
+
+def project_together(x: Array, weights: Sequence[Array]) -> Array:
+    """`project` by each of `weights`, joined along their second axis."""
+    if x.size < len(weights[0]) ** 2:  # With few rows, copying the weights would cost more than it saves.
+        return jnp.concatenate([project(x, weight) for weight in weights], axis=x.ndim - 1)
+    return project(x, jnp.concatenate([weight.astype(x.dtype) for weight in weights], axis=1))
+
+
+def _transposed(a: Array) -> Array:
+    # XLA would fold the transpose into the matmul, which on CPU then takes a path five times slower.
+    return jax.lax.platform_dependent(a.mT, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _batched(a: Array, b: Array, form: str, dtype: DTypeLike) -> Array:
+    a = _transposed(a) if form == "tn" else a
+    return einsum("...ik,...jk->...ij" if form == "nt" else "...ik,...kj->...ij", a, b, dtype)
+
+
+def _batched_backward(
+    form: str, dtype: DTypeLike, saved: tuple[Array, Array], dy: Array
+) -> tuple[Array, ...]:
+    a, b = saved
+    if form == "nn":
+        da, db = _batched(dy, b, "nt", dtype), _batched(a, dy, "tn", dtype)
+    elif form == "nt":
+        da, db = _batched(dy, b, "nn", dtype), _batched(dy, a, "tn", dtype)
+    else:
+        da, db = _batched(b, dy, "nt", dtype), _batched(a, dy, "nn", dtype)
+    return da.astype(a.dtype), db.astype(b.dtype)
+
+
+_batched.defvjp(lambda a, b, *how: (_batched(a, b, *how), (a, b)), _batched_backward)
+
+
+def matmul(a: Array, b: Array, dtype: DTypeLike = jnp.float32, form: str = "nn") -> Array:
+    """`einsum` for stacks of small matrices: `a b`, or with `form` "nt" `a b^T`, and with "tn" `a^T b`."""
+    return _batched(a.astype(dtype), b.astype(dtype), form, dtype)

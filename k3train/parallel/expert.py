@@ -18,7 +18,7 @@ Network = Callable[[Array, tuple[Array, ...], Callable[[Array, Array], Array]], 
 
 
 def _tile_size(rows: int, experts: int) -> int:
-    """About an eighth of the mean group, so that padding adds about 6%; but enough to feed a matmul."""
+    """An eighth of the mean group, so that padding adds about 6%; more of a small one, to feed a matmul."""
     mean = max(rows // experts, 1)
     size = max(mean // 8, min(mean // 4, 128), min(mean, 64), 8)
     return min(1 << (size.bit_length() - 1), 512)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import GROUP, Rule
-from k3train.mesh import STORAGE_AXES, active
+from k3train.mesh import STORAGE_AXES, active, device_count
 from k3train.ops import mx
 from k3train.params import ParamSpec, map_params
 
@@ -29,14 +29,19 @@ _send_narrow.defjvp(lambda move, dtype, x, tangent: (_send_narrow(move, dtype, *
 
 
 def gather_weights(module: Module, mesh: MeshConfig, dtype: DTypeLike, staged: bool = False) -> Module:
-    """Routed experts stay split over `expert`. `staged` weights are already whole along `stage`."""
+    """Routed experts stay split over `expert`. `staged` weights are already whole along `stage`.
+
+    A weight that has been gathered is left as it is.
+    """
 
     def whole(spec: ParamSpec, shard: Array) -> Array:
         def move(x: Array) -> Array:
-            for dim, axes in enumerate(spec.placement(mesh, len(spec.shape))):
+            for dim, axes in enumerate(spec.placement(mesh, len(spec.shape)), -len(spec.shape)):
                 kept = ("expert",) * (spec.axes[dim] == "experts") + ("stage",) * staged
-                if over := tuple(axis for axis in axes if axis not in kept):
-                    x = jax.lax.all_gather(x, over, axis=dim, tiled=True)
+                over = tuple(axis for axis in axes if axis not in kept)
+                split = device_count(mesh, tuple(axis for axis in axes if not (staged and axis == "stage")))
+                if over and x.shape[dim] * split == spec.shape[dim]:
+                    x = jax.lax.all_gather(x, over, axis=x.ndim + dim, tiled=True)
             return x
 
         return _send_narrow(move, shard.dtype if spec.precise else dtype, shard)

@@ -1,68 +1,116 @@
-"""Tunes glibc's allocator for CPU steps, each of which asks for one huge buffer of temporaries."""
+"""Tunes glibc's allocator for CPU steps, in which each device asks for one huge buffer of temporaries.
+
+By default that buffer is mapped and faulted in at every step, which takes about as long as the step's work.
+"""
 
 import ctypes
 import functools
 import os
 import pathlib
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_GAP_BYTES = 2**30
+_PAGE = 4096
+_STEPS_IN_A_BERTH, _WORTH_A_BERTH = 2**14, 2**25
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
-
-def keep_freed_memory() -> None:
-    """Stops glibc from unmapping XLA's buffers after every CPU step, only to fault them in again."""
-    if not _IS_GLIBC:
-        return
-    for option, value, variable in (
-        (_M_MMAP_MAX, 0, "MALLOC_MMAP_MAX_"),
-        (_M_TRIM_THRESHOLD, -1, "MALLOC_TRIM_THRESHOLD_"),
-        (_M_ARENA_MAX, 1, "MALLOC_ARENA_MAX"),
-    ):
-        if variable not in os.environ:
-            ctypes.CDLL(None).mallopt(option, value)
+_kept = False
 
 
 @functools.cache
-def _tidy_heap() -> None:
-    """After compiling: returns the compiler's memory, and leaves a gap for all but the step's one big buffer.
+def _libc() -> ctypes.CDLL:
+    libc, address, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
+    libc.malloc.restype = libc.realloc.restype = address
+    libc.malloc.argtypes, libc.realloc.argtypes, libc.free.argtypes = [size], [address, size], [address]
+    return libc
 
-    Without the gap, something soon lands behind that buffer and splits the heap, which then holds two.
+
+def keep_freed_memory() -> None:
+    """Makes every thread allocate from the one heap, which never shrinks by itself."""
+    global _kept
+    if _IS_GLIBC and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            _libc().mallopt(option, value)
+        _kept = True
+
+
+def _plug_holes() -> None:
+    """The compiler leaves so many holes that searching them would take a fifth of every step."""
+    libc = _libc()
+    end = libc.malloc(2**30) or 0
+    libc.free(end)
+    for power in range(22, 11, -1):
+        while (libc.malloc(2**power) or end) < end:
+            pass
+
+
+class _Berth:
+    """A stretch of the heap that is free only during a step, for one device's buffer.
+
+    An aligned allocation leaves a scrap behind itself, which is soon in use, so the hole that it frees is too
+    small for the next one. A berth starts on a page, and grows backwards by a page at each step.
     """
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-    # The second block is too large for any earlier hole, so it fences the gap in. It is never touched.
-    gap, _ = libc.malloc(_GAP_BYTES), libc.malloc(_GAP_BYTES)
-    libc.free(ctypes.c_void_p(gap))
-    libc.malloc_trim(0)
+
+    def __init__(self, size: int) -> None:
+        self.size, self.spare, self.held = size, _STEPS_IN_A_BERTH * _PAGE, None
+        self.start = _libc().malloc(self.spare + size)
+        self.spare -= (self.start or 0) % _PAGE + 8  # A chunk's header takes 8 bytes.
+        self.fence = _libc().malloc(size // 2)
+
+    def open(self) -> None:
+        _libc().free(self.held)
+        self.spare, self.held = max(self.spare - _PAGE, 8), None
+        self.start = _libc().realloc(self.start, self.spare)
+
+    def close(self) -> None:
+        self.held = _libc().malloc(self.size)
+
+    def __del__(self) -> None:
+        for address in (self.start, self.held, self.fence):
+            _libc().free(address)
 
 
 def _resident_bytes() -> int:
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def with_bounded_heap(step: jax.stages.Compiled) -> Callable:
-    """`step(state, ...)`, one at a time, giving memory back whenever its temporaries land somewhere new."""
-    memory: Any = step.memory_analysis()
-    slack, usual, calls = memory.temp_size_in_bytes // 4 + 2**27, 0, 0
-    if _IS_GLIBC:
-        _tidy_heap()
+class SteadyStep:
+    """A compiled CPU step whose temporaries keep their place, and so their pages.
 
-    def run(state: Any, *rest: Any) -> Any:
-        nonlocal usual, calls
-        # A CPU gains nothing from a queued step, which would hold a second set of temporaries.
-        jax.block_until_ready(state)
-        if _IS_GLIBC and calls:
-            usual = usual or _resident_bytes()
-            if _resident_bytes() > usual + slack:
-                ctypes.CDLL(None).malloc_trim(0)
-                usual = 0  # The next step sets it again.
-        calls += 1
-        return step(state, *rest)
+    It waits for its result: a CPU gains nothing from a queued step, which would hold more temporaries.
+    """
 
-    return run
+    def __init__(self, step: jax.stages.Compiled, devices: int) -> None:
+        memory: Any = step.memory_analysis()
+        self._step, self._devices, self._size = step, devices, memory.temp_size_in_bytes
+        self._berths: list[_Berth] = []
+        self._limit: float = 0
+
+    def _make_room(self) -> None:
+        libc, first, self._berths = _libc(), not self._berths, []
+        libc.malloc_trim(0)
+        if first:
+            _plug_holes()
+        # The step's other allocations take the smallest hole that fits, which must not be a berth.
+        gap = libc.malloc(self._size // 2)
+        self._berths = [_Berth(self._size) for _ in range(self._devices)]
+        libc.free(gap)
+
+    def __call__(self, *inputs: Any) -> Any:
+        jax.block_until_ready(inputs)
+        if not _kept or self._size < _WORTH_A_BERTH:
+            return jax.block_until_ready(self._step(*inputs))
+        moved = _resident_bytes() > self._limit
+        if moved:
+            self._make_room()
+        for berth in self._berths:
+            berth.open()
+        result = jax.block_until_ready(self._step(*inputs))
+        for berth in self._berths:
+            berth.close()
+        if moved:
+            self._limit = _resident_bytes() + max(self._size * 3 // 4, 2**29)
+        return result

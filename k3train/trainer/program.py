@@ -20,7 +20,8 @@ from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.params import RouterBias, initialize, shardings, specs, variables
-from k3train.trainer.heap import with_bounded_heap
+from k3train.trainer.heap import SteadyStep
+from k3train.trainer.runtime import cpu_options
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import eval_step, train_step
 
@@ -116,7 +117,8 @@ class Program:
         def build() -> Callable:
             if self.setup.platform != "cpu":
                 return self.lower().compile()
-            return with_bounded_heap(self.lower().compile({"xla_llvm_disable_expensive_passes": True}))
+            devices = len(self.mesh.local_devices)
+            return SteadyStep(self.lower().compile(cpu_options(devices)), devices)
 
         if self._compiling is None:
             self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(build)

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import math
 import os
+from typing import Any
 
 import jax
 
@@ -19,6 +20,18 @@ def split_cpu(config: Config) -> None:
     if devices > 1 and config.mesh == MeshConfig() and not chosen:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
+
+
+def cpu_options(devices: int) -> dict[str, Any]:
+    """How XLA compiles a step for this many of a process's CPU devices."""
+    options: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
+    if "xla_backend_optimization_level" not in os.environ.get("XLA_FLAGS", ""):
+        options["xla_backend_optimization_level"] = 1  # As fast a step, a quarter sooner.
+    if devices > 1:  # The default order starts all that it can at once, and holds half as much again.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if devices >= (os.cpu_count() or 1):
+        options["xla_cpu_multi_thread_eigen"] = False
+    return options
 
 
 def configure_runtime(cpu_devices: int | None = None) -> None:

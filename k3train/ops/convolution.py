@@ -1,0 +1,46 @@
+"""KDA's short convolution. Its gradient saves only the input."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def _windows(x_BSHK: Array, ids_BS: Array, width: int, reader: int = -1) -> list[Array]:
+    """`x` at each place of a sliding window; zero outside the document of the token at place `reader`."""
+    places = [np.s_[:, tap : tap + x_BSHK.shape[1] - width + 1] for tap in range(width)]
+    return [
+        jnp.where((ids_BS[at] == ids_BS[places[reader]])[..., None, None], x_BSHK[at], 0) for at in places
+    ]
+
+
+def _weighted(windows: list[Array], taps_WHK: Array) -> Array:
+    return functools.reduce(jnp.add, (x.astype(jnp.float32) * taps_WHK[tap] for tap, x in enumerate(windows)))
+
+
+@jax.custom_vjp
+def short_conv(x_BSHK: Array, taps_WHK: Array, ids_BS: Array) -> Array:
+    """A causal depthwise convolution within documents, then SiLU. The first `W - 1` tokens are the halo."""
+    return jax.nn.silu(_weighted(_windows(x_BSHK, ids_BS, len(taps_WHK)), taps_WHK))
+
+
+def _backward(saved: tuple[Array, Array, Array], dy_BTHK: Array) -> tuple[Array, Array, None]:
+    # Else XLA recomputes during the forward pass, and keeps the result.
+    (x_BSHK, taps_WHK, ids_BS), dy_BTHK = jax.lax.optimization_barrier((saved, dy_BTHK))
+    width = len(taps_WHK)
+    windows = _windows(x_BSHK, ids_BS, width)
+    z_BTHK = _weighted(windows, taps_WHK)
+    gate = jax.nn.sigmoid(z_BTHK)
+    dz_BTHK = dy_BTHK * gate * (1 + z_BTHK * (1 - gate))
+    d_taps = jnp.stack([(x * dz_BTHK).sum((0, 1)) for x in windows])
+
+    # A token is read by those that follow it: the same convolution, backwards in time.
+    dz = jnp.pad(dz_BTHK, [(0, 0), (width - 1, width - 1), (0, 0), (0, 0)])
+    later = _windows(dz, jnp.pad(ids_BS, [(0, 0), (0, width - 1)]), width, reader=0)
+    dx_BSHK = _weighted(later, taps_WHK[::-1])
+    return dx_BSHK.astype(x_BSHK.dtype), d_taps, None
+
+
+short_conv.defvjp(lambda *args: (short_conv(*args), args), _backward)
