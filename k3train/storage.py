@@ -88,3 +88,8 @@ def kvstore(path: epath.Path) -> dict[str, Any]:
     if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
         spec["aws_region"] = region
     return {"driver": "s3", **spec}
+
+
+def cache_folder(name: str) -> str:
+    """For what can be made again if it is lost."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "k3train", name)

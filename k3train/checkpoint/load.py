@@ -25,6 +25,7 @@ from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.mesh import with_all_axes
 from k3train.model.k3 import K3
+from k3train.model.kernels import resolved, trials_of
 from k3train.model.setup import Setup
 from k3train.params import fill, shardings, values
 
@@ -129,12 +130,13 @@ def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh |
 
 def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> K3:
     cfg, qat = source.model_config(), source.qat()
-    if mesh is None:
-        model = K3(cfg, Setup(compute, platform=jax.default_backend(), qat=qat))
-    else:
+    layout, device = MeshConfig(data=1), jax.local_devices()[0]
+    if mesh is not None:
         mesh = with_all_axes(mesh)
-        layout = MeshConfig(**mesh.shape)
+        layout, device = MeshConfig(**mesh.shape), mesh.local_devices[0]
         if problems := list(layout.problems_with(cfg)):
             raise InputError("; ".join(problems))
-        model = K3(cfg, Setup(compute, layout, mesh.devices.flat[0].platform, qat=qat), mesh)
+    # The sizes of its calls are not known yet, so the backends are tried on one row of a common length.
+    compute = resolved(compute, trials_of(cfg, layout, 1, 2048 * layout.context), device)
+    model = K3(cfg, Setup(compute, layout, device.platform, qat=qat), mesh)
     return fill(model, source.weights(model))

@@ -1,6 +1,11 @@
-"""Time real training steps, as a share of the matmul peak measured in the same run."""
+"""Time real training steps, as a share of the matmul peak measured in the same run.
+
+With --kernels, time every backend of every op instead: at K3's sizes on an accelerator, unless --config says
+otherwise.
+"""
 
 import argparse
+import os
 import time
 
 from k3train.cli import arguments
@@ -9,7 +14,8 @@ EXAMPLE = "k3train bench --config bench --json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_config(parser, default="bench")
+    arguments.add_config(parser, default="")
+    parser.add_argument("--kernels", action="store_true", help="time, error and share of roofline of each op")
     parser.add_argument(
         "--steps", type=arguments.positive, default=7, metavar="N", help="to time (default: 7)"
     )
@@ -17,7 +23,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_json(parser)
 
 
+def _kernels(args: argparse.Namespace) -> None:
+    import jax
+
+    from k3train.rehearsal.kernel_table import measure_kernels
+    from k3train.trainer.runtime import configure_runtime
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch may need some of the GPU too.
+    configure_runtime(args.cpu_devices)
+    args.config = args.config or ("bench" if jax.default_backend() == "cpu" else "k3")
+    found = measure_kernels(arguments.read_config(args))
+    if args.json:
+        return arguments.print_json(found)
+    rows = []
+    for row in found["kernels"]:
+        cells = [row.get("skipped", ""), "", ""]
+        if "seconds" in row:
+            error = "not finite" if row["error"] is None else f"{row['error']:.1e}"
+            cells = [f"{1e3 * row['seconds']:,.2f} ms", error, f"{row['roofline']:.1%}"]
+        rows.append((row["op"], row["backend"], *cells))
+    arguments.print_table(("Op", "Backend", "Forward and backward", "Error", "Roofline"), rows)
+    print(f"{found['device']}, jax {found['jax']}, {found['dtype']}. Errors are against xla in float32.")
+    print(f"Measured: {found['peak_flops'] / 1e9:,.0f} GFLOP/s, {found['bytes_per_second'] / 1e9:,.0f} GB/s.")
+    for op, sizes in {row["op"]: row["sizes"] for row in found["kernels"]}.items():
+        print(f"{op}: {', '.join(f'{name} {size}' for name, size in sizes.items() if size)}")
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.kernels:
+        return _kernels(args)
+    args.config = args.config or "bench"
     started, config = time.perf_counter(), arguments.read_config(args)
 
     from k3train.rehearsal.throughput import measure_throughput

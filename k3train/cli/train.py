@@ -52,11 +52,9 @@ def run(args: argparse.Namespace) -> None:
 
         from k3train.trainer.cluster import joined
         from k3train.trainer.loop import train
-        from k3train.trainer.runtime import configure_runtime, split_cpu
+        from k3train.trainer.runtime import configure_runtime
 
         configure_runtime(args.cpu_devices)
-        if not args.coordinator and not args.distributed:
-            split_cpu(config)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):

@@ -7,6 +7,8 @@ from typing import Literal
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
 
+Impl = Literal["auto", "xla", "triton", "pallas", "pallas_interpret"]
+
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig:
@@ -55,10 +57,15 @@ class ComputeConfig:
     remat: Literal["none", "matmuls", "full"] = key(
         "full", "What a sub-layer recomputes in the backward pass: nothing, all but its projections, or all."
     )
+    kda: Literal["reference", Impl] = key(
+        "auto", "KDA's backend. `auto` tries an accelerator's kernel against `xla`, and keeps the faster."
+    )
+    attention: Impl = key("auto", "MLA's backend.")
+    experts: Impl = key("auto", "The backend of the routed experts' matmuls.")
     scan_layers: bool = key(True, "Compile repeated layers once. Unrolled is faster on CPU, if shallow.")
     cpu_split: int = key(
         1,
-        "On CPU, with no mesh and no `--cpu-devices`, `train` and `bench` share the rows among up to this "
+        "On CPU, with no mesh and no `--cpu-devices`, training and `bench` share the rows among up to this "
         "many devices. XLA runs one device's small operations on one core.",
         least=1,
     )

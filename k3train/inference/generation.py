@@ -96,7 +96,8 @@ def stream(
     if not checked or not max_tokens:
         return
 
-    lengths = np.int32([len(ids) for ids in checked] + [0] * (-len(checked) % device_count(model.setup.mesh)))
+    spare = -len(checked) % device_count(model.setup.mesh)
+    lengths = np.array([len(ids) for ids in checked] + [0] * spare, np.int32)
     longest = int(lengths.max())
     chunk = min(PREFILL_CHUNK, _bucket(longest))
     padded = np.zeros((len(lengths), longest + -longest % chunk), np.int32)

@@ -12,9 +12,8 @@ from k3train.config.model import ModelConfig
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Tokens
+from k3train.ops.backends import backend
 from k3train.ops.convolution import short_conv
-from k3train.ops.kda import recurrent_kda
-from k3train.ops.kda_chunked import chunked_kda
 from k3train.ops.matmul import einsum, project, project_together
 from k3train.parallel import context
 from k3train.params import ParamSpec, matrix, param, vector
@@ -75,6 +74,7 @@ class KDA(nnx.Module):
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, mesh, past, dtype = self.cfg, tokens.setup.mesh, tokens.past, x_BTD.dtype
         reach, ids_BT = cfg.short_conv_kernel_size - 1, tokens.segment_ids_BT
+        kda = backend("kda", impl := tokens.setup.compute.kda)
         qkv = project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
         if past:
             qkv = jnp.concatenate([past.memory.tail_BWHK, qkv], axis=1)
@@ -96,7 +96,7 @@ class KDA(nnx.Module):
         if past:
             real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
             inputs = q_BTHK, k_BTHK, v_BTHK, g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
-            op = recurrent_kda if x_BTD.shape[1] == 1 else chunked_kda
+            op = backend("kda_step", impl if impl == "triton" else "xla") if x_BTD.shape[1] == 1 else kda
             o_BTHK, final = op(*inputs, jnp.zeros_like(tokens.real_BT), past.memory.state_BHKV)
             last_BW11 = real_BT1.sum(1)[..., None, None] + jnp.arange(reach)[:, None, None]
             stats["memory"] = Carried(Memory(final, jnp.take_along_axis(qkv, last_BW11, axis=1)))
@@ -104,7 +104,7 @@ class KDA(nnx.Module):
             starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
             empty = self.empty_memory(len(x_BTD), 0, dtype).state_BHKV
             state = context.incoming_state if mesh.context > 1 else empty
-            o_BTHK, _ = chunked_kda(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT, state)
+            o_BTHK, _ = kda(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT, state)
 
         o_BTI = rms_norm(o_BTHK, self.o_norm[...], cfg.rms_norm_eps).reshape(f_BTI.shape)
         return project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...]), stats

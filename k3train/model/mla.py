@@ -1,5 +1,7 @@
 """The gated Multi-head Latent Attention sub-layer, with no position encoding."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -10,7 +12,7 @@ from k3train.config.model import ModelConfig
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Past, Tokens
-from k3train.ops.attention import blockwise_attention
+from k3train.ops.backends import backend
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
 from k3train.params import matrix, vector
@@ -45,7 +47,12 @@ def attend_to_latents(
 
 
 def _decode(
-    weights: tuple[Array, Array], q_BTHK: Array, latent_BTL: Array, real_BT: Array, past: Past
+    attend: Callable,
+    weights: tuple[Array, Array],
+    q_BTHK: Array,
+    latent_BTL: Array,
+    real_BT: Array,
+    past: Past,
 ) -> tuple[Array, Array]:
     """The output, and the cached latents with these tokens' added."""
     (rows, length), capacity = real_BT.shape, past.memory.shape[1]
@@ -58,7 +65,7 @@ def _decode(
     keys = jnp.concatenate([past.memory, latent_BTL], axis=1)
     ids_BS = jnp.concatenate([jnp.arange(capacity) < past.length_B[:, None], real_BT], axis=1).astype(int)
     ids_BT = ids_BS[:, capacity:]
-    return blockwise_attention(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, capacity)[0], memory
+    return attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, capacity)[0], memory
 
 
 class MLA(nnx.Module):
@@ -84,6 +91,7 @@ class MLA(nnx.Module):
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
+        attend = backend("attention", tokens.setup.compute.attention)
         query_latent = rms_norm(project(x_BTD, self.q_a_proj[...]), self.q_a_layernorm[...], LATENT_EPS)
         own, shared = jnp.split(
             project(x_BTD, self.kv_a_proj_with_mqa[...]), [self.cfg.kv_lora_rank], axis=-1
@@ -91,14 +99,12 @@ class MLA(nnx.Module):
         latent_BTL = jnp.concatenate([rms_norm(own, self.kv_a_layernorm[...], LATENT_EPS), shared], axis=-1)
         q_BTHK, weights = project(query_latent, self.q_b_proj[...]), (self.k_b_proj[...], self.v_b_proj[...])
         if tokens.past:
-            o_BTHV, memory = _decode(weights, q_BTHK, latent_BTL, tokens.real_BT, tokens.past)
+            o_BTHV, memory = _decode(attend, weights, q_BTHK, latent_BTL, tokens.real_BT, tokens.past)
             stats: Stats = {"memory": Carried(memory)}
         else:
             keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
             first = context.first_position(x_BTD.shape[1], mesh)
-            o_BTHV, peak_BTH = blockwise_attention(
-                q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, first
-            )
+            o_BTHV, peak_BTH = attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, first)
             stats = {"max_logit": Max(jnp.where(tokens.real_BT[..., None], peak_BTH, -jnp.inf).max((0, 1)))}
         gate_BTI = project(x_BTD, self.g_proj[...])
         return project(gated(o_BTHV.reshape(gate_BTI.shape), gate_BTI), self.o_proj[...]), stats

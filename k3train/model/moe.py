@@ -73,6 +73,7 @@ class MoE(nnx.Module):
             functools.partial(situ_glu, cfg, narrow=narrow),
             tokens.setup.mesh,
             tokens.setup.platform,
+            tokens.setup.compute.experts,
         )
         routed_SL = (weights_SK[..., None] * outputs_SKL).sum(1)
         routed_SL = rms_norm(routed_SL, self.routed_expert_norm[...], cfg.rms_norm_eps).astype(x_SD.dtype)

@@ -1,34 +1,15 @@
-"""Kimi Delta Attention: the op's one signature, and the plain recurrence that defines it."""
+"""Kimi Delta Attention: the public op, over any of its backends."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3train.ops.kda_chunked import chunked_kda
-from k3train.ops.matmul import einsum
+from k3train.errors import InputError
+from k3train.ops.auto import choose
+from k3train.ops.backends import backend, why_not
+from k3train.ops.trials import Kda
 
-
-def recurrent_kda(
-    q_BTHK: Array,
-    k_BTHK: Array,
-    v_BTHV: Array,
-    g_BTHK: Array,
-    beta_BTH: Array,
-    starts_BT: Array,
-    state: Array,
-) -> tuple[Array, Array]:
-    """The gated delta rule, one token at a time, in float32."""
-
-    def step(state_BHKV: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
-        q, k, v, g, beta, start = token
-        state_BHKV = jnp.where(start[:, None, None, None], 0, state_BHKV) * jnp.exp(g)[..., None]
-        error = beta[..., None] * (v - einsum("bhk,bhkv->bhv", k, state_BHKV))
-        state_BHKV += k[..., None] * error[..., None, :]
-        return state_BHKV, einsum("bhk,bhkv->bhv", q, state_BHKV)
-
-    tokens = tuple(jnp.moveaxis(x, 1, 0) for x in (q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT))
-    state, o_TBHV = jax.lax.scan(step, state, tokens)
-    return (jnp.moveaxis(o_TBHV, 0, 1) * q_BTHK.shape[-1] ** -0.5).astype(v_BTHV.dtype), state
+_IMPLS = ("auto", "reference", "xla", "triton", "pallas", "pallas_interpret")
 
 
 def chunk_kda(
@@ -52,11 +33,11 @@ def chunk_kda(
         initial_state: `[B, H, K, V]`, what each row's first document starts from.
         segment_ids: `[B, T]`. The state restarts where the id changes. Id 0 is padding, which leaves
             the state alone and has output 0.
-        impl: `xla`, `reference` (the per-token recurrence), or `auto`.
+        impl: `xla`, `reference` (the per-token recurrence), `triton`, `pallas` or `pallas_interpret`. On an
+            accelerator, `auto` tries its kernel against `xla` once for each shape, and keeps the faster.
     """
-    backends = {"auto": chunked_kda, "xla": chunked_kda, "reference": recurrent_kda}
-    if impl not in backends:
-        raise ValueError(f"impl must be one of {', '.join(backends)}, got {impl!r}")
+    if impl not in _IMPLS:
+        raise ValueError(f"impl must be one of {', '.join(_IMPLS)}, got {impl!r}")
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     for name, x in {"q": q, "k": k, "v": v}.items():
         if x.dtype not in (jnp.float32, jnp.bfloat16):  # A tile's decay factors overflow float16.
@@ -76,6 +57,13 @@ def chunk_kda(
         if array is not None and jnp.shape(array) != shape:
             raise ValueError(f"{name} must have shape {shape} to go with q {q.shape}, got {jnp.shape(array)}")
 
+    device = jax.local_devices()[0]
+    # A CPU host may be compiling for an accelerator, so there the backend speaks for itself when lowered.
+    if device.platform != "cpu" and (problem := why_not(impl, device.platform, v.dtype.name)):
+        raise InputError(f"impl {impl} {problem}")
+    if impl == "auto":
+        impl = choose(Kda(rows, length, heads, key_size, v.shape[-1]), v.dtype.name, device)
+
     g, beta = jnp.asarray(g, jnp.float32), jnp.asarray(beta, jnp.float32)
     state = jnp.zeros(state_shape) if initial_state is None else jnp.asarray(initial_state)
     starts = jnp.zeros((rows, length), bool)
@@ -87,4 +75,4 @@ def chunk_kda(
         real = (ids != 0)[..., None]
         q, k, v, g = (jnp.where(real[..., None], x, 0) for x in (q, k, v, g))
         beta = jnp.where(real, beta, 0)
-    return backends[impl](q, k, v, g, beta, starts, state.astype(jnp.float32))
+    return backend("kda", impl)(q, k, v, g, beta, starts, state.astype(jnp.float32))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
-from k3train.ops.grouped_matmul import grouped_matmul, move_rows, number_by_expert, row_at, sort_into_tiles
+from k3train.ops.backends import backend
+from k3train.ops.grouped_matmul import move_rows, number_by_expert, row_at, sort_into_tiles
 from k3train.parallel import moonep
 from k3train.parallel.exchange import Slices, exchange, packed_slices
 
@@ -17,19 +18,30 @@ from k3train.parallel.exchange import Slices, exchange, packed_slices
 Network = Callable[[Array, tuple[Array, ...], Callable[[Array, Array], Array]], Array]
 
 
-def _tile_size(rows: int, experts: int) -> int:
+def tile_size(rows: int, experts: int) -> int:
     """An eighth of the mean group, so that padding adds about 6%; more of a small one, to feed a matmul."""
     mean = max(rows // experts, 1)
     size = max(mean // 8, min(mean // 4, 128), min(mean, 64), 8)
     return min(1 << (size.bit_length() - 1), 512)
 
 
+def held_experts(own: int, mesh: MeshConfig) -> int:
+    """A rank's own experts, and its slots for borrowed ones."""
+    return 2 * own if mesh.expert > 1 and mesh.dispatch == "moonep" else own
+
+
 def _run_local(
-    x_SL: Array, experts_SK: Array, held: int, weights: tuple[Array, ...], network: Network, tile: int
+    x_SL: Array,
+    experts_SK: Array,
+    held: int,
+    weights: tuple[Array, ...],
+    network: Network,
+    tile: int,
+    impl: str,
 ) -> Array:
     tiles = sort_into_tiles(experts_SK, held, tile)
     x_NTL = move_rows(x_SL, tiles.row_of_slot_NT // experts_SK.shape[1], tiles.slot_SK)
-    y_NTL = network(x_NTL, weights, lambda x, w: grouped_matmul(x, w, tiles))
+    y_NTL = network(x_NTL, weights, lambda x, w: backend("experts", impl)(x, w, tiles))
     return move_rows(y_NTL.reshape(-1, y_NTL.shape[-1]), tiles.slot_SK, tiles.row_of_slot_NT.reshape(-1, 1))
 
 
@@ -112,12 +124,13 @@ def run_experts(
     network: Network,
     mesh: MeshConfig,
     platform: str,
+    impl: str = "xla",
 ) -> Array:
     """`[S, K, L]`: each token through each of its experts. `weights` hold this rank's experts only."""
     (tokens, k), own, ranks = experts_SK.shape, len(weights[0]), mesh.expert
-    tile = _tile_size(tokens * k, own)
+    tile = tile_size(tokens * k, own)
     if ranks == 1:
-        return _run_local(x_SL, experts_SK, own, weights, network, tile)
+        return _run_local(x_SL, experts_SK, own, weights, network, tile, impl)
 
     rank = jax.lax.axis_index("expert")
     number_SK, counts_E = number_by_expert(experts_SK, own * ranks)
@@ -125,7 +138,7 @@ def run_experts(
     balanced = mesh.dispatch == "moonep"
     alloc_ER = moonep.allocate(counts_RE) if balanced else moonep.allocate_at_home(counts_RE)
     slots_ER = moonep.weight_slots(alloc_ER)
-    held = 2 * own if balanced else own
+    held = held_experts(own, mesh)
     if balanced:
         network = _borrowing(network, _loans(alloc_ER, slots_ER, rank), platform)
 
@@ -138,6 +151,6 @@ def run_experts(
     # Rows arrive by source rank, then by expert.
     group = jnp.searchsorted(jnp.cumsum(flows_RER[:, :, rank]), jnp.arange(capacity), side="right")
     slot = jnp.where(group < counts_RE.size, slots_ER[group % (own * ranks), rank], held)
-    results = _run_local(arrived, slot[:, None], held, weights, network, tile)[:, 0]
+    results = _run_local(arrived, slot[:, None], held, weights, network, tile, impl)[:, 0]
     returned = exchange(results, slices[::-1], (capacity, len(outgoing)), platform)
     return move_rows(returned, place_SK, order[:, None])

@@ -1,5 +1,7 @@
 """Compiles the real training step for accelerators that this machine does not have."""
 
+import contextlib
+import dataclasses
 import importlib.util
 import os
 import time
@@ -10,8 +12,11 @@ from jax.experimental import topologies
 
 from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error
+from k3train.model.kernels import OPS, check_backends
+from k3train.ops.backends import FAST, why_not
 from k3train.planning.hardware import HARDWARE
 from k3train.rehearsal.costs import collective_bytes, matmul_flops
+from k3train.trainer.flags import step_options
 from k3train.trainer.program import Program
 
 # Compute capability, cores, shared memory a core and memory bandwidth.
@@ -86,18 +91,36 @@ def _gpus(name: str, count: int) -> list[Any]:
     return topologies.get_topology_desc(name, "cuda", target_config=target, topology=shape).devices
 
 
+def _with_backend(config: Config, impl: str, over: bool = False) -> Config:
+    """`impl` in place of each `auto`, and `over` named backends too."""
+    chosen: dict[str, Any] = {op: impl for op in OPS if over or getattr(config.compute, op) == "auto"}
+    return dataclasses.replace(config, compute=dataclasses.replace(config.compute, **chosen))
+
+
 def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
-    """With no `hardware`, for this process's CPU devices."""
-    started, options = time.perf_counter(), None
+    """With no `hardware`, for this process's CPU devices. `auto` is taken to pick the installed kernels."""
+    started, options = time.perf_counter(), dict[str, Any]()
+    target: Any = contextlib.nullcontext()
     if hardware is None:
         devices = jax.devices("cpu")[:count]
     elif HARDWARE[hardware].platform == "tpu":
         devices = _tpus(hardware, count)
     else:  # Autotuning would run kernels.
         devices, options = _gpus(hardware, count), {"xla_gpu_autotune_level": 0}
-    traced = Program(config, devices).trace()
+    # A kernel's matmuls are hidden from the count, so that is of the XLA path.
+    counted = Program(_with_backend(config, "xla", over=True), devices).trace().jaxpr
+    program = Program(config, devices)
+    platform = program.setup.platform
+    if platform in FAST and not why_not(FAST[platform], platform, program.setup.dtype.name):
+        program = Program(_with_backend(config, FAST[platform]), devices)
+    check_backends(program.setup)
+    if hardware in _GPUS and "triton" in dataclasses.astuple(program.setup.compute):
+        from k3train.ops.triton.launch import compute_capability
+
+        target = compute_capability(10 * _GPUS[hardware][0])
     try:
-        compiled = traced.lower().compile(options)
+        with target:
+            compiled = program.lower().compile(step_options(platform, count) | options)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -107,8 +130,8 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
     return Compiled(
         bytes=stored + memory.temp_size_in_bytes,
         host_bytes=memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
-        matmul_flops=matmul_flops(traced.jaxpr),
-        collective_bytes=collective_bytes(traced.jaxpr),
+        matmul_flops=matmul_flops(counted),
+        collective_bytes=collective_bytes(counted),
         seconds=time.perf_counter() - started,
         text=str(compiled.as_text()),
     )

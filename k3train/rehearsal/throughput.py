@@ -32,7 +32,7 @@ def _peak_memory(device: Any) -> int:
 
 def measure_throughput(config: Config, steps: int, started: float) -> dict[str, Any]:
     """`started` is the `time.perf_counter()` from which the first step's delay counts."""
-    program, cfg, device = Program(config), config.train, jax.local_devices()[0]
+    program, cfg, device = Program(config).with_kernels(), config.train, jax.local_devices()[0]
     corpus = Corpus(config.data, config.model.vocab_size)
     stream = corpus.stream(batch_size=cfg.batch_size, seq_len=cfg.seq_len, seed=cfg.seed)
     log.info("Compiling the step.")

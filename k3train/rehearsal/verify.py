@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import os
 import pathlib
 import tempfile
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from k3train.errors import InputError
 from k3train.params import values
 from k3train.planning.memory import estimate_memory
 from k3train.rehearsal.equivalence import STEPS, Check, compare, follow, routing_flips
+from k3train.trainer.capacity import physical_memory
 from k3train.trainer.loop import train
 from k3train.trainer.program import Program
 
@@ -50,8 +50,7 @@ def _on_one_device(config: Config) -> Program:
     compute = dataclasses.replace(config.compute, offload_activations=False, offload_optimizer=False)
     config = dataclasses.replace(config, mesh=MeshConfig(data=1), compute=compute)
     needed = sum(estimate_memory(config, device.platform).values())
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    available = (device.memory_stats() or {}).get("bytes_limit", physical)
+    available = (device.memory_stats() or {}).get("bytes_limit") or physical_memory()
     if needed > available:
         raise InputError(
             f"on one device this config needs about {needed / 2**30:,.0f} GiB. Verify its mesh with smaller "
@@ -93,7 +92,7 @@ def verify(config: Config) -> Verdict:
         checkpoint={"every": 0},
         monitor={"tensorboard": False, "wandb_project": None},
     )
-    sharded, single, cfg = Program(config), _on_one_device(config), config.train
+    sharded, single, cfg = Program(config).with_kernels(), _on_one_device(config), config.train
     corpus = Corpus(config.data, config.model.vocab_size)
     stream = corpus.stream(batch_size=cfg.batch_size, seq_len=cfg.seq_len, seed=cfg.seed)
     batches = [_cut_up(stream.batch(number), number) for number in range(STEPS)]

@@ -11,7 +11,7 @@ from k3train.errors import InputError
 from k3train.trainer.state import TrainState
 
 
-def _physical_memory() -> int:
+def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -25,7 +25,7 @@ def check_capacity(state: TrainState, mesh: Mesh) -> None:
         return
     arrays = jax.tree.leaves((state, state.params))  # The gradients are as large as the weights.
     if devices[0].platform == "cpu":
-        needed, limit, place = _shard_bytes(arrays) * len(devices), _physical_memory(), "this machine"
+        needed, limit, place = _shard_bytes(arrays) * len(devices), physical_memory(), "this machine"
     else:
         needed = _shard_bytes([x for x in arrays if x.sharding.memory_kind != "pinned_host"])
         limit = min((device.memory_stats() or {}).get("bytes_limit", math.inf) for device in devices)

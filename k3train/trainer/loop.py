@@ -17,6 +17,7 @@ from k3train.checkpoint.saver import Saver
 from k3train.config.files import load_config
 from k3train.console import console, show_logs
 from k3train.errors import InputError, K3Error, Preempted
+from k3train.model.kernels import check_backends
 from k3train.optim.schedules import learning_rate
 from k3train.trainer import hosts, journal, resume
 from k3train.trainer.capacity import check_capacity
@@ -29,7 +30,7 @@ from k3train.trainer.preemption import catching_signals, stop_requested
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
-from k3train.trainer.runtime import configure_runtime
+from k3train.trainer.runtime import configure_runtime, split_cpu
 from k3train.trainer.state import TrainState
 from k3train.trainer.watchdog import Watchdog
 from k3train.trainer.workdir import Workdir, open_workdir
@@ -57,6 +58,8 @@ def train(
     show_logs()
     configure_runtime()
     with catching_signals():
+        if devices is None and not jax.distributed.is_initialized():
+            split_cpu(config := load_config(config))
         with hosts.together():
             if not os.fspath(workdir):
                 raise InputError("--workdir is empty. Name a folder.")
@@ -66,6 +69,8 @@ def train(
         with hosts.together():
             program = Program(inputs.config, devices)
             check_capacity(program.abstract_state, program.mesh)
+            check_backends(program.setup)
+        program = program.with_kernels()
         try:
             with open_workdir(path) as folder, Watchdog(inputs.config.recovery) as watchdog:
                 while True:

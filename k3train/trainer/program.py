@@ -17,11 +17,12 @@ from k3train.config.schema import Config
 from k3train.data.batch import Batch
 from k3train.mesh import BATCH, build_mesh, fit_config
 from k3train.model.k3 import K3
+from k3train.model.kernels import for_training
 from k3train.model.setup import Setup
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.params import RouterBias, initialize, shardings, specs, variables
+from k3train.trainer.flags import step_options
 from k3train.trainer.heap import SteadyStep
-from k3train.trainer.runtime import cpu_options
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import eval_step, train_step
 
@@ -54,6 +55,12 @@ class Program:
             donate_argnums=0,
         )
         self.eval_step = jax.jit(functools.partial(eval_step, self.model), out_shardings=self.everywhere)
+
+    def with_kernels(self) -> "Program":
+        """The program whose backends are resolved, which may run trials. All hosts must call it."""
+        fitted = dataclasses.replace(self.config, mesh=self.setup.mesh)
+        compute = for_training(fitted, self.mesh.local_devices[0])
+        return Program(dataclasses.replace(self.config, compute=compute), self._devices)
 
     @functools.cached_property
     def _unquantized(self) -> "Program":
@@ -115,10 +122,9 @@ class Program:
         """Compiles the training step once, in the background, so that the state can be made meanwhile."""
 
         def build() -> Callable:
-            if self.setup.platform != "cpu":
-                return self.lower().compile()
-            devices = len(self.mesh.local_devices)
-            return SteadyStep(self.lower().compile(cpu_options(devices)), devices)
+            platform, devices = self.setup.platform, len(self.mesh.local_devices)
+            step = self.lower().compile(step_options(platform, devices))
+            return SteadyStep(step, devices) if platform == "cpu" else step
 
         if self._compiling is None:
             self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(build)

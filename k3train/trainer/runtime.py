@@ -4,12 +4,12 @@ import contextlib
 import importlib.util
 import math
 import os
-from typing import Any
 
 import jax
 
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.storage import cache_folder
 from k3train.trainer.heap import keep_freed_memory
 
 
@@ -20,18 +20,6 @@ def split_cpu(config: Config) -> None:
     if devices > 1 and config.mesh == MeshConfig() and not chosen:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
-
-
-def cpu_options(devices: int) -> dict[str, Any]:
-    """How XLA compiles a step for this many of a process's CPU devices."""
-    options: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
-    if "xla_backend_optimization_level" not in os.environ.get("XLA_FLAGS", ""):
-        options["xla_backend_optimization_level"] = 1  # As fast a step, a quarter sooner.
-    if devices > 1:  # The default order starts all that it can at once, and holds half as much again.
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    if devices >= (os.cpu_count() or 1):
-        options["xla_cpu_multi_thread_eigen"] = False
-    return options
 
 
 def configure_runtime(cpu_devices: int | None = None) -> None:
@@ -46,5 +34,4 @@ def configure_runtime(cpu_devices: int | None = None) -> None:
     ):
         keep_freed_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        jax.config.update("jax_compilation_cache_dir", os.path.join(home, "k3train", "jax"))
+        jax.config.update("jax_compilation_cache_dir", cache_folder("jax"))

@@ -12,7 +12,7 @@ from jax import Array
 from k3train.config.schema import Config
 from k3train.data.batch import Batch
 from k3train.mesh import BATCH, active
-from k3train.model.k3 import K3
+from k3train.model.k3 import K3, on_shards
 from k3train.objectives.pretrain import next_token_loss
 from k3train.ops.routing import balanced_bias
 from k3train.optim.recipe import Arrays, build_optimizer, qk_clip, statistic
@@ -38,18 +38,12 @@ def _accumulate(function: Callable[[Batch], Any], model: K3, batch: Batch) -> An
     return jax.lax.scan(lambda total, rows: (merge(total, function(rows)), None), start, rounds)[0]
 
 
-def _on_every_device(function: Callable, model: K3, out_specs: Any) -> Callable:
-    """Runs `function(model, batch)` on each device's shards.
-
-    Gradients are taken inside, of the device's own loss. Collectives transpose to collectives, so each shard
-    gets the gradient of all devices' losses, and only copies of a weight remain to be summed.
-    """
-    in_specs = fill(model, partition_specs(model, model.setup.mesh)), BATCH
-    return jax.shard_map(function, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-
-
 def gradients(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
-    """The gradient of the batch's mean loss, and its statistics."""
+    """The gradient of the batch's mean loss, and its statistics.
+
+    Each device differentiates its own loss. Collectives transpose to collectives, so each shard gets the
+    gradient of all devices' losses, and only copies of a weight remain to be summed.
+    """
     mesh = model.setup.mesh
 
     def local(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
@@ -69,7 +63,7 @@ def gradients(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
         return values(found, nnx.Param), stats | {"loss": stats["loss"] * share}
 
     stored = partition_specs(model, mesh)
-    return _on_every_device(local, model, ({path: stored[path] for path in specs(model)}, _WHOLE))(
+    return on_shards(local, model, (BATCH,), ({path: stored[path] for path in specs(model)}, _WHOLE))(
         model, batch
     )
 
@@ -145,4 +139,4 @@ def eval_step(
         numbered: Any = batch, row_numbers(len(batch.inputs))
         return unwrap(all_reduce(_accumulate(microbatch, model, numbered), active(mesh)))
 
-    return _on_every_device(local, model, _WHOLE)(fill(model, weights), batch)
+    return on_shards(local, model, (BATCH,), _WHOLE)(fill(model, weights), batch)

@@ -1,0 +1,64 @@
+"""The sizes at which a model calls each op, and the backends that it will use."""
+
+import dataclasses
+from typing import Any
+
+from k3train.config.execution import ComputeConfig, MeshConfig
+from k3train.config.model import ModelConfig
+from k3train.config.schema import Config
+from k3train.errors import InputError
+from k3train.mesh import ROW_AXES, device_count
+from k3train.model.setup import Setup
+from k3train.ops import trials
+from k3train.ops.auto import choose
+from k3train.ops.backends import why_not
+from k3train.parallel.expert import held_experts, tile_size
+
+OPS = ("kda", "attention", "experts")
+
+
+def trials_of(cfg: ModelConfig, mesh: MeshConfig, rows: int, seq_len: int) -> dict[str, trials.Trial]:
+    """By op, for one device that has `rows` rows at a time, or its piece of them."""
+    length, size = seq_len // mesh.context, cfg.kda_head_dim
+    pairs, found = rows * length * cfg.num_experts_per_token, dict[str, trials.Trial]()
+    if cfg.layers_of("kda"):
+        found["kda"] = trials.Kda(rows, length, cfg.kda_num_heads, size, size, mesh.context > 1)
+        found["kda_step"] = trials.KdaStep(rows, 1, cfg.kda_num_heads, size, size)
+    if cfg.layers_of("mla"):
+        heads = cfg.num_attention_heads, cfg.qk_nope_head_dim + cfg.qk_rope_head_dim, cfg.v_head_dim
+        found["attention"] = trials.Attention(rows, length, seq_len, *heads, cfg.kv_lora_rank)
+    if cfg.layers_of("moe"):
+        own, widths = (
+            cfg.num_experts // mesh.expert,
+            (cfg.routed_expert_hidden_size, cfg.moe_intermediate_size),
+        )
+        found["experts"] = trials.Experts(pairs, held_experts(own, mesh), tile_size(pairs, own), *widths)
+    return found
+
+
+def check_backends(setup: Setup) -> None:
+    """A backend that is named and cannot run is an error, never a fall-back."""
+    for op in OPS:
+        if problem := why_not(impl := getattr(setup.compute, op), setup.platform, setup.dtype.name):
+            raise InputError(f"compute.{op}: {impl} {problem}")
+
+
+def resolved(compute: ComputeConfig, ops: dict[str, trials.Trial], device: Any) -> ComputeConfig:
+    """`compute` with a backend in place of each `auto`."""
+    check_backends(setup := Setup(compute, platform=device.platform))
+    dtype, chosen = setup.dtype.name, dict[str, Any]()
+    for op in OPS:
+        if getattr(compute, op) == "auto":
+            chosen[op] = choose(ops[op], dtype, device) if op in ops else "xla"
+    # One key governs both, so a model that decodes takes Triton's KDA only with its decode step.
+    if chosen.get("kda") == "triton" and "kda_step" in ops:
+        chosen["kda"] = choose(ops["kda_step"], dtype, device)
+    return dataclasses.replace(compute, **chosen)
+
+
+def for_training(config: Config, device: Any) -> ComputeConfig:
+    """The backends resolved at the sizes of a step. `config.mesh` must be fitted."""
+    rows = config.train.batch_size // config.train.microbatches // device_count(config.mesh, ROW_AXES)
+    ops = trials_of(config.model, config.mesh, rows, config.train.seq_len)
+    ops.pop("kda_step", None)
+    return resolved(config.compute, ops, device)
