@@ -63,6 +63,8 @@ def _tpus(name: str, count: int) -> list[Any]:
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_WORKER_ID="0",
     )
+    # Its lock is for the chips, which a compile does not use. So one can run beside a job, or another.
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     sides = [2, 2, 1] if name == "v5p" else [2, 2]
     for _ in range(per_slice.bit_length() - 3):
         sides[max(range(len(sides)), key=lambda axis: (-sides[axis], axis))] *= 2

@@ -17,8 +17,9 @@ from k3train.config.schema import Config
 from k3train.data.batch import Batch
 from k3train.mesh import BATCH, build_mesh, fit_config
 from k3train.model.k3 import K3
-from k3train.model.kernels import for_training
+from k3train.model.kernels import check_backends, for_training
 from k3train.model.setup import Setup
+from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.params import RouterBias, initialize, shardings, specs, variables
 from k3train.trainer.flags import step_options
@@ -58,6 +59,9 @@ class Program:
 
     def with_kernels(self) -> "Program":
         """The program whose backends are resolved, which may run trials. All hosts must call it."""
+        if self.setup.platform not in FAST:
+            check_backends(self.setup)
+            return self
         fitted = dataclasses.replace(self.config, mesh=self.setup.mesh)
         compute = for_training(fitted, self.mesh.local_devices[0])
         return Program(dataclasses.replace(self.config, compute=compute), self._devices)
