@@ -13,12 +13,10 @@ _ACCELERATORS: dict[str, dict[str, Any]] = {
         "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**27,
         "xla_gpu_all_reduce_combine_threshold_bytes": 2**27,
     },
+    # Not asynchronous collective fusion: libtpu refuses it on a v5p, as it can corrupt results.
     "tpu": {
         "xla_enable_async_all_gather": "true",
         "xla_enable_async_collective_permute": "true",
-        "xla_tpu_enable_async_collective_fusion": "true",
-        "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
-        "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
         "xla_tpu_overlap_compute_collective_tc": "true",
     },
 }

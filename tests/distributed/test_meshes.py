@@ -9,6 +9,7 @@ import pytest
 
 import k3train
 from k3train.mesh import AXES, device_count
+from k3train.model.kernels import OPS
 from k3train.rehearsal.equivalence import STEPS, compare, follow, routing_flips
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state
@@ -52,6 +53,10 @@ def pairs():
         case(train__microbatches=4, compute__offload_activations=True, compute__offload_optimizer=True),
         *(case(long=True, **{axis: 8}) for axis in ("replica", "data", "expert", "context")),
         *pairs(),
+        *(
+            case(long=True, expert=2, context=2, **{f"compute__{op}": impl for op in OPS})
+            for impl in ("pallas_interpret", "triton")
+        ),
     ],
 )
 def test_matches_one_device(overrides):

@@ -1,0 +1,143 @@
+"""`auto`, with a stand-in for an accelerator's kernel; and the table of `bench --kernels`."""
+
+import functools
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from k3train.cli.main import main
+from k3train.errors import InputError
+from k3train.model import kernels
+from k3train.ops import auto, trials
+from k3train.ops.backends import backend
+from k3train.ops.grouped_matmul import grouped_matmul
+from k3train.trainer.program import Program
+from tests.toys import config
+
+pytest_plugins = ["tests.trainer.fixtures"]
+
+TRIAL = trials.Experts(rows=40, experts=3, tile=8, width=4, inner=6)
+
+
+@pytest.fixture
+def choose(monkeypatch, tmp_path):
+    """As a new process would, between XLA and `kernel`, which is said to take `seconds` to XLA's 1."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(auto.FAST, "cpu", "pallas_interpret")
+
+    def run(kernel, seconds=0.5, trial=TRIAL):
+        def timed(trial, impl, dtype):
+            return trials.run_trial(trial, impl, dtype, 1)._replace(seconds=1 if impl == "xla" else seconds)
+
+        monkeypatch.setattr(
+            trials, "backend", lambda op, impl: backend(op, impl) if impl == "xla" else kernel
+        )
+        monkeypatch.setattr(auto, "run_trial", timed)
+        return auto.choose.__wrapped__(trial, "float32", jax.devices()[0])
+
+    return run
+
+
+def wrong_gradient(x, w, tiles):
+    return grouped_matmul(x, 1.01 * w - jax.lax.stop_gradient(0.01 * w), tiles)
+
+
+def broken(*inputs):
+    raise RuntimeError("out of shared memory")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "seconds", "chosen", "reason"),
+    [
+        (grouped_matmul, 0.5, "pallas_interpret", "takes 500.00 ms and xla 1000.00 ms"),
+        (grouped_matmul, 2, "xla", "takes 2000.00 ms"),
+        (wrong_gradient, 0.5, "xla", "is WRONG: off by 1.0e-02"),
+        (lambda *inputs: grouped_matmul(*inputs).at[0, 0, 0].set(np.nan), 0.5, "xla", "is WRONG: off by inf"),
+        (broken, 0.5, "xla", "could not be tried: RuntimeError: out of shared memory"),
+    ],
+)
+def test_it_keeps_the_faster_correct_backend_and_says_why(choose, said, kernel, seconds, chosen, reason):
+    assert choose(kernel, seconds) == chosen
+    assert reason in said.text
+
+
+def test_answers_are_cached_by_size_and_failures_are_not(choose, tmp_path):
+    assert choose(broken) == "xla"
+    assert choose(grouped_matmul) == choose(broken) == "pallas_interpret"
+    assert choose(broken, trial=trials.Experts(48, 3, 8, 4, 6)) == "xla"
+    [file] = tmp_path.rglob("*.json")
+    file.write_text("{")
+    assert choose(grouped_matmul, seconds=2) == "xla"
+
+
+@pytest.mark.parametrize(
+    ("other", "chosen"),
+    [((0, 0.9, 1), "pallas_interpret"), ((1, 0.5, 1), "xla"), ((0, 3, 1), "xla"), ((math.inf,) * 3, "xla")],
+)
+def test_the_worst_host_decides(choose, monkeypatch, other, chosen):
+    monkeypatch.setattr(auto.jax, "process_count", lambda: 2)
+    monkeypatch.setattr(auto.multihost_utils, "process_allgather", lambda own: np.stack([own, other]))
+    assert choose(grouped_matmul) == chosen
+
+
+def test_it_works_inside_a_trace(choose):
+    assert jax.jit(lambda x: x + (choose(grouped_matmul) != "xla"))(1) == 2
+
+
+def test_trials_have_the_sizes_of_the_step(monkeypatch):
+    """Each op gets arrays of the same shapes in the traced step as in its trial."""
+    cfg = config(mesh__data=2, mesh__expert=2, mesh__context=2, train__microbatches=2, train__seq_len=96)
+    tried, seen = [], {}
+
+    def spy(op, impl):
+        def call(*inputs):
+            seen[op] = [inputs[0].shape, inputs[{"kda": 2, "attention": 5, "experts": 1}[op]].shape]
+            return backend(op, "xla")(*inputs)
+
+        return call
+
+    monkeypatch.setattr(kernels, "choose", lambda trial, dtype, device: tried.append(trial) or "xla")
+    kernels.for_training(cfg, jax.devices()[0])
+    for module in ("model.kda", "model.mla", "parallel.expert"):
+        monkeypatch.setattr(f"k3train.{module}.backend", spy)
+    Program(cfg, jax.devices()[:8]).trace()
+    in_step, seen = seen, {}
+    for trial in tried:
+        inputs = jax.eval_shape(functools.partial(trials.make_inputs, trial, "float32"))
+        jax.eval_shape(functools.partial(trial.apply, spy(trial.op, "xla")), *inputs)
+    assert seen == in_step and len(seen) == 3 and tried[0].summary
+
+
+def test_a_named_backend_that_cannot_run_is_refused(tmp_path, capsys):
+    assert main(["train", "--config=smoke", f"--workdir={tmp_path}/run", "--config.compute.kda=pallas"]) == 2
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(InputError, match="compute.experts: triton"):
+        Program(
+            config(compute__experts="triton", compute__dtype="bfloat16"), jax.devices()[:1]
+        ).with_kernels()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_tolerance_admits_the_real_kernels(dtype):
+    cfg = config(mesh__context=2, model__kda_head_dim=128, model__kda_num_heads=1)
+    for trial in kernels.trials_of(cfg.model, cfg.mesh, 1, 256).values():
+        impls = ["pallas_interpret"] * (trial.op != "kda_step") + ["triton"] * (dtype == "float32")
+        for impl in impls if jax.default_backend() == "cpu" else [auto.FAST[jax.default_backend()]]:
+            got, want = (trials.run_trial(trial, each, dtype, 1).results for each in (impl, "xla"))
+            print(trial.op, impl, dtype, found := trials.worst_error(got, want))
+            assert found < auto.TOLERANCE[dtype] / 2
+
+
+@pytest.mark.long
+def test_the_table_has_every_backend(capsys):
+    assert main(["bench", "--kernels", "--config=smoke", "--json"]) == 0
+    rows = {(row["op"], row["backend"]): row for row in json.loads(capsys.readouterr().out)["kernels"]}
+    assert 0 < rows["kda", "reference"]["error"] < 1e-4
+    for op in ("kda", "kda_step", "attention", "experts"):
+        assert rows[op, "xla"]["seconds"] > 0 and rows[op, "xla"]["roofline"] > 0
+        assert "seconds" in rows[op, "triton"] or "GPU" in rows[op, "triton"]["skipped"]
+    assert ("kda", "flash-linear-attention") in rows
