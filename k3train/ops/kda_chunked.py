@@ -118,8 +118,12 @@ def chunked_kda(
     # Summed within each document, so that not even rounding carries one document into the next.
     total = matmul(jnp.broadcast_to(visible, (*g.shape[:3], chunk, chunk)), g)
     a_qk, a_kk = _decayed_products(q, k, total, document, dtype)
-    a_qk = jnp.where(visible, a_qk, 0).astype(dtype)
-    a_kk = jnp.where(visible & np.tri(chunk, k=-1, dtype=bool), a_kk, 0)
+    earlier = visible & np.tri(chunk, k=-1, dtype=bool)
+    # A token meets itself undecayed. Through the matmul, the gate's gradient would be what is left of two
+    # terms e**5 times its size, and in bfloat16 that is mostly rounding.
+    own = (q.astype(jnp.float32) * k).sum(-1, keepdims=True)
+    a_qk = jnp.where(earlier, a_qk, jnp.where(np.eye(chunk, dtype=bool), own, 0)).astype(dtype)
+    a_kk = jnp.where(earlier, a_kk, 0)
     solve = block_inverse(beta[..., None] * a_kk) * beta[..., None, :]
     from_start = jnp.where(continues, jnp.exp(total), 0)
     to_end = jnp.exp(jnp.where(reaches_end, total[..., -1:, :] - total, -jnp.inf))
