@@ -56,7 +56,7 @@ def test_matches_the_reference_vectors(case, op):
         assert error(grads[name], want[f"grad_{name}"]) < 5e-5, name
 
 
-@pytest.mark.parametrize("op", ["xla", "chunk 64"])
+@pytest.mark.parametrize("op", ["chunk 64"])
 @pytest.mark.parametrize("scale", [1.0, 1e-6])
 @pytest.mark.parametrize("documents", [[128], [51, 2, 3, 1, 70, 1]])
 def test_gradients_at_the_decay_floor(op, scale, documents):
@@ -70,7 +70,7 @@ def test_gradients_at_the_decay_floor(op, scale, documents):
         assert error(got[name], want[name]) < (1e-3 if name == "g" else 5e-5), name
 
 
-@pytest.mark.parametrize("op", ["xla", "chunk 64"])
+@pytest.mark.parametrize("op", ["chunk 64"])
 def test_one_token_repeated_in_bfloat16(op):
     args = {name: np.repeat(x, 256, axis=1) for name, x in inputs(1).items()}
     args |= {"g": np.full_like(args["g"], -1e-3), "beta": np.full_like(args["beta"], 0.99)}

@@ -1,14 +1,10 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import PartitionSpec as P
 
-from k3train.ops.attention import blockwise_attention
 from k3train.ops.attention_slabs import Mask
 from tests.ops.test_attention import expand, square_attention
 from tests.toys import segments
@@ -93,48 +89,6 @@ def test_what_no_query_sees_is_never_read(backend):
     assert not np.asarray(got[3])[:, :384].any() and not np.asarray(got[3])[:, 512:].any()
     for a, b in zip((*got[:3], got[3][seen]), want[:4], strict=True):
         assert error(a, b) < 1e-5
-
-
-def test_a_query_that_sees_no_key_gets_zeros(backend):
-    (q, latent, weights), cotangent = inputs(np.ones((1, 40), np.int32), 40, heads=1)
-    query_ids, key_ids = segments([30, 10], length=40), segments([40], length=40)
-
-    def attend(backend, q, latent, weights, ids, offset):
-        return backend(q, latent, expand, weights, query_ids, ids, offset, 32)
-
-    got, want = (
-        jax.jit(everything, static_argnums=0)(
-            functools.partial(attend, b), (q, latent, weights), cotangent, key_ids, 0
-        )
-        for b in (backend, blockwise_attention)
-    )
-    assert not np.asarray(got[0])[:, 30:].any()
-    for a, b in zip(got, want, strict=True):
-        assert error(a, b) < 1e-5
-
-
-@pytest.mark.parametrize("shards", [2, pytest.param(4, marks=pytest.mark.long)])
-def test_context_shards_in_a_scan_with_remat(backend, shards):
-    if jax.device_count() < shards:
-        pytest.skip(f"needs {shards} devices")
-    ids, split = segments([15, 2, 16, 31], length=64), P(None, "context")
-    mesh = jax.make_mesh(
-        (shards,), ("context",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:shards]
-    )
-
-    def shard(q, latent, weights, ids):
-        latent, ids = (jax.lax.all_gather(x, "context", axis=1, tiled=True) for x in (latent, ids))
-        offset = jax.lax.axis_index("context") * q.shape[1]
-        layer = jax.checkpoint(
-            lambda _, q: (None, like_the_reference(backend, 32)(q, latent, weights, ids, offset))
-        )
-        return jax.tree.map(lambda x: x[0], jax.lax.scan(layer, None, q[None])[1])
-
-    def attend(q, latent, weights, ids, _):
-        specs = {"in_specs": (split, split, P(), split), "out_specs": split}
-        return jax.shard_map(shard, mesh=mesh, check_vma=False, **specs)(q, latent, weights, ids)
-
-    assert_matches(attend, *inputs(ids, 64, heads=1), ids)
 
 
 @pytest.mark.parametrize("capability", [90, pytest.param(80, marks=pytest.mark.long)])

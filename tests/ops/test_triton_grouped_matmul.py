@@ -1,14 +1,9 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.config.execution import MeshConfig
 from k3train.ops.grouped_matmul import sort_into_tiles
-from k3train.parallel import exchange, expert
-from tests.parallel import test_experts as dispatch
 from tests.vectors import error
 
 pytest.importorskip("triton")
@@ -67,30 +62,3 @@ def test_the_blocks_that_bfloat16_uses(backend, monkeypatch):
     blocks = grouped_matmul._blocks
     monkeypatch.setattr(grouped_matmul, "_blocks", lambda _, *sides: blocks(jnp.bfloat16, *sides))
     assert_matches(backend, [257, 0, 5, 0], 256, 140, 500)
-
-
-@pytest.mark.parametrize("routing", ["all on one rank", pytest.param("even", marks=pytest.mark.long)])
-def test_dispatch_across_ranks_in_a_scan_with_remat(backend, routing, monkeypatch):
-    if jax.device_count() < dispatch.RANKS:
-        pytest.skip(f"needs {dispatch.RANKS} devices")
-    monkeypatch.setattr(exchange, "zeros_with", lambda x, shape, dtype: (x, jnp.full(shape, jnp.nan, dtype)))
-    monkeypatch.setattr(expert, "grouped_matmul", backend)
-    rng, tokens, experts = np.random.default_rng(0), dispatch.RANKS * dispatch.TOKENS, dispatch.EXPERTS
-    shapes = (tokens, 5), (experts, 5, 6), (experts, 6, 5), (tokens, dispatch.K, 5)
-    x, up, down, cotangent = (rng.standard_normal(shape, np.float32) for shape in shapes)
-    chosen = np.int32(dispatch.ROUTINGS[routing](rng))
-
-    def ours(x, chosen, weights):
-        @jax.checkpoint
-        def layer(_, x):
-            mesh = MeshConfig(expert=dispatch.RANKS, dispatch="moonep")
-            return None, expert.run_experts(x, chosen, weights, dispatch.network, mesh, "cpu")
-
-        return jax.lax.scan(layer, None, x[None])[1][0]
-
-    programs = dispatch.on_ranks(functools.partial(dispatch.with_gradients, ours)), dispatch.program("dense")
-    got, want = (program(x, chosen, (up, down), cotangent) for program in programs)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert error(a, b) < 1e-5
-    idle = np.setdiff1d(np.arange(experts), chosen)
-    assert not any(np.asarray(gradient)[idle].any() for gradient in got[1][1])

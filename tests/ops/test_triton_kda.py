@@ -1,4 +1,4 @@
-"""The Triton KDA kernels. On a CPU they run in Triton's interpreter."""
+"""What `test_backends.py` leaves of the Triton KDA kernels: chunk sizes, pieces, the step, bfloat16."""
 
 import functools
 
@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec as P
 
-from k3train.ops.kda import recurrent_kda
 from k3train.ops.kda_chunked import chunked_kda
-from k3train.parallel.context import incoming_state
+from k3train.ops.kda_recurrent import recurrent_kda
 from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors
@@ -28,6 +26,7 @@ BACKENDS = [
     long(functools.partial(triton_kda, chunk=16), id="chunk 16"),
 ]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+other_layouts = pytest.mark.parametrize("backend", BACKENDS[1:])
 
 
 def inputs(length, rows=1, heads=1, key_size=16, value_size=16, decay=0.02, seed=0):
@@ -63,7 +62,7 @@ def assert_matches(backend, *problem, reference=recurrent_kda, tolerance=5e-5, *
         assert error(got[name], want[name]) < tolerances.get(name, tolerance), name
 
 
-@every_backend
+@other_layouts
 @pytest.mark.parametrize("case", ["basic", "state", "floor", "repeat", "packed"])
 def test_matches_the_reference_vectors(case, backend):
     want = vectors(f"kda.{case}.")
@@ -90,7 +89,7 @@ def test_any_length_and_head_size(length, key_size, value_size, backend):
     assert_matches(backend, args, starts_of([length]), cotangents)
 
 
-@every_backend
+@other_layouts
 @pytest.mark.parametrize("scale", [1.0, 1e-6])
 @pytest.mark.parametrize("documents", [[128], [51, 2, 3, 1, 70, 1]])
 def test_gradients_at_the_decay_floor(scale, documents, backend):
@@ -106,18 +105,6 @@ def test_documents_may_start_anywhere(backend):
     starts = starts_of([7, 1, 1, 7, 15, 1, 1, 30, 1, 1, 63], [64, 3, 2, 58, 1])
     starts[1, 0] = True
     assert_matches(backend, args, starts, cotangents)
-
-
-@every_backend
-def test_a_document_is_exactly_blind_to_the_one_before(backend):
-    (args, (do, d_final)), other = inputs(128), inputs(128, decay=1, seed=1)[0]
-    starts, do[:, :37] = starts_of([37, 91]), 0
-    changed = {name: np.concatenate([other[name][:, :37], args[name][:, 37:]], axis=1) for name in NAMES}
-    got, moved = (with_gradients(backend, x, starts, (do, d_final)) for x in (args, other | changed))
-    np.testing.assert_array_equal(got["o"][:, 37:], moved["o"][:, 37:])
-    assert not got["state"].any()
-    for name in NAMES:
-        assert not got[name][:, :37].any() and got[name][:, 37:].any(), name
 
 
 def test_pieces_of_a_row_pass_the_state_on_and_its_gradient_back():
@@ -141,30 +128,6 @@ def test_the_state_may_be_any_function_of_the_summary(backend):
     assert_matches(
         through_summary(backend), args, starts_of([70]), cotangents, reference=through_summary(chunked_kda)
     )
-
-
-@every_backend
-@pytest.mark.parametrize("shards", [long(1), 2, long(4)])
-def test_context_shards_under_remat_and_scan_match_the_whole_row(shards, backend):
-    def layers(op, state, q, k, v, g, beta, starts, _):
-        layer = jax.checkpoint(lambda v, _: (op(q, k, v, g, beta, starts, state)[0], None))
-        return jax.lax.scan(layer, v, length=2)[0], jnp.zeros(())
-
-    mesh = jax.make_mesh(
-        (shards,), ("context",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:shards]
-    )
-    rows = P(None, "context")
-    sharded = jax.shard_map(
-        functools.partial(layers, backend, incoming_state if shards > 1 else np.zeros((1, 2, 8, 8), "f")),
-        mesh=mesh,
-        in_specs=(*[rows] * 6, P()),
-        out_specs=(rows, P()),
-        check_vma=False,
-    )
-    whole = functools.partial(layers, recurrent_kda, np.zeros((1, 2, 8, 8), "f"))
-    args, (do, _) = inputs(32, heads=2, key_size=8, value_size=8)
-    for documents in ([5, 27], [16, 16], [15, 3, 14])[: 1 if shards == 2 else None]:
-        assert_matches(sharded, args, starts_of(documents), (do, 0.0), reference=whole, tolerance=2e-5)
 
 
 @pytest.mark.parametrize("key_size, value_size", [(16, 16), (12, 40)])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 from k3train.config.execution import MeshConfig
+from k3train.ops.backends import why_not
 from k3train.parallel import exchange, expert, moonep
 from k3train.parallel.exchange import emulated_ragged_all_to_all
 from tests.vectors import error, vectors
@@ -65,13 +66,13 @@ def with_gradients(function, x, experts, weights, cotangent):
 
 
 @functools.cache
-def program(dispatch):
+def program(dispatch, impl="xla"):
     def dense(x, experts, weights):
         return network(x[:, None], weights, lambda x, w: (x[:, :, None] @ w[experts])[:, :, 0])
 
     def ours(x, experts, weights):
         mesh = MeshConfig() if dispatch == "local" else MeshConfig(expert=RANKS, dispatch=dispatch)
-        return expert.run_experts(x, experts, weights, network, mesh, "cpu")
+        return expert.run_experts(x, experts, weights, network, mesh, "cpu", impl)
 
     function = functools.partial(with_gradients, dense if dispatch == "dense" else ours)
     return jax.jit(function) if dispatch in ("dense", "local") else on_ranks(function)
@@ -86,8 +87,15 @@ ROUTINGS = {
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("dispatch", ["local", "plain", "moonep"])
+@pytest.mark.parametrize(
+    "dispatch",
+    [("local",), ("plain",), ("moonep",), ("moonep", "pallas_interpret"), ("moonep", "triton")],
+    ids="-".join,
+)
 def test_dispatch_equals_a_dense_reference(dispatch, routing, monkeypatch):
+    if problem := why_not(dispatch[-1], jax.default_backend(), "float32"):
+        pytest.skip(problem)
+
     def garbage(x, shape, dtype):
         return x, jnp.full(shape, jnp.nan, dtype)
 
@@ -96,7 +104,7 @@ def test_dispatch_equals_a_dense_reference(dispatch, routing, monkeypatch):
     shapes = (RANKS * TOKENS, 5), (EXPERTS, 5, 6), (EXPERTS, 6, 5), (RANKS * TOKENS, K, 5)
     x, up, down, cotangent = (rng.standard_normal(shape, np.float32) for shape in shapes)
     experts = np.int32(ROUTINGS[routing](rng))
-    got, want = (program(name)(x, experts, (up, down), cotangent) for name in (dispatch, "dense"))
+    got, want = (program(*name)(x, experts, (up, down), cotangent) for name in (dispatch, ["dense"]))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert error(a, b) < 1e-5
     idle = np.setdiff1d(np.arange(EXPERTS), experts)

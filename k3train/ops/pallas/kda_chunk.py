@@ -139,5 +139,8 @@ def advance(
     decayed = jnp.concatenate([x * from_start for x in readers], axis=1)
     held, *read = jnp.split(_matmul(decayed, state_HVK, dtype, True), len(readers), axis=1)
     written = _solve(a_kk, inverse_HCC, beta * (v - held))
-    o = None if q is None else read[0] + _matmul(jnp.where(visible, a_qk[0], 0), written, dtype)
+    o = None
+    if q is not None:
+        own = jnp.where(row == column, (q * k).sum(-1, keepdims=True), 0)
+        o = read[0] + _matmul(jnp.where(visible & (row > column), a_qk[0], own), written, dtype)
     return (o, last(from_start) * state_HVK + _matmul(written.mT, k * to_end, dtype)), inverse_HCC

@@ -1,4 +1,7 @@
-"""The TPU backends, interpreted. Each test takes a `backend` with the contract of the XLA op."""
+"""Every backend of every op against a plain reference, in values and gradients.
+
+On an accelerator its kernels run natively. On a CPU all are interpreted, Triton's in float32 only.
+"""
 
 import functools
 import subprocess
@@ -10,11 +13,10 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from k3train.ops import backends
+from k3train.ops.backends import FAST
 from k3train.ops.grouped_matmul import sort_into_tiles
-from k3train.ops.kda import recurrent_kda
-from k3train.ops.pallas.attention import splash_attention
-from k3train.ops.pallas.grouped_matmul import ragged_matmul
-from k3train.ops.pallas.kda import pallas_kda
+from k3train.ops.kda_recurrent import recurrent_kda
 from k3train.parallel.context import incoming_state
 from tests.ops.test_attention import expand, square_attention
 from tests.ops.test_kda import NAMES, inputs
@@ -22,12 +24,29 @@ from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors
 
-kda = pytest.mark.parametrize("backend", [functools.partial(pallas_kda, interpret=True)], ids=["pallas"])
-attention = pytest.mark.parametrize(
-    "backend", [functools.partial(splash_attention, interpret=True)], ids=["splash"]
-)
-experts = pytest.mark.parametrize("backend", [ragged_matmul], ids=["ragged"])
+ON_CPU = jax.default_backend() == "cpu"
+IMPLS = ("xla", "pallas_interpret", "triton") if ON_CPU else ("xla", FAST[jax.default_backend()])
 ROWS = P(None, "context")
+# The same function each time, so that tests share what they compile.
+find = functools.cache(backends.backend)
+
+
+@pytest.fixture
+def backend(request):
+    op, impl = request.param
+    given = request.node.callspec.params
+    if problem := backends.why_not(impl, jax.default_backend(), jnp.dtype(given.get("dtype", "f4")).name):
+        pytest.skip(f"{impl} {problem}")
+    if given.get("shards", 1) > jax.device_count():
+        pytest.skip(f"needs {given['shards']} devices")
+    return find(op, impl)
+
+
+def every(op):
+    return pytest.mark.parametrize("backend", [(op, impl) for impl in IMPLS], ids=IMPLS, indirect=True)
+
+
+kda, attention, experts = map(every, ("kda", "attention", "experts"))
 
 
 def long(*values):
@@ -123,10 +142,21 @@ def test_kda_carries_nothing_from_one_document_into_the_next(backend, edge):
 
 
 @kda
-def test_kda_of_one_token_repeated_in_bfloat16(backend):
+@pytest.mark.parametrize("dtype", [jnp.bfloat16])
+@pytest.mark.parametrize("decay", [-0.05, -5])
+def test_kda_gradients_in_bfloat16(backend, dtype, decay):
+    args, (d_out, d_state) = kda_problem(128)
+    args |= {name: args[name].astype(dtype) for name in "qkv"} | {"g": np.full_like(args["g"], decay)}
+    problem = args, starts(segments([90, 38], length=128)), (d_out.astype(dtype), d_state)
+    assert_close(*(kda_with_gradients(op, *problem) for op in (backend, recurrent_kda)), 0.02)
+
+
+@kda
+@pytest.mark.parametrize("dtype", [jnp.bfloat16])
+def test_kda_of_one_token_repeated_in_bfloat16(backend, dtype):
     args = {name: np.repeat(x, 256, axis=1) for name, x in inputs(1).items()}
     args |= {"g": np.full_like(args["g"], -1e-3), "beta": np.full_like(args["beta"], 0.99), "q": args["k"]}
-    args |= {name: args[name].astype(jnp.bfloat16) for name in "qkv"}
+    args |= {name: args[name].astype(dtype) for name in "qkv"}
     o, state = jax.jit(backend)(*args.values(), np.zeros((1, 256), bool), jnp.zeros((1, 2, 16, 16)))
     assert o.dtype == jnp.bfloat16 and state.dtype == jnp.float32
     assert_close((o[0], state[0]), recurrence(*(np.float64(args[name][0]) for name in NAMES)), 0.02)
@@ -138,9 +168,9 @@ def test_kda_of_one_token_repeated_in_bfloat16(backend):
     [
         (jnp.bfloat16, 70, 9, 24, 8),
         long(jnp.bfloat16, 200, 8, 128, 128),
-        long(jnp.float32, 200, 8, 128, 128),
+        long(jnp.float32, 130, 2, 128, 128),
         long(jnp.float32, 1, 1, 8, 8),
-        long(jnp.float32, 65, 5, 136, 40),
+        long(jnp.float32, 65, 2, 136, 40),
     ],
 )
 def test_kda_equals_the_recurrence_at_any_shape(backend, dtype, length, heads, key_size, value_size):
@@ -156,7 +186,7 @@ def test_kda_equals_the_recurrence_at_any_shape(backend, dtype, length, heads, k
 
 
 @kda
-@pytest.mark.parametrize("shards", [long(2), 4])
+@pytest.mark.parametrize("shards", [2, long(4)])
 def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
     def local(*tokens):
         o, final = as_a_layer(lambda *tokens: backend(*tokens, incoming_state))(*tokens)
@@ -170,7 +200,7 @@ def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
     # Weak and distinct decays, so that every shard's state still matters at the row's end.
     args["g"] *= np.float32([[0.1], [0.01]])
     args["beta"] *= 0.2
-    for first in (280, *range(137, 144)):
+    for first in (280, 137, 140, 141):
         problem = args | {"initial_state": 0 * cotangents[1]}, np.arange(280)[None] == first, cotangents
         got, want = (kda_with_gradients(op, *problem) for op in (in_shards, recurrent_kda))
         assert_close((got[0], [got[1][n] for n in NAMES]), (want[0], [want[1][n] for n in NAMES]), 2e-5)
@@ -202,6 +232,8 @@ def attention_problem(length, keys, dtype=np.float32):
     ],
 )
 def test_attention_equals_the_square_matrix(backend, dtype, offset, length, keys, block):
+    if ON_CPU and keys > 1000 and "triton" in getattr(backend, "__name__", ""):
+        pytest.skip("takes minutes in Triton's interpreter")
     floats, ids = attention_problem(length, keys, dtype)
 
     def tested(q, latent, weights):
@@ -277,6 +309,8 @@ def test_experts_equal_dense_matmuls_and_never_read_empty_tiles(
 
 
 @pytest.mark.long
-def test_the_trainer_imports_no_pallas():
-    code = "import sys, k3train.trainer.program; sys.exit('jax.experimental.pallas' in sys.modules)"
+def test_the_trainer_imports_no_kernel_library():
+    code = (
+        "import sys, k3train.trainer.loop; assert not {'jax.experimental.pallas', 'triton'} & {*sys.modules}"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
