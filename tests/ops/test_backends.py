@@ -223,7 +223,7 @@ def attention_problem(length, keys, dtype=np.float32):
 @pytest.mark.parametrize(
     ("dtype", "offset", "length", "keys", "block"),
     [
-        (jnp.float32, 0, 300, 300, 128),
+        (jnp.float32, 0, 150, 150, 128),
         (jnp.bfloat16, 130, 45, 300, None),
         long(jnp.float32, 0, 45, 45, 8),
         long(jnp.float32, 299, 1, 300, None),
@@ -259,14 +259,14 @@ def test_attention_gives_a_negative_largest_logit_and_zero_for_a_query_that_sees
 
 
 @attention
-@pytest.mark.parametrize("shards", [long(2), 4])
+@pytest.mark.parametrize("shards", [2, long(4)])
 def test_attention_shards_match_the_whole_row(backend, shards):
-    floats, ids = attention_problem(560, 560)
+    floats, ids = attention_problem(280, 280)
 
     def local(q, latent, weights, ids):
         keys, key_ids = (jax.lax.all_gather(x, "context", axis=1, tiled=True) for x in (latent, ids))
         return backend(
-            q, keys, expand, weights, ids, key_ids, jax.lax.axis_index("context") * q.shape[1], 256
+            q, keys, expand, weights, ids, key_ids, jax.lax.axis_index("context") * q.shape[1], 128
         )
 
     in_shards = sharded(as_a_layer(local), shards, (ROWS, ROWS, P(), ROWS), ROWS)
@@ -310,7 +310,6 @@ def test_experts_equal_dense_matmuls_and_never_read_empty_tiles(
 
 @pytest.mark.long
 def test_the_trainer_imports_no_kernel_library():
-    code = (
-        "import sys, k3train.trainer.loop; assert not {'jax.experimental.pallas', 'triton'} & {*sys.modules}"
-    )
+    libraries = {"jax.experimental.pallas", "triton"}
+    code = f"import sys, k3train.trainer.loop; assert not {libraries} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

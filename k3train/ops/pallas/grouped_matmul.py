@@ -31,7 +31,12 @@ def _ragged(
 @jax.custom_vjp
 def ragged_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
     """`grouped_matmul`, for tiles that are sorted by expert."""
-    y_SO = _ragged(x_NTI, w_EIO, _rows_of_each(tiles, len(w_EIO)), _BY_ROWS, x_NTI.dtype)
+    rows_E = _rows_of_each(tiles, len(w_EIO))
+    # Where the matmul is dense, what an unused slot holds would be multiplied by zero.
+    w_EIO = jax.lax.platform_dependent(
+        w_EIO, tpu=lambda w: w, default=lambda w: jnp.where(rows_E[:, None, None] > 0, w, 0)
+    )
+    y_SO = _ragged(x_NTI, w_EIO, rows_E, _BY_ROWS, x_NTI.dtype)
     # The kernel need not write the rows that belong to no expert.
     used_N11 = jnp.arange(len(x_NTI))[:, None, None] < tiles.used
     return jnp.where(used_N11, y_SO.reshape(*x_NTI.shape[:2], -1), 0)
