@@ -1,11 +1,13 @@
-"""What a sub-layer keeps for the backward pass, in which type, and where."""
+"""What the layers keep for the backward pass, in which type, and where."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
 
 from k3train.config.execution import ComputeConfig
 
@@ -15,32 +17,44 @@ ROUTES = "routes"
 _FP8_MAX = 448.0
 
 
-class _Stored(NamedTuple):
-    values: Array
-    scale: Array | None
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    arrays: tuple[Array, ...]
+    fetch: Callable[..., Array] = dataclasses.field(metadata={"static": True})
 
 
-def _store(x: Array, compute: ComputeConfig) -> _Stored:
-    stored = _Stored(x, None)
-    if compute.saved_activations == "fp8":
-        scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32), 1e-30) / _FP8_MAX
-        stored = _Stored(jnp.clip(x / scale, -_FP8_MAX, _FP8_MAX).astype(jnp.float8_e4m3fn), scale)
-    if compute.offload_activations:
-        stored = stored._replace(values=jax.device_put(stored.values, jax.memory.Space.Host))
-    return stored
+def _storing(function: Callable, store: Callable[[list[Array], tuple], list]) -> Callable:
+    """`function`, whose saved arrays wait for the backward pass as `store(them, the arguments)` has them."""
+
+    def forward(*arguments: Any) -> tuple[Any, Any]:
+        output, pull_back = jax.vjp(function, *arguments)
+        saved, structure = jax.tree.flatten(pull_back)
+        return output, jax.tree.unflatten(structure, store(saved, arguments))
+
+    def backward(pull_back: Any, cotangent: Any) -> Any:
+        def fetch(leaf: Any) -> Any:
+            return leaf.fetch(*leaf.arrays) if isinstance(leaf, _Stored) else leaf
+
+        return jax.tree.map(fetch, pull_back, is_leaf=lambda node: isinstance(node, _Stored))(cotangent)
+
+    custom = jax.custom_vjp(function)
+    custom.defvjp(forward, backward)
+    return custom
 
 
-def _fetch(stored: _Stored, compute: ComputeConfig, dtype: jnp.dtype) -> Array:
-    x = (
-        jax.device_put(stored.values, jax.memory.Space.Device)
-        if compute.offload_activations
-        else stored.values
-    )
-    return x if stored.scale is None else (x.astype(jnp.float32) * stored.scale).astype(dtype)
+def _input_in_fp8(saved: list[Array], arguments: tuple) -> list:
+    x, dtype = arguments[0], arguments[0].dtype
+    if not any(leaf is x for leaf in saved):
+        raise RuntimeError("this version of JAX does not save a checkpoint's input as it is")
+    scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32), 1e-30) / _FP8_MAX
+    codes = jnp.clip(x / scale, -_FP8_MAX, _FP8_MAX).astype(jnp.float8_e4m3fn)
+    stored = _Stored((codes, scale), lambda codes, scale: (codes.astype(jnp.float32) * scale).astype(dtype))
+    return [stored if leaf is x else leaf for leaf in saved]
 
 
 def rematerialized(function: Callable, compute: ComputeConfig) -> Callable:
-    """`function(x, *rest)` under the remat policy. `x` is what may be narrowed or offloaded."""
+    """`function(x, *rest)` under the remat policy. `x` is what may be narrowed."""
     if compute.remat == "none":
         return function
     policies = jax.checkpoint_policies
@@ -48,26 +62,36 @@ def rematerialized(function: Callable, compute: ComputeConfig) -> Callable:
     if compute.remat == "matmuls":
         policy = policies.save_from_both_policies(policy, policies.dots_with_no_batch_dims_saveable)
     function = jax.checkpoint(function, policy=policy)
-    if compute.saved_activations == "exact" and not compute.offload_activations:
-        return function
+    return _storing(function, _input_in_fp8) if compute.saved_activations == "fp8" else function
 
-    def call(x: Array, *rest: Any) -> Any:
-        dtype = x.dtype
 
-        def forward(x: Array, *rest: Any) -> tuple[Any, Any]:
-            output, pull_back = jax.vjp(function, x, *rest)
-            if not any(leaf is x for leaf in jax.tree.leaves(pull_back)):
-                raise RuntimeError("this version of JAX does not save a checkpoint's input as it is")
-            return output, jax.tree.map(lambda leaf: _store(x, compute) if leaf is x else leaf, pull_back)
+def offloading(compute: ComputeConfig, shape_BTD: tuple[int, ...]) -> Callable[[Callable], Callable]:
+    """A decorator that moves a function's saved activations, known by their shape, to the host.
 
-        def backward(pull_back: Any, cotangent: Any) -> Any:
-            def fetch(leaf: Any) -> Any:
-                return _fetch(leaf, compute, dtype) if isinstance(leaf, _Stored) else leaf
+    It is for the body of an outermost scan. What nested scans stack, XLA brings back to the device.
+    """
 
-            return jax.tree.map(fetch, pull_back, is_leaf=lambda node: isinstance(node, _Stored))(cotangent)
+    def fetch(x: Array) -> Array:
+        return jax.device_put(x, jax.memory.Space.Device)
 
-        custom = jax.custom_vjp(function)
-        custom.defvjp(forward, backward)
-        return custom(x, *rest)
+    def store(saved: list[Array], _: tuple) -> list:
+        moved = {id(x): x for x in saved if x.shape[-3:] == shape_BTD}
+        stored = {
+            key: _Stored((jax.device_put(x, jax.memory.Space.Host),), fetch) for key, x in moved.items()
+        }
+        return [stored.get(id(x), x) for x in saved]
 
-    return call
+    def decorate(function: Callable) -> Callable:
+        def call(*arguments: Any) -> Any:
+            # A custom gradient must be handed all that its function closes over.
+            traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+
+            def closed(constants: list, leaves: list) -> list:
+                return core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr, constants))(*leaves)
+
+            results = _storing(closed, store)(list(traced.consts), jax.tree.leaves(arguments))
+            return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+        return call if compute.offload_activations else function
+
+    return decorate

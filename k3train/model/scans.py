@@ -102,15 +102,24 @@ def concatenate(parts: Sequence[ByKind]) -> ByKind:
 
 
 def run_plan(
-    plan: Plan, apply: Callable[[Any, Any, Any], tuple[Any, ByKind]], carry: Any, shares: list[Any]
+    plan: Plan,
+    apply: Callable[[Any, Any, Any], tuple[Any, ByKind]],
+    carry: Any,
+    shares: list[Any],
+    outermost: Callable[[Callable], Callable] = lambda body: body,
 ) -> tuple[Any, ByKind]:
-    """`apply(item, carry, its share) -> (carry, its statistics)` for every item but the repeats, in order."""
+    """`apply(item, carry, its share) -> (carry, its statistics)` for every item but the repeats, in order.
+
+    `outermost` decorates each of this plan's own items, or for a repeat its body.
+    """
     stats = []
     for item, share in zip(plan, shares, strict=True):
         if isinstance(item, Repeat):
-            carry, found = jax.lax.scan(functools.partial(run_plan, item.body, apply), carry, share)
+            carry, found = jax.lax.scan(
+                outermost(functools.partial(run_plan, item.body, apply)), carry, share
+            )
             found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
         else:
-            carry, found = apply(item, carry, share)
+            carry, found = outermost(functools.partial(apply, item))(carry, share)
         stats.append(found)
     return carry, concatenate(stats)

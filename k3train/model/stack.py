@@ -13,7 +13,7 @@ from k3train.config.model import ModelConfig
 from k3train.model.kda import KDA
 from k3train.model.mla import MLA
 from k3train.model.moe import Dense, MoE
-from k3train.model.remat import rematerialized
+from k3train.model.remat import offloading, rematerialized
 from k3train.model.scans import Block, ByKind, concatenate, kinds_in, plan_blocks, run_plan, share_out
 from k3train.model.setup import Past, Tokens
 from k3train.ops.buffers import choose
@@ -118,11 +118,12 @@ def run_layers(
     blocks = [sum(layers[start : start + size], ()) for start in range(0, len(layers), size)]
     plan = plan_blocks(blocks, tokens.setup.compute.scan_layers)
     apply = functools.partial(run_block, cfg, tokens, None)
+    offload = offloading(tokens.setup.compute, x_BTD.shape)
     depth, stats = Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), []
     for item, share in zip(plan, share_out(plan, weights), strict=True):
         # The bank grows between scans, so that early layers do not mix empty slots.
         slots = len(depth.bank_NBTD) + -(-len(kinds_in(item)) // (2 * size))
-        depth, found = run_plan((item,), apply, depth.with_slots(slots), [share])
+        depth, found = run_plan((item,), apply, depth.with_slots(slots), [share], offload)
         stats.append(found)
     return depth, concatenate(stats)
 

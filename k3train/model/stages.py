@@ -1,5 +1,6 @@
 """The stack as a pipeline. From outside, `stage` is one more axis that splits the rows."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from jax import Array
 
 from k3train.config.execution import MeshConfig
 from k3train.config.model import ModelConfig
+from k3train.model.remat import offloading
 from k3train.model.scans import ByKind, concatenate, plan_blocks, run_plan, share_out
 from k3train.model.setup import Tokens
 from k3train.model.stack import Depth, run_block, run_layers
@@ -78,7 +80,11 @@ def run_stages(
     shares = share_out(segments, chunks)
 
     def begin(rows: tuple[Array, Array]) -> tuple[Depth, ByKind]:
-        return run_layers(cfg, cfg.layers[: plan.leading], leading, rows[0], Tokens(rows[1], setup))
+        # These few layers' scans would be nested in the map below.
+        kept = dataclasses.replace(
+            setup, compute=dataclasses.replace(setup.compute, offload_activations=False)
+        )
+        return run_layers(cfg, cfg.layers[: plan.leading], leading, rows[0], Tokens(rows[1], kept))
 
     own = tuple(x.reshape(schedule.per_stage, -1, *x.shape[1:]) for x in (x_BTD, tokens.segment_ids_BT))
     begun, leading_stats = jax.lax.map(begin, own)
@@ -87,6 +93,7 @@ def run_stages(
     def enter(microbatch: Array) -> Depth:
         return jax.tree.map(lambda x: x[microbatch], waiting).with_slots(cfg.num_blocks)
 
+    @offloading(setup.compute, own[0].shape[1:])
     def run_chunk(depth: Depth, microbatch: Array, lap: Array, busy: Array) -> tuple[Depth, ByKind]:
         # An idle tick runs on padding tokens, which no statistic counts.
         seen = Tokens(segment_ids[microbatch] * busy, setup)

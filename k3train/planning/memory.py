@@ -56,19 +56,22 @@ def _saved(config: Config, width: int) -> float:
     """Bytes a token of a microbatch that wait for the backward pass."""
     cfg, mesh, compute = config.model, config.mesh, config.compute
     row = cfg.hidden_size * width
-    sums = (
-        0 if compute.offload_activations else cfg.hidden_size if compute.saved_activations == "fp8" else row
-    )
+    sums = cfg.hidden_size if compute.saved_activations == "fp8" else row
     share = {"none": 1, "matmuls": 0.3, "full": 0}[compute.remat]
     inside = sum(
         share * size * len(cfg.layers_of(kind)) for kind, size in _intermediates(config, width).items()
     )
     layer = 2 * sums + inside / cfg.num_hidden_layers
+    # When offloading, one block or tick is in use and the next is on its way.
+    if mesh.stage == 1 and compute.offload_activations:
+        return 2 * (cfg.attn_res_block_size * layer + cfg.num_blocks * row)
     if mesh.stage == 1:
         return cfg.num_hidden_layers * layer + cfg.num_blocks**2 * row * (1 if compute.scan_layers else 0.5)
     plan, schedule = plan_stages(cfg, mesh.stage * mesh.interleave), Schedule(mesh, config.train.microbatches)
     tick = len(plan.template) * layer + (len(plan.segments) + 1) * cfg.num_blocks * row
-    return schedule.ticks * tick + 4 * schedule.per_stage * mesh.stage * row
+    return (
+        2 if compute.offload_activations else schedule.ticks
+    ) * tick + 4 * schedule.per_stage * mesh.stage * row
 
 
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
@@ -79,6 +82,7 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         train.batch_size * train.seq_len // device_count(mesh, (*ROW_AXES, "context")) // train.microbatches
     )
     weights, moments = _stored(cfg, dataclasses.replace(mesh, interleave=1), config.optimizer.name)
+    rounded = (config.qat.start_step is not None) * weights  # Nearly all weights are routed experts'.
     copies = 1 + (Schedule(mesh, train.microbatches).rounds > 1) + (mesh.stage > 1)
 
     own = cfg.num_experts // mesh.expert
@@ -104,5 +108,5 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         "optimizer": 0 if config.compute.offload_optimizer else moments,
         "gradients": copies * weights,
         "activations": int(tokens * _saved(config, width)),
-        "workspace": int(overlap * (weights + bank + max(sublayer, head))),
+        "workspace": int(overlap * (weights + bank + max(sublayer, head))) + rounded,
     }

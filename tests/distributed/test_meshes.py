@@ -53,6 +53,7 @@ def pairs():
         case(train__microbatches=4, compute__offload_activations=True, compute__offload_optimizer=True),
         *(case(long=True, **{axis: 8}) for axis in ("replica", "data", "expert", "context")),
         *pairs(),
+        case(long=True, stage=2, expert=2, train__microbatches=2, compute__offload_activations=True),
         *(
             case(long=True, expert=2, context=2, **{f"compute__{op}": impl for op in OPS})
             for impl in ("pallas_interpret", "triton")
@@ -104,8 +105,9 @@ def test_deep_pipelines_match_one_device(overrides):
     assert_same_statistics(got, want)
 
 
-def test_fp8_activations_keep_the_loss_and_nearly_the_gradients():
-    got, want = trajectory(compute__saved_activations="fp8"), trajectory()
+@pytest.mark.parametrize("overrides", [case(), case(long=True, compute__offload_activations=True)])
+def test_fp8_activations_keep_the_loss_and_nearly_the_gradients(overrides):
+    got, want = trajectory(compute__saved_activations="fp8", **overrides), trajectory()
     assert abs(got.losses[0] - want.losses[0]) < 1e-5
     a, b = (np.concatenate([x.ravel() for x in run.first_gradients.values()]) for run in (got, want))
     assert 1e-3 < np.linalg.norm(a - b) / np.linalg.norm(b) < 0.2

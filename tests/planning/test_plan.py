@@ -7,6 +7,7 @@ import jax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.interpreters import partial_eval
 
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
@@ -142,3 +143,29 @@ def test_collectives_are_read_from_compiled_text():
     text = "%a = (bf16[2,3]{1,0}, pred[]) all-gather-start(f32[9] %b)\n%c = f8e4m3fn[4]{0} all-to-all(%d)"
     found = [(each.kind, each.bytes) for each in compiled_collectives(text)]
     assert found == [("all-gather", 12), ("all-gather", 1), ("all-to-all", 4)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stages", [1, 2])
+def test_only_an_outermost_scan_stacks_offloaded_activations(stages):
+    """XLA keeps on the device what an inner scan stacks, and no weight may be stacked with them."""
+    sizes = {"model__num_hidden_layers": 33, "model__attn_res_block_size": 8, "train__seq_len": 40}
+
+    def stacked(offload):
+        def walk(jaxpr, depth):
+            for equation in jaxpr.eqns:
+                scan = equation.primitive.name == "scan"
+                yield from ((depth, variable.aval) for variable in equation.outvars if scan)
+                for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                    yield from walk(inner, depth + scan)
+
+        cfg = config(**sizes, mesh__stage=stages, compute__offload_activations=offload)
+        traced = Program(cfg, jax.devices()[:stages]).trace().jaxpr.jaxpr
+        return list(walk(partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[0], 0))
+
+    plain, offloaded = stacked(False), stacked(True)
+    on_host = [(depth, x) for depth, x in offloaded if x.memory_space == jax.memory.Space.Host]
+    assert on_host and all(depth == 0 and x.shape[-2:] == (40, 32) for depth, x in on_host)
+    before, after = (sum(x.size for depth, x in found if depth == 0) for found in (plain, offloaded))
+    assert after < 1.05 * before
+    assert sum(x.size for _, x in on_host) >= 2 * 24 * (8 * 40 * 32)  # The repeated layers' inputs.
