@@ -13,7 +13,7 @@ import tempfile
 WIDTHS = {"routed_expert_hidden_size": 256, "moe_intermediate_size": 512}
 MODELS = {
     "small": {"num_hidden_layers": 4, "num_experts": 8},
-    "large": {"num_hidden_layers": 12, "num_experts": 32},
+    "large": {"num_hidden_layers": 12, "num_experts": 36},
 }
 # The source and the format. The last source is the first export.
 CASES = [("run", "f32"), ("run", "bf16"), ("run", "mxfp4"), ("run-f32", "mxfp4")]
