@@ -87,7 +87,7 @@ def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int) -
     if format == "mxfp4" and not qat:
         log.warning(f"{source.path} was not trained with QAT, so rounding its experts to MXFP4 changes it.")
         qat = QatConfig(start_step=0)
-    if format == "f32" and qat:
+    if format == "f32" and qat and source.steps:
         log.warning(
             "f32 keeps the experts' master weights. k3train rounds them as QAT does when it runs them, but "
             "other programs will not: give those bf16 or mxfp4, which hold the rounded values."

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from k3train import storage
 from k3train.checkpoint.record import RECORD, Damaged, read_record, read_tokenizer
-from k3train.checkpoint.released_config import CONFIG, read_model_config
+from k3train.checkpoint.released_config import CONFIG, inherited_keys, read_model_config
 from k3train.checkpoint.released_reader import ReleasedReader
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.execution import ComputeConfig, MeshConfig
@@ -25,7 +25,7 @@ from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.mesh import with_all_axes
 from k3train.model.k3 import K3
-from k3train.model.kernels import resolved, trials_of
+from k3train.model.kernels import for_loading
 from k3train.model.setup import Setup
 from k3train.params import fill, shardings, values
 
@@ -68,6 +68,11 @@ class Source:
         if not self.steps:
             return self.released.qat
         return self.from_newest(lambda step: read_record(step.path).qat)
+
+    def end_ids(self) -> set[int]:
+        """Those at which a Hugging Face directory's config says that a sample ends."""
+        found = [] if self.steps else inherited_keys(self.path / CONFIG).get("eos_token_id")
+        return {x for x in (found if isinstance(found, list) else [found]) if isinstance(x, int) and x >= 0}
 
     def tokenizer(self) -> Tokenizer | None:
         """None for a Hugging Face directory that holds no tokenizer."""
@@ -122,8 +127,8 @@ def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh |
         dtype: The compute type, float32 or bfloat16. The weights are float32 either way.
         mesh: Shards the model. Its axes are named from `replica`, `stage`, `data`, `expert` and `context`.
     """
-    if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
-        raise InputError(f"dtype must be float32 or bfloat16, got {jnp.dtype(dtype)}")
+    if dtype not in (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16)):
+        raise InputError(f"dtype must be float32 or bfloat16, got {getattr(dtype, '__name__', dtype)}")
     compute = ComputeConfig(dtype="float32" if jnp.dtype(dtype) == jnp.float32 else "bfloat16", remat="none")
     return open_source(src).from_newest(lambda source: _load(source, compute, mesh))
 
@@ -136,7 +141,6 @@ def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> K3:
         layout, device = MeshConfig(**mesh.shape), mesh.local_devices[0]
         if problems := list(layout.problems_with(cfg)):
             raise InputError("; ".join(problems))
-    # The sizes of its calls are not known yet, so the backends are tried on one row of a common length.
-    compute = resolved(compute, trials_of(cfg, layout, 1, 2048 * layout.context), device)
+    compute = for_loading(cfg, compute, layout, mesh)
     model = K3(cfg, Setup(compute, layout, device.platform, qat=qat), mesh)
     return fill(model, source.weights(model))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import os
 import pathlib
@@ -12,6 +13,7 @@ import numpy as np
 
 from k3train.checkpoint.export import Exported
 from k3train.checkpoint.load import load, open_source
+from k3train.errors import K3Error
 from k3train.model.k3 import K3
 from k3train.params import fill, values
 
@@ -26,6 +28,9 @@ read, some slept, and the rest stood at the rail to watch the weather come in fr
 '''
 # Loading, rounding and the forward pass each make a copy of some weights.
 _COPIES = 4
+_USUAL_KL = 0.05
+
+log = logging.getLogger(__name__)
 
 
 def _memory_limit() -> int:
@@ -73,7 +78,12 @@ def parity(exported: Exported) -> dict[str, Any]:
     got = {"export": logits(model)}
     if model.setup.qat:
         got["plain"] = logits(fill(K3(cfg, dataclasses.replace(model.setup, qat=None)), values(model)))
-    if not all(np.isfinite(x).all() for x in (want, *got.values())):
-        return {"skipped": "the model's logits are not finite, although its weights are"}
+    if not np.isfinite(want).all():
+        return {"skipped": "the source's logits are not finite, although its weights are"}
+    exact = exported.format == "f32"
+    if not all(np.isfinite(x).all() for x in got.values()) or (exact and (got["export"] != want).any()):
+        raise K3Error(f"{exported.out} does not give the logits of {exported.source}. Do not use it.")
     report = {name: _compare(x, want) for name, x in got.items()}
+    if (divergence := report["export"]["mean_kl"]) > _USUAL_KL:
+        log.warning(f"Rounding has changed this model much: the mean KL is {divergence:.2g} nats a token.")
     return {"tokens": len(ids_T), "max_logit": float(np.abs(want).max()), **report}

@@ -36,6 +36,14 @@ _FIXED = {
     "topk_group": 1,
     "topk_method": "noaux_tc",
 }
+# Features of related models, which K3's config does not mention.
+_ABSENT = {
+    "attention_bias": False,
+    "index_topk": None,
+    "mlp_bias": False,
+    "rope_scaling": None,
+    "sliding_window": None,
+}
 _NESTED = {
     "full_attn_layers": "linear_attn_config.full_attn_layers",
     "gate_lower_bound": "linear_attn_config.gate_lower_bound",
@@ -70,10 +78,12 @@ def _unsupported(whole: dict[str, Any], text: dict[str, Any], cfg: ModelConfig) 
         text = text | {"tie_word_embeddings": whole["tie_word_embeddings"]}
     if quantization := text.get("quantization_config") or whole.get("quantization_config"):
         yield from unsupported_quantization(quantization)
-    expected = _FIXED | {"num_key_value_heads": cfg.num_attention_heads}
+    expected = _FIXED | _ABSENT | {"num_key_value_heads": cfg.num_attention_heads}
     for name, value in expected.items():
         if text.get(name, value) != value:
             yield f"{name} is {json.dumps(text[name])}, but only {json.dumps(value)} is supported"
+    if not str(kind := text.get("model_type", "kimi")).startswith("kimi"):
+        yield f"model_type is {json.dumps(kind)}, which is not a Kimi model"
     kda = _counted_from_one(cfg, "kda")
     listed = text.get("linear_attn_config.kda_layers", kda)
     if not isinstance(listed, list) or sorted(listed, key=str) != sorted(kda, key=str):

@@ -91,7 +91,15 @@ class ReleasedReader:
         if scale and (scale[0] == _NAN_SCALE).any():
             raise InputError(f"{self._directory}: {tensor.name}_scale holds 255, which stands for NaN")
         x = np.asarray(_decode(x, *scale) if scale else x, np.float32)
-        return padded_a_log(x[: self.cfg.kda_num_heads]) if tensor.name.endswith("A_log") else x
+        if not np.isfinite(x).all():
+            raise InputError(f"{self._directory}: {tensor.name} holds NaN or infinity")
+        if not tensor.name.endswith("A_log"):
+            return x
+        if x[(heads := self.cfg.kda_num_heads) :].any():
+            log.warning(
+                f"{tensor.name} is not zero past its {heads} heads. K3 has one rate a head, not more."
+            )
+        return padded_a_log(x[:heads])
 
     def array(self, path: str, shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:
         """Our Variable at `path`. A host reads each tensor once, and only if its devices hold some of it."""

@@ -120,12 +120,6 @@ def read_weights(args: argparse.Namespace) -> "K3":
     return load(args.src, dtype=dtype, mesh=build_mesh(MeshConfig(**args.mesh)))
 
 
-def read_model(args: argparse.Namespace) -> "tuple[K3, Tokenizer]":
-    """What `add_model`'s flags name. Call it before JAX touches a device."""
-    tokenizer = read_tokenizer(args)
-    return read_weights(args), tokenizer
-
-
 def add_processes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("many processes (with none of these, no socket is opened)").add_argument
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")

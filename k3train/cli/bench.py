@@ -39,7 +39,9 @@ def _kernels(args: argparse.Namespace) -> None:
     for row in found["kernels"]:
         cells = [row.get("skipped", ""), "", ""]
         if "seconds" in row:
-            error = "not finite" if row["error"] is None else f"{row['error']:.1e}"
+            error = (
+                "" if "error" not in row else "not finite" if row["error"] is None else f"{row['error']:.1e}"
+            )
             cells = [f"{1e3 * row['seconds']:,.2f} ms", error, f"{row['roofline']:.1%}"]
         rows.append((row["op"], row["backend"], *cells))
     arguments.print_table(("Op", "Backend", "Forward and backward", "Error", "Roofline"), rows)

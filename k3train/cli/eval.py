@@ -94,8 +94,11 @@ def _config(args: argparse.Namespace) -> "Config | None":
     from k3train.config.files import load_config
     from k3train.config.parse import parse
     from k3train.config.schema import Config
+    from k3train.storage import as_path
 
     if isinstance(args.held_out, str):
+        if (workdir := as_path(args.held_out)).is_dir() and (workdir / "config.yaml").exists():
+            return load_config(workdir / "config.yaml")
         return load_config(args.held_out)
     if (source := open_source(args.src)).steps:
         return source.from_newest(lambda step: parse(Config, read_record(step.path).config))
@@ -107,7 +110,7 @@ def _config(args: argparse.Namespace) -> "Config | None":
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     from k3train.evaluation.scorer import Scorer
     from k3train.evaluation.tasks import open_tasks, run_tasks
-    from k3train.evaluation.texts import held_out_sources, score_texts, whole_source
+    from k3train.evaluation.texts import check_unchanged, held_out_sources, score_texts, whole_source
     from k3train.trainer import hosts
 
     # The weights come last, as they take longest to read.
@@ -120,6 +123,8 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
             texts = whole_source(args.data, tokenizer, args.text_field or "text", seq_len, args.max_tokens)
         elif config:
             texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens)
+            if args.held_out is True:
+                check_unchanged(texts, args.src)
     flags = {name: getattr(args, name) for name in ("mesh", "dtype", "batch_size", "tasks", "limit", "shots")}
     content = [(text.fingerprint, text.rows.rows) for text in texts]
     hosts.agree(flags | {"seq_len": seq_len, "tokenizer": tokenizer.identity, "data": content})

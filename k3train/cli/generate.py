@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _stop_id(tokenizer: "Tokenizer", text: str) -> int:
     ids = [tokenizer.specials[text]] if text in tokenizer.specials else tokenizer.encode(text).tolist()
     if len(ids) != 1:
-        raise InputError(f"--stop: {text!r} is {len(ids)} tokens, and must be one")
+        raise InputError(
+            f"--stop: {text!r} is {len(ids)} tokens, and must be one. In a shell, a newline is $'\\n'"
+        )
     return ids[0]
 
 
@@ -46,6 +48,7 @@ def _show(text: str) -> None:
 def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
 
+    from k3train.checkpoint.load import open_source
     from k3train.inference.generation import check_sampling, generate, stream
     from k3train.trainer import hosts
     from k3train.trainer.cluster import joined
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
     if not all(prompts):
         raise InputError("--prompt: is empty. The model never learns a document's first token, so give one.")
     how["stop_ids"] = {tokenizer.eos_id, *(_stop_id(tokenizer, text) for text in args.stop)}
+    how["stop_ids"] |= open_source(args.src).end_ids()
     how["vocab_size"] = tokenizer.vocab_size
 
     configure_runtime(args.cpu_devices)

@@ -52,6 +52,8 @@ class Config:
             yield "optimizer.qk_clip: has no effect when model.full_attn_layers is empty"
         if not model.layers_of("moe") and self.optimizer.balance_bins != OptimizerConfig.balance_bins:
             yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
+        if self.compute.kda == "reference" and mesh.context > 1:
+            yield "compute.kda: reference has no summary to pass on, so it needs mesh.context to be 1"
         yield from mesh.problems_with(model)
         if self.qat.start_step is not None:
             yield from mx_problems(model)

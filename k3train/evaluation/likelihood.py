@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from k3train.data.batch import Batch
+from k3train.errors import K3Error
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
 
@@ -62,4 +63,6 @@ def log_likelihoods(
             for row, window in enumerate(group):
                 totals[window.pair] -= found["row_loss"][row]
                 misses[window.pair] += found["row_misses"][row]
+    if not np.isfinite(totals).all():  # The harness would pick among NaNs, and report a plausible accuracy.
+        raise K3Error("the model's log-likelihoods are not finite")
     return list(zip(totals.tolist(), (misses == 0).tolist(), strict=True))

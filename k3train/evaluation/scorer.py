@@ -64,7 +64,7 @@ class Scorer:
     ) -> Iterator[dict[str, np.ndarray]]:
         """Each batch's sums. `read(i, rows)` gives some rows of batch `i`; `batch_size` comes from `fit`."""
         if batch_size * length >= 2**31:
-            raise InputError(f"--batch-size: {batch_size} rows of {length} tokens must be fewer than 2**31.")
+            raise InputError(f"--batch-size x --seq-len: {batch_size} x {length} must be below 2**31.")
         pieces = self._layout.context
         padded = pieces * max(-(-length // pieces), self._model.cfg.short_conv_kernel_size)
         feed, step = Feed(NamedSharding(self._mesh, BATCH), batch_size, padded), self._step(batch_size)

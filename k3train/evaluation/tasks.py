@@ -6,7 +6,8 @@ import difflib
 import logging
 import pathlib
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import yaml
@@ -64,7 +65,8 @@ def _check(name: str, task: Any, shots: int | None) -> None:
             f"--tasks: {name} runs code that the model writes. To allow that, call lm_eval.simple_evaluate "
             "with confirm_run_unsafe_code=True."
         )
-    if shots and task.get_config("num_fewshot") != 0:
+    own = task.get_config("num_fewshot")
+    if (shots := own if shots is None else shots) and own != 0:
         _check_examples(name, task, shots)
 
 
@@ -92,11 +94,23 @@ def open_tasks(names: Sequence[str], folder: str | None, shots: int | None) -> T
     return Tasks(chosen, manager, shots)
 
 
+@contextlib.contextmanager
+def _blaming_the_task() -> Iterator[None]:
+    """For an error that never passed through the model: one of a template, a document or a metric."""
+    try:
+        yield
+    except Exception as error:
+        files = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
+        if any(file.endswith("harness.py") for file in files):
+            raise
+        raise InputError(f"--tasks: a document or metric fails: {type(error).__name__}: {error}") from error
+
+
 def run_tasks(model: Any, tasks: Tasks, limit: int | None) -> dict[str, Any]:
     """The fields of `k3train eval --json`, under the harness's names. `model` is a `HarnessModel`."""
     import lm_eval
 
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), _blaming_the_task():
         found = lm_eval.simple_evaluate(
             model=model,
             tasks=tasks.chosen,
@@ -106,5 +120,9 @@ def run_tasks(model: Any, tasks: Tasks, limit: int | None) -> dict[str, Any]:
             bootstrap_iters=_BOOTSTRAP_DRAWS,
             log_samples=False,
         )
+    if empty := [
+        name for name, count in (found or {}).get("n-samples", {}).items() if not count["effective"]
+    ]:
+        raise InputError(f"--tasks: {empty[0]} scored nothing. Does its metric_list suit its output_type?")
     # The harness gives nothing to a process whose launcher has set LOCAL_RANK above 0.
     return {name: (found or {}).get(name, {}) for name in ("results", "n-shot", "n-samples", "versions")}

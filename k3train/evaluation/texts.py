@@ -1,20 +1,26 @@
 """Loss, bits per byte and loss by position, on a whole source or on what a config holds out."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
 
+from k3train.checkpoint.load import open_source as open_run
+from k3train.checkpoint.record import read_record
 from k3train.config.schema import Config
 from k3train.data.corpus import Corpus
 from k3train.data.held_out import HeldOut
 from k3train.data.opening import open_source
+from k3train.data.position import Position
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
 from k3train.trainer.evaluation import add_up, figures, mix
 from k3train.trainer.scores import bucket_ends
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +71,17 @@ def held_out_sources(
     ]
 
 
+def check_unchanged(texts: list[Text], run: str) -> None:
+    """Other text splits otherwise, so its held-out part may hold documents that the run trained on."""
+    saved = open_run(run).from_newest(lambda step: read_record(step.path).progress["data"])
+    known = Position.from_json(saved).sources
+    if changed := [text.name for text in texts if text.fingerprint not in known]:
+        raise InputError(
+            f"--held-out: {', '.join(changed)} is no longer the text that {run} was trained on. To score "
+            "today's held-out part anyway, name the config: --held-out W/config.yaml."
+        )
+
+
 def _by_position(mixed: np.ndarray, counts: np.ndarray, seq_len: int) -> list[dict[str, Any]]:
     ends = bucket_ends(seq_len)
     return [
@@ -87,6 +104,8 @@ def score_texts(scorer: Scorer, texts: list[Text], seq_len: int, batch_size: int
         names = ", ".join(text.name for text in texts)
         raise InputError(f"{names} has no token to predict: a document's first is never scored.")
     mixed, total = mix(sums, {text.name: text.share for text in texts}), np.sum(list(sums.values()), axis=0)
+    if not np.isfinite(total).all():
+        log.warning("The loss is not finite.")
     return figures(mixed) | {
         "tokens": int(total[1].sum()),
         "bytes": int(total[2].sum()),

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ def _is_whole(number: Any, least: int, below: float = math.inf) -> bool:
 
 def check_sampling(max_tokens: int, temperature: float, top_p: float, seed: int) -> None:
     for good, problem in (
-        (_is_whole(max_tokens, 0), f"max_tokens must be an integer from 0 up, got {max_tokens!r}"),
+        (_is_whole(max_tokens, 0, 2**24), f"max_tokens must be from 0 to 2**24 - 1, got {max_tokens!r}"),
         (0 <= temperature < math.inf, f"temperature must be finite and at least 0, got {temperature!r}"),
         (0 < top_p <= 1, f"top_p must be above 0 and at most 1, got {top_p!r}"),
         (_is_whole(seed, 0, 2**32), f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}"),
@@ -90,8 +90,9 @@ def stream(
     vocabulary = model.cfg.vocab_size
     if vocab_size is not None and not _is_whole(vocab_size, 1):
         raise InputError(f"vocab_size must be a positive integer, got {vocab_size!r}")
-    if not all(_is_whole(stop, 0) for stop in np.asarray(list(stop_ids)).tolist()):
-        raise InputError(f"stop_ids must be token ids, got {stop_ids!r}")
+    stops = np.asarray(list(stop_ids)).tolist() if isinstance(stop_ids, Iterable) else [None]
+    if not all(_is_whole(stop, 0) for stop in stops):
+        raise InputError(f"stop_ids must be a list of token ids, got {stop_ids!r}")
     checked = [_checked_prompt(number, prompt, vocabulary) for number, prompt in enumerate(prompts)]
     if not checked or not max_tokens:
         return
@@ -120,7 +121,7 @@ def stream(
     for left in reversed(range(max_tokens)):
         if (new[running] == BROKEN).any():
             raise K3Error("the model's logits are not finite")
-        running &= ~np.isin(new, list(stop_ids))
+        running &= ~np.isin(new, stops)
         if not running.any():
             return
         if left:  # The devices work on the next token while the caller has this one.

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+import jax
+from jax.sharding import Mesh
+
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
@@ -15,6 +18,7 @@ from k3train.ops.backends import why_not
 from k3train.parallel.expert import held_experts, tile_size
 
 OPS = ("kda", "attention", "experts")
+_COMMON_LENGTH, _MOST_EXPERTS = 2048, 32
 
 
 def trials_of(cfg: ModelConfig, mesh: MeshConfig, rows: int, seq_len: int) -> dict[str, trials.Trial]:
@@ -43,22 +47,45 @@ def check_backends(setup: Setup) -> None:
             raise InputError(f"compute.{op}: {impl} {problem}")
 
 
-def resolved(compute: ComputeConfig, ops: dict[str, trials.Trial], device: Any) -> ComputeConfig:
+def _variants(trial: trials.Trial) -> list[trials.Trial]:
+    """Other calls of the same op, which use other kernels and so must be right too."""
+    if isinstance(trial, trials.Experts):
+        return [dataclasses.replace(trial, width=trial.inner, inner=trial.width)]
+    return [dataclasses.replace(trial, summary=False)] if isinstance(trial, trials.Kda) else []
+
+
+def _resolved(
+    compute: ComputeConfig, ops: dict[str, trials.Trial], device: Any, together: bool
+) -> ComputeConfig:
     """`compute` with a backend in place of each `auto`."""
     check_backends(setup := Setup(compute, platform=device.platform))
     dtype, chosen = setup.dtype.name, dict[str, Any]()
-    for op in OPS:
-        if getattr(compute, op) == "auto":
-            chosen[op] = choose(ops[op], dtype, device) if op in ops else "xla"
-    # One key governs both, so a model that decodes takes Triton's KDA only with its decode step.
-    if chosen.get("kda") == "triton" and "kda_step" in ops:
-        chosen["kda"] = choose(ops["kda_step"], dtype, device)
+    for op in (op for op in OPS if getattr(compute, op) == "auto"):
+        chosen[op] = choose(ops[op], dtype, device, together) if op in ops else "xla"
+        if chosen[op] != "xla":
+            others = [other for other in _variants(ops[op]) if other != ops[op]]
+            others += [ops["kda_step"]] if (op, chosen[op]) == ("kda", "triton") and "kda_step" in ops else []
+            if any(choose(other, dtype, device, together, timed=False) == "xla" for other in others):
+                chosen[op] = "xla"
     return dataclasses.replace(compute, **chosen)
 
 
-def for_training(config: Config, device: Any) -> ComputeConfig:
+def for_training(config: Config, mesh: Mesh) -> ComputeConfig:
     """The backends resolved at the sizes of a step. `config.mesh` must be fitted."""
     rows = config.train.batch_size // config.train.microbatches // device_count(config.mesh, ROW_AXES)
     ops = trials_of(config.model, config.mesh, rows, config.train.seq_len)
     ops.pop("kda_step", None)
-    return resolved(config.compute, ops, device)
+    return _resolved(config.compute, ops, mesh.local_devices[0], mesh.is_multi_process)
+
+
+def for_loading(
+    cfg: ModelConfig, compute: ComputeConfig, layout: MeshConfig, mesh: Mesh | None
+) -> ComputeConfig:
+    """The sizes of its calls are not known yet, so the backends are tried on one row of a common length."""
+    ops = trials_of(cfg, layout, 1, _COMMON_LENGTH * layout.context)
+    if isinstance(experts := ops.get("experts"), trials.Experts) and experts.experts > _MOST_EXPERTS:
+        rows = experts.rows * _MOST_EXPERTS // experts.experts
+        ops["experts"] = dataclasses.replace(experts, rows=rows, experts=_MOST_EXPERTS)
+    if mesh is None:
+        return _resolved(compute, ops, jax.local_devices()[0], together=False)
+    return _resolved(compute, ops, mesh.local_devices[0], mesh.is_multi_process)

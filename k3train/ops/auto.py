@@ -16,8 +16,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from k3train.errors import K3Error
 from k3train.ops.backends import FAST, backends_of, why_not
-from k3train.ops.trials import Trial, run_trial, worst_error
+from k3train.ops.trials import Trial, run_trial, smaller, worst_error
 from k3train.storage import cache_folder
 
 # The relative error, in norm, that any one output or gradient may have against the XLA path's.
@@ -36,7 +37,8 @@ class Figures(NamedTuple):
 def _versions() -> list[str]:
     """All that could change an answer, apart from the device and the trial."""
     sources = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")))
-    found = [hashlib.sha256(sources).hexdigest(), os.environ.get("XLA_FLAGS", "")]
+    flags = (os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
+    found = [hashlib.sha256(sources).hexdigest(), *flags]
     for package in ("jax", "jaxlib", "libtpu", "triton", "jax-triton"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{package} {importlib.metadata.version(package)}")
@@ -45,7 +47,14 @@ def _versions() -> list[str]:
 
 def _measure(trial: Trial, impl: str, dtype: str, device: Any) -> Figures:
     with jax.default_device(device):
-        fast, plain = run_trial(trial, impl, dtype), run_trial(trial, "xla", dtype)
+        fast = run_trial(trial, impl, dtype)
+        try:
+            plain = run_trial(trial, "xla", dtype)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            got, want = (run_trial(smaller(trial), each, dtype).results for each in (impl, "xla"))
+            return Figures(worst_error(got, want), fast.seconds, math.inf)
     return Figures(worst_error(fast.results, plain.results), fast.seconds, plain.seconds)
 
 
@@ -65,35 +74,55 @@ def _figures(trial: Trial, impl: str, dtype: str, device: Any) -> Figures:
     return figures
 
 
-def _worst_of_hosts(figures: Figures) -> Figures:
-    if jax.process_count() == 1:
-        return figures
+def _own_figures(trial: Trial, impl: str, dtype: str, device: Any) -> tuple[Figures, str | None]:
+    """Or why there are none."""
+    none = Figures(math.inf, math.inf, math.inf)
+    if os.environ.get("K3TRAIN_KERNELS") == "off":
+        return none, "is switched off by K3TRAIN_KERNELS"
+    if problem := why_not(impl, device.platform, dtype):
+        return none, problem
+    try:
+        return _figures(trial, impl, dtype, device), None
+    except Exception as error:  # From a compiler, a driver or the memory. Not cached, as it may pass.
+        problem = f"could not be tried: {type(error).__name__}: {str(error).strip()[:300]}"
+        if "CUDA_ERROR_ILLEGAL" in str(error):  # After that, the process cannot use the GPU again.
+            raise K3Error(f"{trial.op}: {impl} {problem}. Set K3TRAIN_KERNELS=off, and report it.") from error
+        return none, problem
+
+
+def _of_all_hosts(figures: Figures) -> np.ndarray:
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        gathered = thread.submit(multihost_utils.process_allgather, np.array(figures, np.float32)).result()
-    return Figures(*gathered.max(0).tolist())
+        return thread.submit(multihost_utils.process_allgather, np.array(figures, np.float32)).result()
 
 
 @functools.cache
-def choose(trial: Trial, dtype: str, device: Any) -> str:
-    """The backend for these sizes, and the same on every host. All hosts must make the same calls."""
+def choose(trial: Trial, dtype: str, device: Any, together: bool = False, timed: bool = True) -> str:
+    """The backend for these sizes.
+
+    Args:
+        together: The worst figures of any host decide for all, so all hosts must make the same calls.
+        timed: If not, a kernel need only be right.
+    """
     impl = FAST.get(device.platform, "")
     if impl.removesuffix("_interpret") not in backends_of(trial.op):
         return "xla"
-    own, problem = Figures(math.inf, math.inf, math.inf), why_not(impl, device.platform, dtype)
-    try:
-        own = own if problem else _figures(trial, impl, dtype, device)
-    except Exception as error:  # From a compiler, a driver or the memory. Not cached, as it may pass.
-        problem = f"could not be tried: {type(error).__name__}: {str(error).strip()[:300]}"
-    worst, limit = _worst_of_hosts(own), TOLERANCE[dtype]
-    if math.isinf(worst.seconds):
-        log.warning(f"{trial.op}: using xla, because {impl} {problem or 'cannot run on another host'}.")
-        return "xla"
-    if worst.error > limit:
-        log.warning(
-            f"{trial.op}: using xla, because {impl} is WRONG: off by {worst.error:.1e}, limit {limit}."
+    worst, problem = _own_figures(trial, impl, dtype, device)
+    if together:
+        if problem and jax.process_index():  # Such a process shows only its errors.
+            log.error(f"{trial.op}: on process {jax.process_index()}, {impl} {problem}.")
+        hosts = _of_all_hosts(worst)
+        worst, problem = (
+            Figures(*hosts.max(0).tolist()),
+            problem or f"fails on process {hosts[:, 1].argmax()}",
         )
+    if math.isinf(worst.seconds):
+        log.warning(f"{trial.op}: using xla, because {impl} {problem}.")
         return "xla"
-    chosen = impl if worst.seconds < worst.xla_seconds else "xla"
-    times = f"{impl} takes {1e3 * worst.seconds:.2f} ms and xla {1e3 * worst.xla_seconds:.2f} ms"
+    if worst.error > (limit := TOLERANCE[dtype]):
+        log.warning(f"{trial.op}: using xla, as {impl} is WRONG: off by {worst.error:.1e}, limit {limit}.")
+        return "xla"
+    chosen = impl if worst.seconds < worst.xla_seconds or not timed else "xla"
+    plain = "does not fit" if math.isinf(worst.xla_seconds) else f"{1e3 * worst.xla_seconds:.2f} ms"
+    times = f"{impl} takes {1e3 * worst.seconds:.2f} ms and xla {plain}"
     log.info(f"{trial.op}: using {chosen}; {times}, and they agree within {worst.error:.1e}.")
     return chosen

@@ -51,8 +51,8 @@ def why_not(impl: str, platform: str, dtype: str) -> str | None:
         interpreted = importlib.import_module("triton").knobs.runtime.interpret
         if platform == "gpu":
             importlib.import_module("jax_triton")
-    except ImportError:
-        return "needs Linux and the `triton` extra: pip install 'k3train[triton]'"
+    except Exception as error:  # A mismatch of versions can raise anything.
+        return f"needs Linux and the `triton` extra: pip install 'k3train[triton]' ({error})"
     if platform == "gpu":
         return "cannot use a GPU while TRITON_INTERPRET is set" if interpreted else None
     if platform != "cpu" or not interpreted:

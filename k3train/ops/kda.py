@@ -35,6 +35,7 @@ def chunk_kda(
             the state alone and has output 0.
         impl: `xla`, `reference` (the per-token recurrence), `triton`, `pallas` or `pallas_interpret`. On an
             accelerator, `auto` tries its kernel against `xla` once for each shape, and keeps the faster.
+            A kernel needs `shard_map` around sharded inputs, and has no `vmap`.
     """
     if impl not in _IMPLS:
         raise ValueError(f"impl must be one of {', '.join(_IMPLS)}, got {impl!r}")
@@ -61,7 +62,7 @@ def chunk_kda(
     # A CPU host may be compiling for an accelerator, so there the backend speaks for itself when lowered.
     if device.platform != "cpu" and (problem := why_not(impl, device.platform, v.dtype.name)):
         raise InputError(f"impl {impl} {problem}")
-    if impl == "auto":
+    if impl == "auto" and jax.process_count() == 1:  # Else hosts could end up with different programs.
         impl = choose(Kda(rows, length, heads, key_size, v.shape[-1]), v.dtype.name, device)
 
     g, beta = jnp.asarray(g, jnp.float32), jnp.asarray(beta, jnp.float32)

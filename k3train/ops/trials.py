@@ -55,8 +55,12 @@ class Kda:
         v, beta = draw(*shape, self.value_size).astype(dtype), jax.nn.sigmoid(draw(*shape))
         state = draw(self.rows, self.heads, self.key_size, self.value_size)
         ids = _documents(self.rows, self.length)
-        # A restart would make `M` zero, and so leave the summary untested.
-        return (q, k, v, g, beta, state), (jnp.diff(ids, prepend=ids[:, :1]) != 0) & (not self.summary)
+        starts_BT = jnp.diff(ids, prepend=ids[:, :1]) != 0
+        if not self.summary:
+            return (q, k, v, g, beta, state), starts_BT
+        # A restart, or a long row of ordinary writes, would leave `M` zero and so untested.
+        weak = min(1, 128 / self.length)
+        return (q, k, v, g * weak, beta * weak, state), jnp.zeros_like(starts_BT)
 
     def apply(self, function: Callable, inputs: Any, starts_BT: Array) -> Any:
         *tokens, state = inputs
@@ -145,6 +149,13 @@ class Experts:
 Trial = Kda | Attention | Experts
 
 
+def smaller(trial: Trial) -> Trial:
+    """The same kernels on less data, for when the XLA path has no room."""
+    if isinstance(trial, Experts):
+        return dataclasses.replace(trial, rows=max(trial.rows // 8, 1), experts=max(trial.experts // 8, 2))
+    return dataclasses.replace(trial, rows=1, heads=-(-trial.heads // 8))
+
+
 class Outcome(NamedTuple):
     seconds: float
     results: list[np.ndarray]
@@ -197,5 +208,6 @@ def worst_error(got: list[np.ndarray], want: list[np.ndarray]) -> float:
     errors = []
     for a, b in zip(got, want, strict=True):
         a, b = a.astype(np.float32), b.astype(np.float32)
-        errors.append(float(np.linalg.norm(a - b)) / max(float(np.linalg.norm(b)), 1e-30))
+        off, size = (math.sqrt(np.square(x).sum(dtype=np.float64)) for x in (a - b, b))
+        errors.append(off / max(size, 1e-30))
     return max(errors) if np.isfinite(errors).all() else math.inf

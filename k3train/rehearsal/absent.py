@@ -15,7 +15,7 @@ from k3train.errors import InputError, K3Error
 from k3train.model.kernels import OPS, check_backends
 from k3train.ops.backends import FAST, why_not
 from k3train.planning.hardware import HARDWARE
-from k3train.rehearsal.costs import collective_bytes, matmul_flops
+from k3train.rehearsal.costs import collective_bytes, device_bytes, matmul_flops
 from k3train.trainer.flags import step_options
 from k3train.trainer.program import Program
 
@@ -128,9 +128,8 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
             raise
         raise K3Error(f"the step does not fit on {hardware}: {str(error).splitlines()[0]}") from error
     memory: Any = compiled.memory_analysis()
-    stored = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Compiled(
-        bytes=stored + memory.temp_size_in_bytes,
+        bytes=device_bytes(compiled),
         host_bytes=memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
         matmul_flops=matmul_flops(counted),
         collective_bytes=collective_bytes(counted),

@@ -69,6 +69,12 @@ def collective_bytes(closed_jaxpr: Any) -> dict[str, float]:
     return dict(_total(_live(closed_jaxpr), cost))
 
 
+def device_bytes(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    stored = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return stored + memory.temp_size_in_bytes
+
+
 class Collective(NamedTuple):
     kind: str
     shape: tuple[int, ...]

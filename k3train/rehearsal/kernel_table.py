@@ -65,26 +65,29 @@ def _skipped(trial: Trial, impl: str, platform: str, dtype: str) -> str | None:
 
 
 def _rows(trial: Trial, platform: str, dtype: str, peak: float, bandwidth: float) -> Iterator[dict[str, Any]]:
-    exact = run_trial(trial, "xla", "float32", repeats=1)
-    plain = run_trial(trial, "xla", dtype)
-    least = max(trial.flops / peak, plain.bytes / bandwidth)
+    exact, moved = None, 0
+    try:
+        exact = run_trial(trial, "xla", "float32", repeats=1).results
+    except jax.errors.JaxRuntimeError as error:
+        log.warning(f"{trial.op} has no errors to show: xla fails in float32: {str(error).strip()[:300]}")
     for impl in backends_of(trial.op) + [FLA] * (trial.op == "kda"):
-        row = {"op": trial.op, "sizes": dataclasses.asdict(trial), "backend": impl}
+        row: dict[str, Any] = {"op": trial.op, "sizes": dataclasses.asdict(trial), "backend": impl}
         if reason := _skipped(trial, impl, platform, dtype):
             yield row | {"skipped": reason}
             continue
         try:
             if impl == FLA and isinstance(trial, Kda):
                 outcome = _run_fla(trial, dtype)
-                want = [exact.results[0][:, : outcome.results[0].shape[1]]]
+                want = exact and [exact[0][:, : outcome.results[0].shape[1]]]
             else:
-                outcome, want = plain if impl == "xla" else run_trial(trial, impl, dtype), exact.results
+                outcome, want = run_trial(trial, impl, dtype), exact
         except Exception as error:  # The other rows are still wanted.
             yield row | {"skipped": f"failed: {type(error).__name__}: {str(error).strip()[:300]}"}
             continue
-        error_found = worst_error(outcome.results, want)
-        figures = {"seconds": outcome.seconds, "error": error_found if np.isfinite(error_found) else None}
-        yield row | figures | {"roofline": least / outcome.seconds}
+        if want:
+            row["error"] = found if np.isfinite(found := worst_error(outcome.results, want)) else None
+        least = max(trial.flops / peak, (moved := outcome.bytes or moved) / bandwidth)
+        yield row | {"seconds": outcome.seconds, "roofline": least / outcome.seconds}
 
 
 def measure_kernels(config: Config) -> dict[str, Any]:

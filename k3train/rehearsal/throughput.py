@@ -16,6 +16,7 @@ from k3train.errors import K3Error
 from k3train.optim.schedules import learning_rate
 from k3train.planning.counts import flops_per_token
 from k3train.planning.hardware import measure_peak
+from k3train.rehearsal.costs import device_bytes
 from k3train.trainer.program import Program
 
 _WARM_UP_STEPS = 2
@@ -23,10 +24,10 @@ _WARM_UP_STEPS = 2
 log = logging.getLogger(__name__)
 
 
-def _peak_memory(device: Any) -> int:
-    """Of the accelerator, or on CPU of the whole process."""
+def _peak_memory(device: Any, step: Any) -> int:
+    """On CPU, of the whole process. An accelerator's own peak would include the trials of its kernels."""
     if device.platform != "cpu":
-        return device.memory_stats()["peak_bytes_in_use"]
+        return device_bytes(step)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -48,7 +49,7 @@ def measure_throughput(config: Config, steps: int, started: float) -> dict[str, 
         if not report["finite"]:
             raise K3Error(f"step {number + 1} was not finite, so its time means nothing")
     seconds = statistics.median(np.diff(ends)[-steps:].tolist())
-    memory = _peak_memory(device)
+    memory = _peak_memory(device, step)
     # The CPU devices of a process all use the same cores.
     peak = measure_peak(device, program.setup.dtype) * (1 if device.platform == "cpu" else program.mesh.size)
     speed, flops = cfg.batch_size * cfg.seq_len / seconds, flops_per_token(config.model, cfg.seq_len)

@@ -92,7 +92,8 @@ def verify(config: Config) -> Verdict:
         checkpoint={"every": 0},
         monitor={"tensorboard": False, "wandb_project": None},
     )
-    sharded, single, cfg = Program(config).with_kernels(), _on_one_device(config), config.train
+    sharded = Program(config).with_kernels()
+    single, cfg = _on_one_device(sharded.config), config.train
     corpus = Corpus(config.data, config.model.vocab_size)
     stream = corpus.stream(batch_size=cfg.batch_size, seq_len=cfg.seq_len, seed=cfg.seed)
     batches = [_cut_up(stream.batch(number), number) for number in range(STEPS)]

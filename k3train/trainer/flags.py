@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-from k3train.ops.pallas.grouped_matmul import COMPILER_OPTIONS
-
 # These overlap collectives with compute. They have been compiled with, and not timed.
 _ACCELERATORS: dict[str, dict[str, Any]] = {
     "gpu": {
@@ -20,7 +18,6 @@ _ACCELERATORS: dict[str, dict[str, Any]] = {
         "xla_enable_async_all_gather": "true",
         "xla_enable_async_collective_permute": "true",
         "xla_tpu_overlap_compute_collective_tc": "true",
-        **COMPILER_OPTIONS,
     },
 }
 

@@ -29,22 +29,27 @@ def _libc() -> ctypes.CDLL:
 
 
 def keep_freed_memory() -> None:
-    """Makes every thread allocate from the one heap, which never shrinks by itself."""
+    """Makes all threads use the one heap, which never shrinks; unless the user has tuned the allocator."""
     global _kept
-    if _IS_GLIBC and not any(name.startswith("MALLOC_") for name in os.environ):
+    chosen = any(name.startswith("MALLOC_") for name in os.environ) or "alloc" in os.getenv("LD_PRELOAD", "")
+    if _IS_GLIBC and not chosen:
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             _libc().mallopt(option, value)
         _kept = True
 
 
 def _plug_holes() -> None:
-    """The compiler leaves so many holes that searching them would take a fifth of every step."""
+    """The compiler leaves so many holes that searching them would take a fifth of every step.
+
+    The plugs are never touched, so they cost addresses and no memory.
+    """
     libc = _libc()
     end = libc.malloc(2**30) or 0
     libc.free(end)
     for power in range(22, 11, -1):
-        while (libc.malloc(2**power) or end) < end:
-            pass
+        for _ in range(2**16):
+            if (libc.malloc(2**power) or end) >= end:
+                break
 
 
 class _Berth:
@@ -61,9 +66,9 @@ class _Berth:
         self.fence = _libc().malloc(size // 2)
 
     def open(self) -> None:
-        _libc().free(self.held)
-        self.spare, self.held = max(self.spare - _PAGE, 8), None
-        self.start = _libc().realloc(self.start, self.spare)
+        held, self.held, self.spare = self.held, None, max(self.spare - _PAGE, 8)
+        _libc().free(held)
+        _libc().realloc(self.start, self.spare)  # Shrinking never moves a block.
 
     def close(self) -> None:
         self.held = _libc().malloc(self.size)

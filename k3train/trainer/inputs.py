@@ -16,6 +16,7 @@ from k3train.checkpoint.record import Damaged, Record, read_record, read_tokeniz
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.files import load_config
 from k3train.config.parse import differences, to_dict
+from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.console import console
 from k3train.data.corpus import Corpus
@@ -73,6 +74,17 @@ def _refuse_changes(config: Config, record: Record, workdir: epath.Path) -> None
         )
 
 
+def _warn_if_rounding_changes(source: str, old: QatConfig | None, new: QatConfig, step: int) -> None:
+    """QAT is often switched on by an override, which is easily left out of the next command."""
+    if old and (not new.covers(step) or dataclasses.replace(new, start_step=old.start_step) != old):
+        change = "will round them by other rules" if new.covers(step) else f"will not, at step {step}"
+        log.warning(
+            f"{source} runs with quantised experts, but this run {change}. To keep them as they are, set "
+            f"qat.start_step=0, qat.weight_rule={old.weight_rule} and "
+            f"qat.activation_rule={old.activation_rule}."
+        )
+
+
 def _resumed(
     config: Config, init_from: str | None, workdir: epath.Path, record: Record, saved: Tokenizer
 ) -> Inputs:
@@ -84,6 +96,7 @@ def _resumed(
             )
         config = load_config(dataclasses.replace(config, model=record.model))
     _refuse_changes(config, record, workdir)
+    _warn_if_rounding_changes(str(workdir), record.qat, config.qat, record.progress["step"] + 1)
     try:
         tokenizer = load_tokenizer(config.data.tokenizer)
     except InputError as error:
@@ -106,12 +119,7 @@ def _fresh(config: Config, init_from: str | None) -> Inputs:
                 f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
-        if (qat := source.qat()) and config.qat.start_step is None:
-            log.warning(
-                f"{init_from} runs with quantised experts, but this run will not, as qat.start_step is "
-                f"unset. To keep them so, set qat.start_step=0, qat.weight_rule={qat.weight_rule} and "
-                f"qat.activation_rule={qat.activation_rule}."
-            )
+        _warn_if_rounding_changes(init_from, source.qat(), config.qat, 1)
     return Inputs(config, Corpus(config.data, config.model.vocab_size, tokenizer), init_from)
 
 

@@ -70,9 +70,10 @@ def train(
             program = Program(inputs.config, devices)
             check_capacity(program.abstract_state, program.mesh)
             check_backends(program.setup)
-        program = program.with_kernels()
         try:
             with open_workdir(path) as folder, Watchdog(inputs.config.recovery) as watchdog:
+                watchdog.expect_slow("Trying the kernels")
+                program = program.with_kernels()
                 while True:
                     with contextlib.suppress(_RolledBack):
                         return _Run(inputs, program, folder, watchdog).run()
@@ -95,6 +96,8 @@ class _Started(NamedTuple):
     data_wait: float
     report: Any
     stop: Any
+    ended: float | None
+    """On a CPU, whose steps return only when done."""
 
 
 def _due(step: int, every: int) -> bool:
@@ -215,7 +218,9 @@ class _Run:
         data_wait = time.perf_counter() - asked
         rate = learning_rate(self.config.optimizer, step, self.config.train.steps)
         self.state, report = self.train_step(self.state, batch, np.float32(rate))
-        return _Started(number, rate, data_wait, report, self.ask_hosts(stop_requested()))
+        ended = time.perf_counter() if self.program.setup.platform == "cpu" else None
+        self.watchdog.expect_step()
+        return _Started(number, rate, data_wait, report, self.ask_hosts(stop_requested()), ended)
 
     def finish_step(self, started: _Started) -> dict[str, Any]:
         """Waits for the step, judges it, and returns its row of metrics."""
@@ -225,7 +230,7 @@ class _Run:
         self.saver.raise_failures()
         progress.step, progress.tokens = progress.step + 1, progress.tokens + int(report["tokens"])
         progress.held_out, self.next_batch = {}, started.batch + 1
-        row = self.monitor.row(report, started.rate, started.data_wait)
+        row = self.monitor.row(report, started.rate, started.data_wait, started.ended)
 
         health.observe(self.config, progress.step, report)
         if not report["finite"]:

@@ -59,9 +59,13 @@ class Monitor(contextlib.ExitStack):
             self._trace.enter_context(jax.profiler.trace(self._workdir.local / "profile"))
             self._tracing = True
 
-    def row(self, report: Report, rate: float, data_wait: float) -> dict[str, Any]:
-        """The figures of the step that has just finished."""
-        now, step, every = time.perf_counter(), self._progress.step, self._config.monitor.layers_every
+    def row(self, report: Report, rate: float, data_wait: float, ended: float | None) -> dict[str, Any]:
+        """The figures of a step that has finished: at `ended`, or else just now."""
+        now, step, every = (
+            ended or time.perf_counter(),
+            self._progress.step,
+            self._config.monitor.layers_every,
+        )
         speed, self._clock = int(report["tokens"]) / (now - self._clock), now
         row: dict[str, Any] = {
             "step": step,

@@ -63,7 +63,7 @@ class Program:
             check_backends(self.setup)
             return self
         fitted = dataclasses.replace(self.config, mesh=self.setup.mesh)
-        compute = for_training(fitted, self.mesh.local_devices[0])
+        compute = for_training(fitted, self.mesh)
         return Program(dataclasses.replace(self.config, compute=compute), self._devices)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Settings of the whole process: the allocator, CPU devices and the compile cache."""
+"""Settings of the whole process: the allocator, CPU devices, libtpu's flags and the compile cache."""
 
 import contextlib
 import importlib.util
@@ -9,6 +9,7 @@ import jax
 
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.ops.pallas.grouped_matmul import COMPILER_OPTIONS
 from k3train.storage import cache_folder
 from k3train.trainer.heap import keep_freed_memory
 
@@ -33,5 +34,9 @@ def configure_runtime(cpu_devices: int | None = None) -> None:
         map(importlib.util.find_spec, ("libtpu", "jax_plugins"))
     ):
         keep_freed_memory()
+    for flag, value in COMPILER_OPTIONS.items() if importlib.util.find_spec("libtpu") else ():
+        # For every program: trials, evaluation and decoding need it as much as the step.
+        if flag not in (given := os.environ.get("LIBTPU_INIT_ARGS", "")):
+            os.environ["LIBTPU_INIT_ARGS"] = f"{given} --{flag}={value}".strip()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", cache_folder("jax"))

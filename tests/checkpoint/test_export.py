@@ -1,5 +1,6 @@
 """`k3train export`, and loading what it writes."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -223,3 +224,10 @@ def test_the_command_ends_with_a_parity_report(with_qat, tmp_path, capsys, monke
     monkeypatch.setattr(parity, "_memory_limit", lambda: 1000)
     assert "GiB of memory" in json.loads(run("bf16", "--json"))["parity"]["skipped"]
     assert "were not compared" in said.text
+
+
+def test_an_f32_export_with_other_logits_is_an_error(with_qat, tmp_path):
+    exported = export(with_qat, tmp_path / "out", "f32")
+    other = save(tmp_path / "other", toy())
+    with pytest.raises(K3Error, match="does not give the logits"):
+        parity.parity(dataclasses.replace(exported, source=str(other)))

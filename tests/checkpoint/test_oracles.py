@@ -71,7 +71,7 @@ def test_compressed_tensors_decodes_what_qat_trained_against(tmp_path):
     assert len({b"".join(x.tobytes() for x in got.values()) for got in answers}) == len(rules)
 
 
-def test_mlx_lm_gives_the_logits_of_a_model_that_we_trained(corpus, quick, tmp_path):
+def test_mlx_lm_gives_the_logits_of_a_model_that_we_trained(corpus, tmp_path):
     import k3train
     from k3train.checkpoint.export import export
     from k3train.model.k3 import K3
@@ -80,7 +80,7 @@ def test_mlx_lm_gives_the_logits_of_a_model_that_we_trained(corpus, quick, tmp_p
     from tests.vectors import error
 
     changes = {"train": {"steps": 60}, "optimizer": {"peak_lr": 0.03}, "checkpoint": {"every": 0}}
-    runs.train(runs.toy(corpus, **changes), tmp_path / "run")
+    runs.train(runs.toy(corpus, **changes, qat={"start_step": 41}), tmp_path / "run")
     formats = ("f32", "bf16", "mxfp4")
     for format in formats:
         export(tmp_path / "run", tmp_path / format, format, shard_bytes=20_000)
@@ -90,12 +90,9 @@ def test_mlx_lm_gives_the_logits_of_a_model_that_we_trained(corpus, quick, tmp_p
         # mlx-lm does not round the experts' inputs.
         want = fill(K3(model.cfg, dataclasses.replace(model.setup, qat=None)), values(model))(got["ids"])
         errors = {name: error(got[name], want) for name in ("in_f32", "as_stored")}
-        print(
-            format,
-            errors,
-            "against the run:",
-            error(got["in_f32"], k3train.load(tmp_path / "run")(got["ids"])),
-        )
+        errors["the run"] = error(got["in_f32"], k3train.load(tmp_path / "run")(got["ids"]))
+        print(format, errors)
+        assert format == "f32" or errors["the run"] < 0.1
         assert errors["in_f32"] < 1e-4 and errors["as_stored"] < (1e-4 if format == "f32" else 0.1)
 
 

@@ -36,6 +36,16 @@ def test_held_out_figures_are_those_of_training(unbroken, capsys):
     assert found["bits_per_byte"] == pytest.approx(logged["eval_bits_per_byte"], rel=1e-5)
 
 
+def test_held_out_text_that_has_changed_is_refused(unbroken, corpus, capsys):
+    original = corpus.read_text()
+    try:
+        corpus.write_text(original.replace("cat", "cow"))
+        assert run(unbroken, "--held-out") == 2
+    finally:
+        corpus.write_text(original)
+    assert "is no longer the text" in capsys.readouterr().err
+
+
 def test_a_token_store_is_shown_in_tables(unbroken, corpus, tmp_path, capsys):
     assert main(["prepare", str(corpus), "--out", str(tmp_path / "store")]) == 0
     assert run(unbroken, "--data", tmp_path / "store") == 0

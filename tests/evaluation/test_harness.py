@@ -9,9 +9,10 @@ import pytest
 import yaml
 
 from k3train.cli.main import main
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
 from k3train.evaluation.harness import HarnessModel
 from k3train.evaluation.tasks import open_tasks, run_tasks
+from k3train.params import fill, values
 from tests.evaluation.plain import EOS, TOKENIZER, chosen, greedy, toy_model, write_lines
 
 pytest_plugins = ["tests.trainer.fixtures"]
@@ -225,3 +226,20 @@ def test_bad_folders(tmp_path):
     (tmp_path / "mine.yaml").write_text("task: [mine")
     with pytest.raises(InputError, match="mine.yaml is not valid YAML"):
         open_tasks(["mine"], str(tmp_path), None)
+
+
+def test_a_task_that_fails_or_scores_nothing_is_named(model, tmp_path):
+    choice = {"doc_to_choice": "choices", "doc_to_target": "label"}
+    holed = [QUESTIONS[0], QUESTIONS[1] | {"choices": None}]
+    write_task(tmp_path, "holed", holed, "multiple_choice", "acc", **choice)
+    write_task(tmp_path, "unsuited", QUESTIONS, "multiple_choice", "bits_per_byte", **choice)
+    write_task(tmp_path, "greedy", QUESTIONS, "multiple_choice", "acc", **choice, num_fewshot=9)
+    for name, message in {"holed": "a document", "unsuited": "scored nothing", "greedy": "has only"}.items():
+        with pytest.raises(InputError, match=message):
+            run_tasks(model, open_tasks([name], str(tmp_path), None), None)
+
+
+def test_a_broken_model_gets_no_score():
+    broken = fill(toy_model(), {"lm_head": values(toy_model())["lm_head"] * np.nan})
+    with pytest.raises(K3Error, match="not finite"):
+        HarnessModel(broken, "bytes", seq_len=SEQ_LEN, batch_size=3).loglikelihood(requests(("a", "b")))

@@ -110,7 +110,7 @@ def test_each_prompt_stops_by_itself(model):
     free = k3train.generate(model, PROMPTS, max_tokens=20)
     stops = {free[0][0], free[1][7]}
     want = [row[: next((i for i, token in enumerate(row) if token in stops), 20)] for row in free]
-    assert k3train.generate(model, PROMPTS, max_tokens=20, stop_ids=stops) == want
+    assert k3train.generate(model, PROMPTS, max_tokens=20, stop_ids=iter(stops)) == want
     assert k3train.generate(model, PROMPTS, max_tokens=0) == [[]] * 4
     assert k3train.generate(model, []) == []
 
@@ -173,6 +173,7 @@ def test_broken_weights_are_an_error(model):
         ([[1]], {"max_tokens": 1.5}, "max_tokens"),
         ([[1]], {"seed": -1}, "seed"),
         ([[1]], {"stop_ids": ["a"]}, "stop_ids"),
+        ([[1]], {"stop_ids": 10}, "stop_ids"),
     ],
 )
 def test_bad_arguments_are_refused(model, prompts, options, message):
@@ -183,7 +184,7 @@ def test_bad_arguments_are_refused(model, prompts, options, message):
 def test_the_command_streams_what_it_would_return(model, monkeypatch, capsys):
     monkeypatch.setattr("k3train.cli.arguments.read_weights", lambda args: model)
     monkeypatch.setattr("k3train.cli.arguments.read_tokenizer", lambda args: ByteTokenizer())
-    command = ["generate", "unused", "--prompt", "héllo", "--max-tokens", "40"]
+    command = ["generate", str(REFERENCE / "tiny"), "--prompt", "héllo", "--max-tokens", "40"]
     assert main(command) == 0
     streamed = capsys.readouterr().out
     assert main([*command, "--json"]) == 0

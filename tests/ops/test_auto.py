@@ -28,15 +28,17 @@ def choose(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setitem(auto.FAST, "cpu", "pallas_interpret")
 
-    def run(kernel, seconds=0.5, trial=TRIAL):
+    def run(kernel, seconds=0.5, trial=TRIAL, xla_fits=True, **options):
         def timed(trial, impl, dtype):
+            if (impl, trial) == ("xla", TRIAL) and not xla_fits:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
             return trials.run_trial(trial, impl, dtype, 1)._replace(seconds=1 if impl == "xla" else seconds)
 
         monkeypatch.setattr(
             trials, "backend", lambda op, impl: backend(op, impl) if impl == "xla" else kernel
         )
         monkeypatch.setattr(auto, "run_trial", timed)
-        return auto.choose.__wrapped__(trial, "float32", jax.devices()[0])
+        return auto.choose.__wrapped__(trial, "float32", jax.devices()[0], **options)
 
     return run
 
@@ -78,9 +80,20 @@ def test_answers_are_cached_by_size_and_failures_are_not(choose, tmp_path):
     [((0, 0.9, 1), "pallas_interpret"), ((1, 0.5, 1), "xla"), ((0, 3, 1), "xla"), ((math.inf,) * 3, "xla")],
 )
 def test_the_worst_host_decides(choose, monkeypatch, other, chosen):
-    monkeypatch.setattr(auto.jax, "process_count", lambda: 2)
     monkeypatch.setattr(auto.multihost_utils, "process_allgather", lambda own: np.stack([own, other]))
-    assert choose(grouped_matmul) == chosen
+    assert choose(grouped_matmul, together=True) == chosen
+
+
+@pytest.mark.parametrize(
+    ("kernel", "chosen"), [(grouped_matmul, "pallas_interpret"), (wrong_gradient, "xla")]
+)
+def test_where_xla_has_no_room_they_are_compared_on_less(choose, kernel, chosen):
+    assert choose(kernel, seconds=9, xla_fits=False) == chosen
+
+
+def test_kernels_can_be_switched_off(choose, monkeypatch):
+    monkeypatch.setenv("K3TRAIN_KERNELS", "off")
+    assert choose(grouped_matmul) == "xla"
 
 
 def test_it_works_inside_a_trace(choose):
@@ -99,16 +112,31 @@ def test_trials_have_the_sizes_of_the_step(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(kernels, "choose", lambda trial, dtype, device: tried.append(trial) or "xla")
-    kernels.for_training(cfg, jax.devices()[0])
+    monkeypatch.setattr(kernels, "choose", lambda trial, *_: tried.append(trial) or "xla")
+    program = Program(cfg, jax.devices()[:8])
+    kernels.for_training(cfg, program.mesh)
     for module in ("model.kda", "model.mla", "parallel.expert"):
         monkeypatch.setattr(f"k3train.{module}.backend", spy)
-    Program(cfg, jax.devices()[:8]).trace()
+    program.trace()
     in_step, seen = seen, {}
     for trial in tried:
         inputs = jax.eval_shape(functools.partial(trials.make_inputs, trial, "float32"))
         jax.eval_shape(functools.partial(trial.apply, spy(trial.op, "xla")), *inputs)
     assert seen == in_step and len(seen) == 3 and tried[0].summary
+
+
+@pytest.mark.parametrize("wrong", [None, "kda_step", "restarts", "down"])
+def test_every_call_of_an_op_must_be_right(monkeypatch, wrong):
+    def verdict(trial, *_, timed=True):
+        kinds = {"kda_step": trial.op == "kda_step", "down": getattr(trial, "width", 0) == 64}
+        kinds["restarts"] = trial.op == "kda" and not trial.summary
+        return "xla" if kinds.get(wrong) else "triton"
+
+    monkeypatch.setattr(kernels, "choose", verdict)
+    cfg = config(mesh__context=2, model__moe_intermediate_size=64)
+    compute = kernels.for_loading(cfg.model, cfg.compute, cfg.mesh, None)
+    lost = {op for op in kernels.OPS if getattr(compute, op) == "xla"}
+    assert lost == {None: set(), "down": {"experts"}}.get(wrong, {"kda"})
 
 
 def test_a_named_backend_that_cannot_run_is_refused(tmp_path, capsys):

@@ -17,6 +17,8 @@ from k3train.model.setup import Setup, Tokens
 from k3train.parallel.weights import quantize_weights
 from k3train.params import fill, values
 from k3train.rehearsal.equivalence import compare, follow
+from k3train.storage import as_path
+from k3train.trainer.inputs import open_inputs
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state, random_weights
 from tests.trainer import runs
@@ -129,6 +131,18 @@ def test_a_mesh_takes_the_same_first_step(overrides):
 
 
 @pytest.mark.long
+def test_bfloat16_is_close_to_float32():
+    batches = [random_batch(8, 64, 288)]
+    got, want = (
+        follow(each, random_state(each), batches) for each in (program(compute__dtype="bfloat16"), program())
+    )
+    assert abs(got.losses[0] - want.losses[0]) < 0.03
+    for name in EXPERTS:
+        a, b = (run.first_gradients[f"stack.moe.{name}"].ravel() for run in (got, want))
+        assert a @ b > 0.9 * np.linalg.norm(a) * np.linalg.norm(b)
+
+
+@pytest.mark.long
 def test_it_starts_at_its_step_however_the_run_got_there(corpus, tmp_path, said):
     def train(name, init_from=None, **changes):
         runs.train(runs.toy(corpus, **changes), tmp_path / name, init_from=init_from)
@@ -148,8 +162,12 @@ def test_it_starts_at_its_step_however_the_run_got_there(corpus, tmp_path, said)
     full, second = train("full", source, train=two), train("second", source, train=two, qat={"start_step": 2})
     first = train("first", source, train=two, qat={"start_step": 1})
     assert first[0] != full[0] == second[0] and full[1] != second[1]
-    train("forgetful", tmp_path / "planned", train={"stop_step": 1})
-    assert "runs with quantised experts, but this run will not" in said.text
+    assert "runs with quantised experts" not in said.text
+    open_inputs(runs.toy(corpus), None, as_path(tmp_path / "planned"))
+    open_inputs(
+        runs.toy(corpus, qat=late | {"start_step": 0, "weight_rule": "even"}), tmp_path / "planned", None
+    )
+    assert "this run will not, at step 7" in said.text and "will round them by other rules" in said.text
 
 
 @pytest.mark.parametrize(
