@@ -97,7 +97,7 @@ class ReleasedReader:
             return x
         if x[(heads := self.cfg.kda_num_heads) :].any():
             log.warning(
-                f"{tensor.name} is not zero past its {heads} heads. K3 has one rate a head, not more."
+                f"{tensor.name} is not zero past its {heads} heads; K3 has one rate a head."
             )
         return padded_a_log(x[:heads])
 

@@ -115,14 +115,15 @@ def test_mxfp4_without_our_section_loads_quantised_into_shards(plain, tmp_path, 
 
 def test_init_from_warns_once_if_it_drops_quantisation(with_qat, plain, corpus, tmp_path, said):
     export(with_qat, tmp_path, "mxfp4")
-    for source, start_step, warnings in [
-        (with_qat, None, 1),
-        (tmp_path, None, 1),
-        (tmp_path, 0, 0),
-        (plain, None, 0),
+    for source, qat, warnings in [
+        (with_qat, {}, 1),
+        (tmp_path, {}, 1),
+        (tmp_path, {"start_step": 0}, 1),
+        (tmp_path, {"start_step": 0, "weight_rule": "even"}, 0),
+        (plain, {}, 0),
     ]:
         said.clear()
-        open_inputs(runs.toy(corpus, qat={"start_step": start_step}), source, None)
+        open_inputs(runs.toy(corpus, qat=qat), source, None)
         assert said.text.count("qat.weight_rule=even") == len(said.records) == warnings
 
 
