@@ -15,7 +15,7 @@ import numpy as np
 
 from k3train.cli.main import main as k3train
 
-SEEDS, STEPS, START = (0, 1, 2), 400, 301
+SEEDS, STEPS, START = (0, 1, 2), 300, 226
 
 
 def command(*words: object) -> dict:
