@@ -69,9 +69,8 @@ def _saved(config: Config, width: int) -> float:
         return cfg.num_hidden_layers * layer + cfg.num_blocks**2 * row * (1 if compute.scan_layers else 0.5)
     plan, schedule = plan_stages(cfg, mesh.stage * mesh.interleave), Schedule(mesh, config.train.microbatches)
     tick = len(plan.template) * layer + (len(plan.segments) + 1) * cfg.num_blocks * row
-    return (
-        2 if compute.offload_activations else schedule.ticks
-    ) * tick + 4 * schedule.per_stage * mesh.stage * row
+    ticks = 2 if compute.offload_activations else schedule.ticks
+    return ticks * tick + 4 * schedule.per_stage * mesh.stage * row
 
 
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
@@ -102,7 +101,7 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     head = cfg.vocab_size * (cfg.hidden_size * (8 + width) + 8 * min(tokens, 1024))
     bank = 3 * tokens * (cfg.num_blocks + 1) * cfg.hidden_size * width
     # Fitted to compiles of K3. Outside a pipeline it has many more traced sub-layers, whose buffers overlap.
-    overlap = 0.8 if mesh.stage > 1 else 2.15
+    overlap = 0.8 if mesh.stage > 1 else 1.4
     return {
         "weights": weights,
         "optimizer": 0 if config.compute.offload_optimizer else moments,
