@@ -96,9 +96,7 @@ class ReleasedReader:
         if not tensor.name.endswith("A_log"):
             return x
         if x[(heads := self.cfg.kda_num_heads) :].any():
-            log.warning(
-                f"{tensor.name} is not zero past its {heads} heads; K3 has one rate a head."
-            )
+            log.warning(f"{tensor.name} is not zero past its {heads} heads; K3 has one rate a head.")
         return padded_a_log(x[:heads])
 
     def array(self, path: str, shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:

@@ -113,18 +113,19 @@ def test_fp8_activations_keep_the_loss_and_nearly_the_gradients(overrides):
     assert 1e-3 < np.linalg.norm(a - b) / np.linalg.norm(b) < 0.2
 
 
+@pytest.mark.long
 def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_on_one_device():
-    """Rounding flips routes, so bfloat16 on one device is the measure of how close that can be."""
+    """Every expert is chosen: else flipped routes, and not rounding, would decide the result."""
+    with_all = functools.partial(trajectory, model__num_experts=2)
     runs = [
-        trajectory(compute__dtype="bfloat16", **mesh)
-        for mesh in ({"mesh__expert": 2, "mesh__context": 2}, {})
+        with_all(compute__dtype="bfloat16", **mesh) for mesh in ({"mesh__expert": 2, "mesh__context": 2}, {})
     ]
     sharded, single, exact = (
-        np.concatenate([x.ravel() for x in run.first_gradients.values()]) for run in (*runs, trajectory())
+        np.concatenate([x.ravel() for x in run.first_gradients.values()]) for run in (*runs, with_all())
     )
     errors = [np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in (sharded, single)]
     print(f"Relative errors of the gradient, on the mesh and on one device: {errors}")
-    assert np.abs(runs[0].losses - trajectory().losses).max() < 0.03
+    assert np.abs(runs[0].losses - with_all().losses).max() < 0.03
     assert errors[0] < 1.25 * errors[1]
 
 

@@ -1,5 +1,7 @@
 """Against Moonshot's released code, on a model with random weights."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,9 @@ import pytest
 from flax import nnx
 
 import k3train
-from k3train.model.setup import Tokens
+from k3train.model.k3 import K3
+from k3train.model.setup import Setup, Tokens
+from k3train.params import fill, values
 from tests.vectors import REFERENCE, error, vectors
 
 WANT = vectors(file="tiny/expected.safetensors")
@@ -100,8 +104,10 @@ def test_each_sublayer_and_its_routes(model):
 def test_bfloat16_keeps_float32_weights_and_stays_close():
     model = k3train.load(REFERENCE / "tiny", dtype=jnp.bfloat16)
     assert {x.dtype for x in jax.tree.leaves(model)} == {np.dtype("float32")}
-    # A flipped route changes a token by much more than rounding does, so look at the typical token.
-    difference = np.abs(model(IDS) - WANT["logits"]).max(-1) / np.abs(WANT["logits"]).max()
+    # One flipped route changes the rest of a row far more than rounding does, so every expert is chosen.
+    cfg = dataclasses.replace(model.cfg, num_experts_per_token=model.cfg.num_experts)
+    got, want = (fill(K3(cfg, setup), values(model))(IDS) for setup in (model.setup, Setup()))
+    difference = np.abs(got - want).max(-1) / np.abs(want).max()
     assert 1e-4 < np.median(difference) < 0.1
 
 
