@@ -5,6 +5,7 @@ decoding is at least 20 times faster than recomputing.
 """
 
 import dataclasses
+import itertools
 import sys
 import time
 
@@ -35,34 +36,41 @@ def ids(length: int) -> list[int]:
     return np.random.default_rng(0).integers(0, 256, length).tolist()
 
 
-def token_seconds(model: K3, context: int) -> float:
-    ends = [time.perf_counter() for _ in stream(model, [ids(context)], max_tokens=200)]
-    return float(np.median(np.diff(ends)))
+def token_seconds(model: K3, contexts: tuple[int, ...]) -> np.ndarray:
+    """The contexts take turns, so that a change in the machine's speed falls on all."""
+    streams, seconds = (
+        [stream(model, [ids(n)], max_tokens=200) for n in contexts],
+        np.zeros((10, len(contexts))),
+    )
+    for turn, which in np.ndindex(seconds.shape):
+        ends = [time.perf_counter() for _ in itertools.islice(streams[which], 20)]
+        seconds[turn, which] = np.median(np.diff(ends))
+    return np.median(seconds, axis=0)
 
 
-def recompute_seconds(model: K3) -> float:
-    """A forward pass for each token. A short, middle and long row are timed, and the rest interpolated."""
+def recompute_seconds(model: K3) -> tuple[float, float]:
+    """A forward pass for each token: at its own length, as if compiling were free; and padded to one length.
+
+    A short, middle and long row are timed, and the rest interpolated.
+    """
     lengths = [PROMPT, PROMPT + NEW // 2, PROMPT + NEW]
     rows = [np.array([ids(length)]) for length in lengths]
     seconds = [best_seconds(lambda row=row: int(model(row)[0, -1].argmax()), 5) for row in rows]
-    return float(np.interp(np.arange(PROMPT, PROMPT + NEW), lengths, seconds).sum())
+    return float(np.interp(np.arange(PROMPT, PROMPT + NEW), lengths, seconds).sum()), NEW * seconds[-1]
 
 
 def main() -> int:
     configure_runtime()
     hybrid, kda_only = fresh(CONFIG.model), fresh(dataclasses.replace(CONFIG.model, full_attn_layers=()))
-    print("| Context | A token, KDA layers only | A token, with MLA |\n|--:|--:|--:|")
-    costs = []
-    for context in CONTEXTS:
-        costs.append(token_seconds(kda_only, context))
-        with_mla = f"{1e3 * token_seconds(hybrid, context):.1f} ms" if context < CONTEXTS[-1] else "not run"
-        print(f"| {context:,} | {1e3 * costs[-1]:.1f} ms | {with_mla} |", flush=True)
+    costs = token_seconds(kda_only, CONTEXTS)
+    for context, cost in zip(CONTEXTS, costs, strict=True):
+        print(f"With KDA layers only, a token after {context:,} takes {1e3 * cost:.1f} ms.")
     cached = best_seconds(lambda: k3train.generate(hybrid, [ids(PROMPT)], max_tokens=NEW), 3)
-    plain = recompute_seconds(hybrid)
-    print(
-        f"\n{NEW} tokens: {cached:.2f} s cached, {plain:.1f} s recomputed, {plain / cached:.1f} times faster."
-    )
-    return max(costs) > 1.25 * costs[0] or plain < 20 * cached
+    exact, padded = recompute_seconds(hybrid)
+    print(f"{NEW} tokens take {cached:.2f} s with the cache.")
+    print(f"Recomputing at each length takes {exact:.1f} s, or {exact / cached:.1f} times as long.")
+    print(f"Recomputing one padded row takes {padded:.1f} s, or {padded / cached:.1f} times as long.")
+    return int(costs.max() > 1.25 * costs[0] or exact < 20 * cached)
 
 
 if __name__ == "__main__":
