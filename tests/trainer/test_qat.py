@@ -132,10 +132,9 @@ def test_a_mesh_takes_the_same_first_step(overrides):
 
 @pytest.mark.long
 def test_bfloat16_is_close_to_float32():
-    batches = [random_batch(8, 64, 288)]
-    got, want = (
-        follow(each, random_state(each), batches) for each in (program(compute__dtype="bfloat16"), program())
-    )
+    """Both experts are always chosen, so that no route can flip."""
+    programs = (program(model__num_experts=2, compute__dtype=dtype) for dtype in ("bfloat16", "float32"))
+    got, want = (follow(each, random_state(each), [random_batch(8, 64, 288)]) for each in programs)
     assert abs(got.losses[0] - want.losses[0]) < 0.03
     for name in EXPERTS:
         a, b = (run.first_gradients[f"stack.moe.{name}"].ravel() for run in (got, want))
