@@ -1,0 +1,1 @@
+"""What `k3train sweep` runs: a grid of runs, their tuning, and what they show."""
