@@ -17,6 +17,7 @@ COMMANDS = (
     "batch",
     "export",
     "report",
+    "sweep",
     "generate",
     "plan",
     "verify",

@@ -36,7 +36,7 @@ MAPS = {
     "depth_weights": ("AttnRes depth map", "Grey blocks do not exist yet at that depth.", maps.depth_weights),
 }
 # The user's matplotlibrc is left out, and the same runs give the same bytes.
-_STYLE: list[Any] = ["default", {"font.size": 9, "svg.hashsalt": "k3train"}]
+STYLE: list[Any] = ["default", {"font.size": 9, "svg.hashsalt": "k3train"}]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _panel(title: str, figure: Figure) -> Panel:
     return Panel(title, "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode())
 
 
-def _colors(count: int) -> list[str]:
+def palette(count: int) -> list[str]:
     shades = colormaps["tab10"](range(count)) if count <= 10 else colormaps["turbo"](np.linspace(0, 1, count))
     return [colors.to_hex(shade) for shade in shades]
 
@@ -68,7 +68,7 @@ def _curves(runs: Sequence[Run]) -> Iterator[Panel]:
     for title, scale, by_run in wanted:
         lines = [
             Line(series, color, run.events)
-            for run, color, series in zip(runs, _colors(len(runs)), by_run, strict=True)
+            for run, color, series in zip(runs, palette(len(runs)), by_run, strict=True)
             if series and series.finite().size
         ]
         if lines:
@@ -114,9 +114,9 @@ def render(runs: Sequence[Run]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("k3train.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    with matplotlib.style.context(_STYLE):
+    with matplotlib.style.context(STYLE):
         return templates.get_template("page.html").render(
-            runs=list(zip(runs, _colors(len(runs)), map(_summary, runs), strict=True)),
+            runs=list(zip(runs, palette(len(runs)), map(_summary, runs), strict=True)),
             curves=list(_curves(runs)),
             maps=list(_maps(runs)),
             most_points=MOST_POINTS,

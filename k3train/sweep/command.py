@@ -1,0 +1,61 @@
+"""One call of `k3train sweep`: the checks, the runs, then the results."""
+
+import json
+import logging
+import shlex
+from collections.abc import Sequence
+
+from k3train import storage
+from k3train.errors import InputError, K3Error
+from k3train.sweep import local, slurm
+from k3train.sweep.folder import Sweep
+from k3train.sweep.plots import pictures
+from k3train.sweep.results import Row, gather
+from k3train.trainer.lock import locked
+
+log = logging.getLogger(__name__)
+
+
+def check_data(sweep: Sweep) -> None:
+    """Opens each distinct source of the unfinished runs, as the trainer will."""
+    from k3train.trainer.inputs import open_inputs
+
+    points = {(p.config.data, p.config.model.vocab_size, p.config.objective): p for p in sweep.waiting()}
+    for point in points.values():
+        try:
+            open_inputs(point.config, None, None)
+        except InputError as error:
+            raise InputError(f"{point.name}: {error}") from error
+
+
+def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, flags: Sequence[str]) -> K3Error | None:
+    """Returns what to raise once the results so far have been shown."""
+    if sbatch is None:
+        slots = local.share_out(jobs or 1)
+    else:
+        slurm.require_slurm()
+        try:
+            options = shlex.split(sbatch)
+        except ValueError as error:
+            raise InputError(f"--slurm: {error}. Write sbatch's options as for a shell.") from error
+    check_data(sweep)
+    if not storage.is_bucket(sweep.path):
+        sweep.path.mkdir(parents=True, exist_ok=True)
+    with locked(sweep.path):
+        sweep.store()
+        if sbatch is None:
+            return local.run_here(sweep, slots, flags)
+        slurm.submit(sweep, options, jobs, flags)
+    return None
+
+
+def conclude(sweep: Sweep) -> Row:
+    """The results so far, which are also written to the workdir, with their plots, if it is a sweep's."""
+    results, law = gather(sweep)
+    if sweep.runs.exists():
+        storage.write_atomically(sweep.path / "results.json", json.dumps(results, indent=1, allow_nan=False))
+        for name, content in (files := pictures(sweep, results, law)).items():
+            storage.write_atomically(sweep.path / "plots" / name, content)
+        if files:
+            log.info(f"The plots are in {sweep.path / 'plots'}.")
+    return results

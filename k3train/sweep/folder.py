@@ -1,0 +1,150 @@
+"""A sweep's workdir: its base config, its grid, and a run's workdir for each point."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from k3train import storage
+from k3train.checkpoint.record import digest
+from k3train.config.files import _read_yaml, load_config, to_yaml
+from k3train.config.parse import differences, to_dict
+from k3train.config.schema import Config
+from k3train.errors import InputError
+from k3train.sweep.grid import (
+    FORMAT_VERSION,
+    RATE,
+    SEED,
+    Arm,
+    Grid,
+    Settings,
+    changes,
+    combinations,
+    configured,
+    label,
+)
+from k3train.sweep.outcomes import HIGHER_IS_BETTER, Outcome, read_outcome
+from k3train.sweep.tuning import Tuning, tune
+
+BASE, GRID = "base.yaml", "grid.yaml"
+# These sections leave a run's result alone.
+_FREE = ("mesh", "checkpoint", "monitor")
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Point:
+    """One run. Arms that come to the same config share it."""
+
+    name: str
+    group: str
+    config: Config
+    outcome: Outcome | None = None
+
+
+class Sweep:
+    """Making one checks the config of every point, and writes nothing."""
+
+    def __init__(self, workdir: str, base: Config, file: str | None, flags: Mapping[str, Any]) -> None:
+        if not workdir:
+            raise InputError("--workdir is empty. Name a folder.")
+        path = storage.as_path(workdir)
+        self.path = path if storage.is_bucket(path) else storage.as_path(os.path.abspath(path))
+        self.base, self.runs = base, self.path / "runs"
+        self._refuse_other_work()
+        self.grid = self._completed(self._stored_or(file).updated(flags, "--"))
+        self.arms = list(self.grid.expand())
+        self.sign = -1 if self.grid.metric in HIGHER_IS_BETTER else 1
+        if self.grid.fits and self.sign < 0:
+            raise InputError(f"--fit: a scaling law is for a loss, which {self.grid.metric} is not.")
+        for name in {*self.grid.hold_out} - {name for arm in self.arms for name in (arm.name, arm.group)}:
+            known = ", ".join(arm.name for arm in self.arms)
+            raise InputError(f"--hold-out: no arm is called {name!r}; the arms are {known}.")
+        self._names = {run.name[-10:]: run.name for run in self.runs.iterdir()} if self.runs.exists() else {}
+        self._by_config: dict[str, Point] = {}
+        self._by_settings: dict[str, Point] = {}
+        for arm in self.arms:
+            for values, seed in itertools.product(combinations(arm.tune), self.grid.seeds):
+                self.point(arm, values, seed)
+
+    def _refuse_other_work(self) -> None:
+        if not (self.path / BASE).exists():
+            if self.path.exists() and not self.path.is_dir():
+                raise InputError(f"--workdir: {self.path} is a file. Name a folder.")
+            for name in (GRID, "config.yaml", "results.json"):
+                if (self.path / name).exists():
+                    raise InputError(f"--workdir: {self.path / name} is not from a sweep. Use a new workdir.")
+            return
+        old, new = to_dict(load_config(str(self.path / BASE))), to_dict(self.base)
+        if lines := [line for line in differences(old, new) if line.partition(".")[0] not in _FREE]:
+            raise InputError(
+                "\n  ".join([f"{self.path} holds a sweep of another base config:", *lines])
+                + f"\nUndo that, go on with --config {self.path / BASE}, or use a new workdir."
+            )
+
+    def _stored_or(self, file: str | None) -> Grid:
+        if file is None and (self.path / GRID).exists():
+            log.info(f"Using the grid in {(file := str(self.path / GRID))}.")
+        return Grid() if file is None else Grid().updated(_read_yaml(file), f"{file}: ")
+
+    def _completed(self, grid: Grid) -> Grid:
+        if not any(arm.tune or arm.place or RATE in arm.settings for arm in grid.expand()):
+            rates = [float(f"{self.base.optimizer.peak_lr * factor:.3g}") for factor in (1 / 3, 1, 3)]
+            log.info(f"No key is varied, so {RATE} is tuned over {rates}. --tune and --grid choose others.")
+            grid = dataclasses.replace(grid, tune={RATE: rates})
+        return dataclasses.replace(grid, seeds=grid.seeds or [self.base.train.seed])
+
+    def point(self, arm: Arm, values: Settings, seed: int) -> Point:
+        settings = arm.settings | values | {SEED: seed}
+        if (spelled := repr(settings)) not in self._by_settings:
+            name = f"{arm.name} {label(values | {SEED: seed})}"
+            try:
+                config = configured(self.base, settings)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from error
+            if self.grid.metric.startswith("eval_") and not (config.eval.every and config.data.held_out):
+                raise InputError(
+                    f"{name}: {self.grid.metric} needs eval.every and data.held_out above 0. Set them, or "
+                    "use --metric loss."
+                )
+            # By content, so that a run is found again under any grid or name that leads to its config.
+            key = digest(changes(self.base, config))[:10]
+            folder = self._names.get(key) or re.sub(r"[^\w.=+-]+", ",", name, flags=re.A)[:150] + f",{key}"
+            self._by_settings[spelled] = self._by_config.setdefault(key, Point(folder, arm.group, config))
+        return self._by_settings[spelled]
+
+    def outcome(self, point: Point) -> Outcome | None:
+        point.outcome = point.outcome or read_outcome(self.runs / point.name, point.config, self.grid.metric)
+        return point.outcome
+
+    def tuning(self, arm: Arm, running: frozenset[str] = frozenset()) -> Tuning:
+        def score(values: Settings, seed: int) -> float | None:
+            point = self.point(arm, values, seed)
+            if point.name in running or (outcome := self.outcome(point)) is None:
+                return None
+            return math.inf if outcome.value is None else self.sign * outcome.value
+
+        return tune(arm, self.grid, score)
+
+    def waiting(self, running: frozenset[str] = frozenset()) -> list[Point]:
+        """The unfinished runs that can start now. The files of `running` ones are not read."""
+        points = (self.point(arm, *run) for arm in self.arms for run in self.tuning(arm, running).runs)
+        return list({p.name: p for p in points if p.name not in running and not self.outcome(p)}.values())
+
+    def store(self) -> None:
+        storage.write_atomically(self.path / BASE, to_yaml(self.base))
+        text = yaml.safe_dump({"format_version": FORMAT_VERSION, **vars(self.grid)}, sort_keys=False)
+        storage.write_atomically(self.path / GRID, text)
+
+    def prepare(self, point: Point) -> list[str]:
+        """Writes the run's config. Returns the arguments of `k3train train`."""
+        folder = self.runs / point.name
+        storage.write_atomically(folder / "config.yaml", to_yaml(point.config))
+        return ["--config", str(folder / "config.yaml"), "--workdir", str(folder)]

@@ -1,0 +1,41 @@
+"""What a run's own files say of how it ended."""
+
+import dataclasses
+import math
+
+import numpy as np
+from etils import epath
+
+from k3train.config.schema import Config
+from k3train.errors import InputError
+from k3train.report.runs import EVENTS, Series, read_runs
+
+HIGHER_IS_BETTER = ("eval_accuracy", "reward", "acceptance_rate", "tokens_per_second", "mfu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    value: float | None
+    """None if the run diverged."""
+    tokens: int
+    curve: Series
+
+
+def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | None:
+    """None while it is unfinished. A figure of training batches is averaged over the last twentieth."""
+    if not (folder / EVENTS).exists():
+        return None
+    (run,) = read_runs([str(folder)])
+    ended = run.events[-1].kind if run.events else None
+    if ended == "diverged":
+        return Outcome(None, 0, Series())
+    curve, last = run.series.get(metric, Series()), config.train.stop_step or config.train.steps
+    # A run that is killed just after its last save never notes that it has finished.
+    if last not in curve.steps[-1:]:
+        if ended == "finish":
+            known = ", ".join(name for name, x in run.series.items() if x.steps[-1] == run.last_step)
+            raise InputError(f"--metric: step {last} of {folder} has no {metric}. Choose one of: {known}.")
+        return None
+    late = 1 if metric.startswith("eval_") else math.ceil(len(curve.values) / 20)
+    value = float(np.mean(curve.values[-late:]))
+    return Outcome(value if math.isfinite(value) else None, int(run.series["tokens"].values[-1]), curve)
