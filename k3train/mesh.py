@@ -13,7 +13,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from k3train.config.execution import MeshConfig
-from k3train.config.parse import parse, to_dict
+from k3train.config.parse import refuse
 from k3train.config.schema import Config
 from k3train.errors import InputError
 
@@ -84,7 +84,9 @@ def fit_mesh(mesh: MeshConfig, devices: int) -> MeshConfig:
 
 def fit_config(config: Config, devices: int) -> Config:
     """`config` with its mesh fitted, and checked again now that the size of `mesh.data` is known."""
-    return parse(Config, to_dict(dataclasses.replace(config, mesh=fit_mesh(config.mesh, devices))))
+    config = dataclasses.replace(config, mesh=fit_mesh(config.mesh, devices))
+    refuse(list(config.layout_problems()))
+    return config
 
 
 def build_mesh(mesh: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:

@@ -28,7 +28,8 @@ class ParamSpec:
     shape: tuple[int, ...]
     axes: tuple[str, ...]
     """Logical names, which `k3train.mesh` maps to the mesh."""
-    init: Literal["normal", "uniform", "constant", "decay_bias"]
+    init: Literal["normal", "uniform", "constant", "decay_bias", "last"]
+    """`last` is the matrix that passes on its last inputs as they are."""
     scale: float = 0.0
     """The standard deviation, the bound or the constant."""
     matrix: tuple[int, int] | None = None
@@ -129,6 +130,9 @@ def initialize(module: Any, key: Array, mesh: Mesh | None = None) -> dict[str, A
         own_key = keys[index]
         if init == "constant":
             arrays[path] = jnp.full(shape, scale, jnp.float32, out_sharding=sharding)
+        elif init == "last":
+            rows, columns = (jax.lax.broadcasted_iota(int, shape, d, out_sharding=sharding) for d in (0, 1))
+            arrays[path] = (rows - columns == shape[0] - shape[1]).astype(jnp.float32)
         elif init == "normal":
             arrays[path] = scale * jax.random.normal(own_key, shape, jnp.float32, out_sharding=sharding)
         else:

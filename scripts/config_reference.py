@@ -57,6 +57,7 @@ def section(cls: type, title: str, prefix: str) -> Iterator[str]:
             nested.append((hint, f"`{path}`", f"{path}."))
             continue
         items = [item for item in typing.get_args(hint) if dataclasses.is_dataclass(item)]
+        items = [] if prefix == "stages[i]." else items  # Those have tables of their own.
         nested += [(item, f"`{path}[i]`", f"{path}[i].") for item in items]
         words = {"least": "at least", "most": "at most", "above": "above", "below": "below"}
         bounds = [

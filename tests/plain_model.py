@@ -79,31 +79,43 @@ def moe(cfg, w, x):
     return y + ffn(cfg, w, x, "shared_experts") if cfg.num_shared_experts else y
 
 
-def document_logits(cfg, tensors, ids):
-    def under(prefix):
-        prefix = f"language_model.{prefix}"
-        return lambda name: np.float64(tensors.get(prefix + name, tensors.get(f"{prefix}{name}.weight")))
+def under(tensors, prefix):
+    prefix = f"language_model.{prefix}"
+    return lambda name: np.float64(tensors.get(prefix + name, tensors.get(f"{prefix}{name}.weight")))
+
+
+def document_features(cfg, tensors, ids):
+    """Before the final norm."""
+
+    def mix(sources, w, site):
+        if not cfg.attention_residuals:
+            return sum(sources)
+        keys = rms(np.stack(sources), w(f"{site}_res_norm"), cfg.rms_norm_eps)
+        return (softmax(keys @ w(f"{site}_res_proj").T, 0) * np.stack(sources)).sum(0)
 
     def read(sources, w, site, norm):
-        keys = rms(np.stack(sources), w(f"{site}_res_norm"), cfg.rms_norm_eps)
-        mixed = (softmax(keys @ w(f"{site}_res_proj").T, 0) * np.stack(sources)).sum(0)
-        return rms(mixed, w(norm), cfg.rms_norm_eps)
+        return rms(mix(sources, w, site), w(norm), cfg.rms_norm_eps)
 
-    blocks, partial = [], under("model.")("embed_tokens")[ids]
+    blocks, partial = [], under(tensors, "model.")("embed_tokens")[ids]
     for index in range(cfg.num_hidden_layers):
         prefix = f"model.layers.{index}."
-        x = read([*blocks, partial], under(prefix), "self_attention", "input_layernorm")
+        x = read([*blocks, partial], under(tensors, prefix), "self_attention", "input_layernorm")
         if index % cfg.attn_res_block_size == 0:
             blocks, partial = [*blocks, partial], 0
         partial = partial + (mla if index + 1 in cfg.full_attn_layers else kda)(
-            cfg, under(prefix + "self_attn."), x
+            cfg, under(tensors, prefix + "self_attn."), x
         )
-        x = read([*blocks, partial], under(prefix), "mlp", "post_attention_layernorm")
+        x = read([*blocks, partial], under(tensors, prefix), "mlp", "post_attention_layernorm")
         if index < cfg.first_k_dense_replace:
-            partial = partial + ffn(cfg, under(prefix), x, "mlp")
+            partial = partial + ffn(cfg, under(tensors, prefix), x, "mlp")
         else:
-            partial = partial + moe(cfg, under(prefix + "block_sparse_moe."), x)
-    return read([*blocks, partial], under("model."), "output_attn", "norm") @ under("")("lm_head").T
+            partial = partial + moe(cfg, under(tensors, prefix + "block_sparse_moe."), x)
+    return mix([*blocks, partial], under(tensors, "model."), "output_attn")
+
+
+def document_logits(cfg, tensors, ids):
+    hidden = rms(document_features(cfg, tensors, ids), under(tensors, "model.")("norm"), cfg.rms_norm_eps)
+    return hidden @ under(tensors, "")("lm_head").T
 
 
 def logits(cfg, tensors, ids, segment_ids):

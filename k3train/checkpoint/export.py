@@ -92,6 +92,8 @@ def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int) -
             "f32 keeps the experts' master weights. k3train rounds them as QAT does when it runs them, but "
             "other programs will not: give those bf16 or mxfp4, which hold the rounded values."
         )
+    if cfg.mtp_layers:
+        log.info("The MTP layer is left out, as it is from the released model.")
     if tokenizer is None:
         log.warning(f"{source.path} holds no tokenizer, so the export has none.")
     extra = (token_ids(tokenizer) if tokenizer else {}) | (

@@ -26,6 +26,8 @@ def entries(tensor: Tensor, format: Format) -> list[Entry]:
 
 
 def plan(cfg: ModelConfig, format: Format) -> Plan:
+    if not cfg.attention_residuals:
+        raise InputError("model.attention_residuals is false, and the released layout has no such model.")
     if format == "mxfp4" and (problems := list(mx_problems(cfg))):
         raise InputError(f"--format mxfp4: {'; '.join(problems)}. Use bf16 or f32.")
     return {tensor: entries(tensor, format) for tensor in released_tensors(cfg)}

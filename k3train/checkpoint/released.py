@@ -58,11 +58,13 @@ class Tensor(NamedTuple):
 
 def stacked_axes(path: str) -> int:
     """How many leading axes of a Variable count released tensors: its layers, then its experts."""
-    return (path not in _TRUNK) + (path.rpartition(".")[2] in _ROUTED)
+    return path.startswith("stack.") + (path.rpartition(".")[2] in _ROUTED)
 
 
 def _tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
     """The released tensors that make up our Variable at `path`, by their index in its leading axes."""
+    if path.startswith("mtp."):  # The release has no place for it.
+        return {}
     if path in _TRUNK:
         return {(): f"{PREFIX}{_TRUNK[path]}.weight"}
     _, kind, name = path.split(".", 2)

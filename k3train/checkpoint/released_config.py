@@ -51,6 +51,12 @@ _NESTED = {
     "kda_num_heads": "linear_attn_config.num_heads",
     "short_conv_kernel_size": "linear_attn_config.short_conv_kernel_size",
 }
+_NOT_RELEASED = ("attention_residuals", "draft", "full_attn_interval", "mtp_layers")
+_NAMES = {
+    field.name: _NESTED.get(field.name, field.name)
+    for field in dataclasses.fields(ModelConfig)
+    if field.name not in _NOT_RELEASED
+}
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _PLACEHOLDER_ID, _POSITIONS = "media_placeholder_token_id", "max_position_embeddings"
 # The release's figure. The model encodes no positions, so no weight depends on it.
@@ -97,11 +103,10 @@ def read_model_config(path: epath.Path) -> ModelConfig:
         raise InputError(f"{path}: has no text_config.linear_attn_config, so it is not a Kimi K3 config")
     text = text | {f"linear_attn_config.{name}": value for name, value in text["linear_attn_config"].items()}
     text.setdefault("initializer_range", ModelConfig.initializer_range)
-    names = {field.name: _NESTED.get(field.name, field.name) for field in dataclasses.fields(ModelConfig)}
-    if missing := [theirs for theirs in names.values() if theirs not in text]:
+    if missing := [theirs for theirs in _NAMES.values() if theirs not in text]:
         raise InputError(f"{path}: lacks {', '.join(missing)}")
     try:
-        cfg = parse(ModelConfig, {ours: text[theirs] for ours, theirs in names.items()}, "model.")
+        cfg = parse(ModelConfig, {ours: text[theirs] for ours, theirs in _NAMES.items()}, "model.")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if problems := list(_unsupported(whole, text, cfg)):
@@ -145,7 +150,7 @@ def released_config(
     """`extra` comes from `token_ids` and `inherited_keys`."""
     both = {key: extra.get(key) for key in _TOKEN_IDS}
     both |= {"dtype": "float32" if format == "f32" else "bfloat16", "tie_word_embeddings": False}
-    flat = _FIXED | {_NESTED.get(name, name): value for name, value in dataclasses.asdict(cfg).items()}
+    flat = _FIXED | {theirs: getattr(cfg, ours) for ours, theirs in _NAMES.items()}
     flat["linear_attn_config.full_attn_layers"] = _counted_from_one(cfg, "mla")
     flat["linear_attn_config.kda_layers"] = _counted_from_one(cfg, "kda")
     text = both | {

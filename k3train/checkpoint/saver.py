@@ -100,9 +100,9 @@ class Saver:
         self._may_prune = False
 
     def _prune(self) -> None:
-        cfg = self._config.checkpoint
+        cfg, edges = self._config.checkpoint, [span.last for span in self._config.spans[:-1]]
         for step in whole_steps(self._folder)[: -cfg.keep]:
-            if not cfg.milestone_every or step % cfg.milestone_every:
+            if step not in edges and (not cfg.milestone_every or step % cfg.milestone_every):
                 remove_step(self._folder, step)
 
     def raise_failures(self) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,22 @@ def read_config(args: argparse.Namespace) -> "Config":
     from k3train.config.files import load_config
 
     return load_config(args.config, args.overrides)
+
+
+def add_stage(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stage", type=positive, metavar="N", help="of a curriculum, counted from 1 (default: the first)"
+    )
+
+
+def read_stage(args: argparse.Namespace) -> "Config":
+    """The config as it is during one stage."""
+    config, number = read_config(args), args.stage or 1
+    if number > (count := len(config.spans)):
+        raise InputError(f"--stage: must be at most {count}, the number of stages in this config")
+    if count > 1 and not args.stage:
+        logging.getLogger(__name__).info(f"This is the first of {count} stages; --stage N takes another.")
+    return config.stage(number - 1)
 
 
 def positive(text: str) -> int:

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[str, Any]]:
-    """The batch's number (the step's, if given), and the position of a checkpoint with its settings."""
+    """The batch's number (the step's, if given), and the progress of a checkpoint with its settings."""
     from k3train import storage
     from k3train.checkpoint.record import read_record
     from k3train.checkpoint.steps import whole_steps
@@ -55,11 +55,11 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
     if not (steps := whole_steps(folder)):
         raise InputError(f"--workdir: {workdir} holds no checkpoint.")
     if step is None:
-        positions = [read_record(folder / str(s)).progress["data"] for s in steps]
-        position = next((p for p in positions if p["next_batch"] > batch), positions[-1])
-        if batch < position["first_batch"]:
+        saved = [read_record(folder / str(s)).progress for s in steps]
+        progress = next((p for p in saved if p["data"]["next_batch"] > batch), saved[-1])
+        if batch < progress["data"]["first_batch"]:
             raise InputError("--batch: the data settings changed after it, and their checkpoints are gone.")
-        return batch, position
+        return batch, progress
     progress = read_record(folder / str(next((s for s in steps if s >= step), steps[-1]))).progress
     path = root / DETOURS
     try:
@@ -73,7 +73,7 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
         raise InputError(
             f"--step: the data settings changed after step {step}, and their checkpoints are gone."
         )
-    return n, progress["data"]
+    return n, progress
 
 
 def _decode(stream: "Stream", tokenizer: "Tokenizer", n: int, rows: slice) -> list[dict[str, Any]]:
@@ -95,22 +95,20 @@ def _printable(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from k3train.data.corpus import Corpus
+    from k3train.data.curriculum import Curriculum
 
     unit, number, first = ("batch", args.batch, 0) if args.step is None else ("step", args.step, 1)
     if not first <= number <= _MOST_STEPS:
         raise InputError(f"--{unit} must be from {first} to {_MOST_STEPS:,}.")
     config, n = read_config(args), number - first
-    n, position = _follow_run(args.workdir, args.step, n) if args.workdir else (n, None)
-    data, train = config.data, config.train
-    if position and n < position["next_batch"]:
+    saved: dict[str, Any] = {"step": 0, "data": None}
+    if args.workdir:
+        n, saved = _follow_run(args.workdir, args.step, n)
+    if saved["data"] and n < saved["data"]["next_batch"]:
         # The step has been taken, so only the settings that it had can give its batch.
-        data = dataclasses.replace(data, allow_change=False)
-    corpus = Corpus(data, config.model.vocab_size)
-    stream = corpus.stream(
-        batch_size=train.batch_size, seq_len=train.seq_len, seed=train.seed, resume=position
-    )
-    rows = _decode(stream, corpus.tokenizer, n, args.rows)
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, allow_change=False))
+    data = Curriculum(config)
+    rows = _decode(data.stream(saved["step"], saved["data"], n), data.tokenizer, n, args.rows)
     if args.json:
         print_json({unit: number, "rows": rows})
         return

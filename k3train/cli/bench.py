@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=arguments.positive, default=7, metavar="N", help="to time (default: 7)"
     )
+    arguments.add_stage(parser)
     arguments.add_devices(parser)
     arguments.add_json(parser)
 
@@ -32,7 +33,7 @@ def _kernels(args: argparse.Namespace) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch may need some of the GPU too.
     configure_runtime(args.cpu_devices)
     args.config = args.config or ("bench" if jax.default_backend() == "cpu" else "k3")
-    found = measure_kernels(arguments.read_config(args))
+    found = measure_kernels(arguments.read_stage(args))
     if args.json:
         return arguments.print_json(found)
     rows = []
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if args.kernels:
         return _kernels(args)
     args.config = args.config or "bench"
-    started, config = time.perf_counter(), arguments.read_config(args)
+    started, config = time.perf_counter(), arguments.read_stage(args)
 
     from k3train.rehearsal.throughput import measure_throughput
     from k3train.trainer.runtime import configure_runtime, split_cpu

@@ -88,7 +88,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _config(args: argparse.Namespace) -> "Config | None":
-    """The one that `--held-out` names, or else the run's own."""
+    """The one that `--held-out` names, in its last stage; or else the run's own, in its present one."""
     from k3train.checkpoint.load import open_source
     from k3train.checkpoint.record import read_record
     from k3train.config.files import load_config
@@ -97,11 +97,13 @@ def _config(args: argparse.Namespace) -> "Config | None":
     from k3train.storage import as_path
 
     if isinstance(args.held_out, str):
-        if (workdir := as_path(args.held_out)).is_dir() and (workdir / "config.yaml").exists():
-            return load_config(workdir / "config.yaml")
-        return load_config(args.held_out)
+        is_run = (workdir := as_path(args.held_out)).is_dir() and (workdir / "config.yaml").exists()
+        config = load_config(workdir / "config.yaml" if is_run else args.held_out)
+        return config.stage(len(config.spans) - 1)
     if (source := open_source(args.src)).steps:
-        return source.from_newest(lambda step: parse(Config, read_record(step.path).config))
+        record = source.from_newest(lambda step: read_record(step.path))
+        config = parse(Config, record.config)
+        return config.stage(config.stage_of(record.progress["step"]))
     if args.held_out:
         raise InputError(f"--held-out: {args.src} holds no run's config. Name one: --held-out W/config.yaml.")
     return None

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hardware", metavar="NAME", type=str.lower, help="a100, h100, h200, v5e, v5p or v6e (default: CPU)")
     add("--devices", type=arguments.positive, metavar="N", help="default: as many as the config's mesh names")
     add("--compile", action="store_true", help="confirm it by compiling the real step for those devices")
+    arguments.add_stage(parser)
     arguments.add_devices(parser)
     arguments.add_json(parser)
 
@@ -124,7 +125,7 @@ def _show(title: str, figures: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = arguments.read_config(args)
+    config = arguments.read_stage(args)
 
     from k3train.mesh import device_count
     from k3train.trainer.runtime import configure_runtime

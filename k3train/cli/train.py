@@ -22,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SRC",
         help="start from the weights and model section of a workdir, a step or a Hugging Face directory",
     )
+    add(
+        "--branch-from",
+        metavar="SRC",
+        help="go on from another workdir or one of its steps, with its optimiser and data position; "
+        "--config.cooldown.steps=N then cools it down",
+    )
     add("--check", action="store_true", help="check the config and the data, touch nothing, and exit")
     add("--devices", type=arguments.positive, metavar="N", help="with --check: fit the mesh to N devices")
     arguments.add_devices(parser)
@@ -32,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check(args: argparse.Namespace) -> None:
     from k3train.trainer.inputs import check
 
-    check(arguments.read_config(args), args.init_from, args.devices, args.workdir)
+    check(arguments.read_config(args), args.init_from, args.devices, args.workdir, args.branch_from)
     if args.json:
         arguments.print_json({"valid": True})
 
@@ -58,6 +64,6 @@ def run(args: argparse.Namespace) -> None:
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
-            summary = train(config, workdir, init_from=args.init_from)
+            summary = train(config, workdir, init_from=args.init_from, branch_from=args.branch_from)
     if args.json:
         arguments.print_json(summary)

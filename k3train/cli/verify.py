@@ -13,12 +13,13 @@ EXAMPLE = "k3train verify --config smoke --cpu-devices 4 --config.mesh.expert=2 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
+    arguments.add_stage(parser)
     arguments.add_devices(parser)
     arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = arguments.read_config(args)
+    config = arguments.read_stage(args)
 
     from k3train.rehearsal.verify import verify
     from k3train.trainer.runtime import configure_runtime

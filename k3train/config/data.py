@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Literal
 
 from k3train.config.fields import key
 
@@ -30,6 +31,10 @@ class DataConfig:
         "bytes",
         "`bytes`; a `tokenizer.json` or K3's `tiktoken.model`, or a folder that holds one; a token store, "
         "for the tokenizer that made it; or a name on the Hugging Face hub.",
+    )
+    format: Literal["auto", "text", "chat"] = key(
+        "auto",
+        "Whether files hold documents or conversations. `auto`: conversations if the objective is `sft`.",
     )
     text_field: str = key("text", "The field of a JSON record, or the Parquet column, that holds the text.")
     held_out: float = key(

@@ -1,6 +1,7 @@
 """Where configs come from: presets, Python files, YAML files and command-line overrides."""
 
 import importlib.resources
+import itertools
 import pathlib
 import re
 import runpy
@@ -87,7 +88,11 @@ def load_config(source: Any, overrides: Mapping[str, str] | None = None) -> Conf
     version = values.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise InputError(f"format_version: this k3train reads {FORMAT_VERSION}, got {version!r}; upgrade it")
-    for path, text in (overrides or {}).items():
+    overrides = dict(overrides or {})
+    for given, other in itertools.permutations(("train.steps", "train.tokens")):
+        if overrides.get(given, "None") not in ("None", "null"):  # It replaces the file's length.
+            overrides.setdefault(other, "None")
+    for path, text in overrides.items():
         *sections, name = path.split(".")
         section = values
         for part in sections:

@@ -15,8 +15,12 @@ class ModelConfig:
     hidden_size: int = key(7168, "Width of the trunk.", least=1)
     num_hidden_layers: int = key(93, "Layers, each an attention and a feed-forward sub-layer.", least=1)
     full_attn_layers: tuple[int, ...] | None = key(
-        None, "The MLA layers, counted from 1; the others are KDA. Unset: every fourth layer and the last."
+        None, "The MLA layers, counted from 1; the others are KDA. Unset: as `full_attn_interval` says."
     )
+    full_attn_interval: int = key(
+        4, "Every such layer, and the last, is MLA: 4 is K3's 3 to 1, 1 is MLA only and 0 KDA only.", least=0
+    )
+    attention_residuals: bool = key(True, "False: a plain residual stream, which cannot be exported.")
     attn_res_block_size: int = key(12, "Layers in one AttnRes block.", least=1)
     rms_norm_eps: float = key(1e-5, "Epsilon of every norm but MLA's two latent norms.", above=0)
     initializer_range: float = key(0.02, "Standard deviation of matrices and the embedding.", above=0)
@@ -46,11 +50,15 @@ class ModelConfig:
     activation_situ_beta: float = key(4.0, "SiTU's cap on the gate branch.", above=0)
     activation_situ_linear_beta: float = key(25.0, "SiTU's cap on the linear branch.", above=0)
 
+    mtp_layers: int = key(0, "Multi-token prediction layers. K3 was trained with one.", least=0, most=1)
+    draft: bool = key(False, "The MTP layer reads three depths, as a draft model. Set by `objective: draft`.")
+
     @functools.cached_property
     def layers(self) -> tuple[tuple[str, str], ...]:
         """Each layer's attention kind (`kda`, `mla`) and feed-forward kind (`dense`, `moe`)."""
-        depth = self.num_hidden_layers
-        mla = {*range(4, depth, 4), depth} if self.full_attn_layers is None else set(self.full_attn_layers)
+        depth, interval = self.num_hidden_layers, self.full_attn_interval
+        regular = (*range(interval, depth, interval), depth) if interval else ()
+        mla = regular if self.full_attn_layers is None else self.full_attn_layers
         return tuple(
             ("mla" if index + 1 in mla else "kda", "dense" if index < self.first_k_dense_replace else "moe")
             for index in range(depth)
@@ -67,10 +75,12 @@ class ModelConfig:
 
     def simplified(self) -> "ModelConfig":
         """The one spelling of this model, so that equal models compare equal."""
-        default = dataclasses.replace(self, full_attn_layers=None)
+        default = dataclasses.replace(self, full_attn_layers=None, full_attn_interval=4)
         listed = tuple(layer + 1 for layer in self.layers_of("mla"))
         return (
-            default if default.layers == self.layers else dataclasses.replace(self, full_attn_layers=listed)
+            default
+            if default.layers == self.layers
+            else dataclasses.replace(default, full_attn_layers=listed)
         )
 
     def problems(self) -> Iterator[str]:
@@ -81,6 +91,10 @@ class ModelConfig:
                 f"model.full_attn_layers: {list(listed)} must be distinct layers from 1 to "
                 f"model.num_hidden_layers ({depth})"
             )
+        if self.full_attn_layers is not None and self.full_attn_interval != ModelConfig.full_attn_interval:
+            yield "model.full_attn_interval: has no effect unless model.full_attn_layers is None"
+        if self.draft and not self.mtp_layers:
+            yield "model.draft: needs model.mtp_layers to be 1"
         if self.first_k_dense_replace > depth:
             yield (
                 f"model.first_k_dense_replace: {self.first_k_dense_replace} is more than "

@@ -12,10 +12,13 @@ class OptimizerConfig:
     """How weights and router biases are updated. "Our choice" marks what Moonshot did not publish."""
 
     name: Literal["muon", "adamw"] = key("muon", "`muon`: Per-Head Muon for matrices, AdamW for the rest.")
+    per_head: bool = key(True, "False: Muon takes a projection's heads together, as one matrix.")
     peak_lr: float = key(2e-4, "Highest learning rate, for Muon and AdamW alike. Our choice.", above=0)
     schedule: Literal["cosine", "wsd"] = key("cosine", "`wsd` holds the peak, then decays linearly.")
-    warmup_fraction: float = key(0.01, "Share of the steps spent in linear warm-up.", least=0, below=1)
-    decay_fraction: float = key(0.2, "Share of the steps in WSD's decay. Our choice.", least=0, most=1)
+    warmup_fraction: float = key(0.01, "Share of the run spent in linear warm-up.", least=0, below=1)
+    warmup_tokens: float | None = key(None, "Replaces `warmup_fraction`.", above=0)
+    decay_fraction: float = key(0.2, "Share of the run in WSD's decay. Our choice.", least=0, most=1)
+    decay_tokens: float | None = key(None, "Replaces `decay_fraction`.", above=0)
     final_lr_fraction: float = key(0.1, "Last learning rate over the peak. Our choice.", least=0, most=1)
     weight_decay: float = key(0.1, "Decoupled decay, of all but `A_log` and `dt_bias`.", least=0)
     momentum: float = key(0.95, "Muon's Nesterov momentum.", least=0, below=1)
@@ -26,18 +29,25 @@ class OptimizerConfig:
         1.0, "Largest global gradient norm; None for no limit. Our choice.", above=0
     )
     qk_clip: float | None = key(100.0, "QK-Clip's threshold; None for off. Our choice (K2's value).", above=0)
+    balancing: Literal["quantile", "sign", "none"] = key(
+        "quantile",
+        "How router biases are set: by Quantile Balancing, by a fixed step towards the mean load, or never.",
+    )
     balance_bins: int = key(1000, "Histogram bins of Quantile Balancing, for each expert.", least=2)
+    balance_step: float = key(1e-3, "The step of the `sign` rule. DeepSeek-V3's value.", above=0)
 
     def problems(self) -> Iterator[str]:
-        if self.name == "adamw" and self.momentum != OptimizerConfig.momentum:
-            yield "optimizer.momentum: has no effect when optimizer.name is adamw; set optimizer.adam_b1"
-        if self.schedule == "cosine" and self.decay_fraction != OptimizerConfig.decay_fraction:
-            yield "optimizer.decay_fraction: has no effect unless optimizer.schedule is wsd"
-        if (
-            self.schedule == "wsd"
-            and not self.decay_fraction
-            and self.final_lr_fraction != OptimizerConfig.final_lr_fraction
+        adamw, cosine = self.name == "adamw", self.schedule == "cosine"
+        for name, idle, reason in (
+            ("momentum", adamw, "when optimizer.name is adamw; set optimizer.adam_b1"),
+            ("per_head", adamw, "when optimizer.name is adamw"),
+            ("decay_fraction", cosine, "unless optimizer.schedule is wsd"),
+            ("decay_tokens", cosine, "unless optimizer.schedule is wsd"),
+            ("balance_bins", self.balancing != "quantile", "unless optimizer.balancing is quantile"),
+            ("balance_step", self.balancing != "sign", "unless optimizer.balancing is sign"),
         ):
-            yield "optimizer.final_lr_fraction: has no effect when optimizer.decay_fraction is 0"
-        if self.schedule == "wsd" and self.warmup_fraction + self.decay_fraction > 1:
+            if idle and getattr(self, name) != getattr(OptimizerConfig, name):
+                yield f"optimizer.{name}: has no effect {reason}"
+        in_tokens = self.warmup_tokens or self.decay_tokens
+        if not (cosine or in_tokens) and self.warmup_fraction + self.decay_fraction > 1:
             yield "optimizer.decay_fraction: with optimizer.warmup_fraction it covers more than the whole run"

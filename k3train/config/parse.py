@@ -31,9 +31,13 @@ def parse(cls: type[Section], values: Any, prefix: str = "") -> Section:
     """Checks every key, type, range and combination, and reports all that is wrong at once."""
     errors: list[str] = []
     parsed = _section(cls, values, prefix, errors)
+    refuse(errors)
+    return parsed
+
+
+def refuse(errors: list[str]) -> None:
     if errors:
         raise InputError("bad config:\n" + "\n".join(f"  {error}" for error in errors))
-    return parsed
 
 
 def to_dict(section: Any) -> Any:

@@ -10,18 +10,22 @@ from k3train.config.fields import key
 class TrainConfig:
     """The length of the run and the shape of a step."""
 
-    steps: int = key(1000, "Length of the run and of its schedule.", least=1, below=2**31)
+    steps: int | None = key(1000, "Length of the run and of its schedule.", least=1, below=2**31)
+    tokens: float | None = key(
+        None, "The same in tokens, padding included, in place of `steps`. Rounded up to a step.", above=0
+    )
     stop_step: int | None = key(None, "Save and stop here, leaving the schedule alone.", least=1)
     seed: int = key(0, "Seeds the initial weights and the order of the data.", least=0, below=2**32)
     batch_size: int = key(8, "Rows in a step, over all hosts.", least=1)
     seq_len: int = key(8192, "Tokens in a row.", least=2)
     microbatches: int = key(1, "Pieces that a step's rows are split into, to save memory.", least=1)
+    mtp_weight: float = key(
+        0.3, "Weight of the MTP layer's loss, if there is one; 0 leaves that layer out. Our choice.", least=0
+    )
 
     def problems(self) -> Iterator[str]:
-        if self.stop_step is not None and self.stop_step > self.steps:
-            yield f"train.stop_step: {self.stop_step} is past train.steps ({self.steps})"
-        if self.batch_size * self.seq_len >= 2**31:
-            yield "train.batch_size: times train.seq_len it must stay below 2**31, as a step counts in int32"
+        if self.tokens and self.steps not in (None, TrainConfig.steps):
+            yield "train.tokens: give either this or train.steps. Set the other to None."
 
 
 @dataclasses.dataclass(frozen=True)

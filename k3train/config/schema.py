@@ -1,10 +1,21 @@
 """The whole config, and the rules that span its sections."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Literal
 
+from k3train.config.curriculum import (
+    CooldownConfig,
+    Span,
+    StageConfig,
+    length_problems,
+    plan_spans,
+    tokens_through,
+    with_cooldown,
+)
 from k3train.config.data import DataConfig
+from k3train.config.draft import DraftConfig
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
@@ -17,12 +28,15 @@ from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, Reco
 class Config:
     """Everything that defines a run."""
 
-    objective: Literal["pretrain"] = key("pretrain", "What is minimised.")
+    objective: Literal["pretrain", "sft", "draft"] = key("pretrain", "What is minimised.")
+    stages: tuple[StageConfig, ...] = key((), "A curriculum: stages that differ in length, data or mesh.")
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    cooldown: CooldownConfig = CooldownConfig()
     qat: QatConfig = QatConfig()
+    draft: DraftConfig = DraftConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
     eval: EvalConfig = EvalConfig()
@@ -30,8 +44,90 @@ class Config:
     recovery: RecoveryConfig = RecoveryConfig()
     monitor: MonitorConfig = MonitorConfig()
 
+    @functools.cached_property
+    def planned_spans(self) -> tuple[Span, ...]:
+        """What the schedule is laid over."""
+        return plan_spans(self.train, self.stages or [StageConfig()])
+
+    @functools.cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """What the run takes. With no `stages`, there is one."""
+        return with_cooldown(self.planned_spans, self.cooldown)
+
+    @property
+    def steps(self) -> int:
+        return self.spans[-1].last
+
+    @property
+    def last_step(self) -> int:
+        return self.train.stop_step or self.steps
+
+    def stage_of(self, step: int) -> int:
+        """Counted from 0."""
+        return sum(span.last < step for span in self.spans[:-1])
+
+    def stage(self, index: int) -> "Config":
+        """The config of a run that has this stage's shapes, data and mesh throughout."""
+        stage = self.stages[index] if self.stages else StageConfig()
+        return dataclasses.replace(
+            self,
+            stages=(),
+            cooldown=CooldownConfig(),
+            train=dataclasses.replace(stage.applied_to(self.train), steps=self.steps, tokens=None),
+            data=dataclasses.replace(self.data, path=None, sources=stage.sources)
+            if stage.sources
+            else self.data,
+            mesh=stage.mesh or self.mesh,
+        )
+
     def problems(self) -> Iterator[str]:
+        yield from (length := list(length_problems(self.train, self.stages))) or self._step_problems()
+        yield from self._model_problems()
+        if not self.stages:
+            yield from self.layout_problems()
+        for index in range(0 if length else len(self.stages)):
+            stage = self.stage(index)
+            own = stage.data.problems() if self.stages[index].sources else ()
+            yield from (f"stages[{index}]: {problem}" for problem in (*stage.layout_problems(), *own))
+
+    def _step_problems(self) -> Iterator[str]:
+        start, stop, planned = self.cooldown.start_step, self.train.stop_step, self.planned_spans[-1].last
+        cfg, total = self.optimizer, tokens_through(self.planned_spans, planned)
+        if (cfg.warmup_tokens or 0) + (cfg.decay_tokens or 0) > total:
+            name = "decay_tokens" if cfg.decay_tokens else "warmup_tokens"
+            yield f"optimizer.{name}: the warm-up and the decay cover more than the run's {total:,} tokens"
+        decays = cfg.schedule == "cosine" or cfg.decay_fraction or cfg.decay_tokens or self.cooldown.wanted
+        if not decays and cfg.final_lr_fraction != OptimizerConfig.final_lr_fraction:
+            yield "optimizer.final_lr_fraction: has no effect when optimizer.decay_fraction is 0"
+        if start and start > planned:
+            yield f"cooldown.start_step: {start} is past train.steps ({planned})"
+        elif start and stop and stop <= start:
+            yield f"train.stop_step: {stop} comes before the cooldown. Set it to None."
+        elif start or not self.cooldown.wanted:  # Else the length waits for `--branch-from`.
+            end = "the cooldown's end" if start else "train.steps"
+            for name, step in (("train.stop_step", stop), ("qat.start_step", self.qat.start_step)):
+                if step and step > self.steps:
+                    yield f"{name}: {step} is past {end} ({self.steps})"
+
+    def _model_problems(self) -> Iterator[str]:
+        model, optimizer = self.model, self.optimizer
+        has_mla = model.layers_of("mla") or model.mtp_layers
+        if not has_mla and optimizer.qk_clip not in (None, OptimizerConfig.qk_clip):
+            yield "optimizer.qk_clip: has no effect when model.full_attn_layers is empty"
+        if not model.layers_of("moe") and optimizer.balance_bins != OptimizerConfig.balance_bins:
+            yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
+        if self.qat.start_step is not None:
+            yield from mx_problems(model)
+        if self.objective == "draft" and not model.draft:
+            yield "model.draft: must be true when the objective is draft, with model.mtp_layers 1"
+        if self.objective != "draft" and model.draft:
+            yield "model.draft: is only for the objective draft"
+
+    def layout_problems(self) -> Iterator[str]:
+        """Those of the batch and the mesh, for a config with no stages."""
         mesh, train, model = self.mesh, self.train, self.model
+        if train.batch_size * train.seq_len >= 2**31:
+            yield "train.batch_size: times train.seq_len it must stay below 2**31, as a step counts in int32"
         factors = {
             "mesh.replica": mesh.replica,
             "mesh.data": mesh.data or 1,
@@ -48,14 +144,6 @@ class Config:
                 f"mesh.context: {mesh.context} cuts train.seq_len ({train.seq_len}) into pieces shorter than "
                 f"the convolution's reach ({model.short_conv_kernel_size - 1} tokens)"
             )
-        if not model.layers_of("mla") and self.optimizer.qk_clip not in (None, OptimizerConfig.qk_clip):
-            yield "optimizer.qk_clip: has no effect when model.full_attn_layers is empty"
-        if not model.layers_of("moe") and self.optimizer.balance_bins != OptimizerConfig.balance_bins:
-            yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
         if self.compute.kda == "reference" and mesh.context > 1:
             yield "compute.kda: reference has no summary to pass on, so it needs mesh.context to be 1"
         yield from mesh.problems_with(model)
-        if self.qat.start_step is not None:
-            yield from mx_problems(model)
-            if self.qat.start_step > train.steps:
-                yield f"qat.start_step: {self.qat.start_step} is past train.steps ({train.steps})"

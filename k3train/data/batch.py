@@ -12,7 +12,7 @@ class Batch(NamedTuple):
     inputs: Any  # int32
     targets: Any  # int32: the next token
     segment_ids: Any  # int32: from 1 in each row; 0 is padding, which comes last
-    weights: Any  # float32: 0 for padding and for a target in the next document
+    weights: Any  # float32: 0 for padding and for a target that is in the next document, or not scored
 
 
 class Run(NamedTuple):
@@ -21,6 +21,7 @@ class Run(NamedTuple):
     tokens: np.ndarray
     last: np.ndarray  # bool: the token ends its document
     following: int | None  # the target of the final token, if its document goes on
+    scored: np.ndarray | None = None  # bool: predicting the token counts in the loss. None: every one's does
 
 
 def pack(rows: Sequence[Sequence[Run]], seq_len: int) -> Batch:
@@ -41,6 +42,8 @@ def pack(rows: Sequence[Sequence[Run]], seq_len: int) -> Batch:
         for run in runs:
             end += len(run.tokens)
             last[end] = True
+            if run.scored is not None:
+                weights[i, end + 1 - len(run.tokens) : end] *= run.scored[1:]
             if run.following is None:
                 weights[i, end] = 0
             else:

@@ -8,10 +8,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from k3train.config.data import DataConfig, SourceConfig
+from k3train.config.schema import Config
 from k3train.data.held_out import HeldOut
 from k3train.data.mixture import Ingredient
 from k3train.data.opening import open_source
 from k3train.data.position import Position, SourcePosition, resume_position
+from k3train.data.rows import RowSource
+from k3train.data.source import Source
 from k3train.data.stream import Stream
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
@@ -28,10 +31,20 @@ def _names(sources: tuple[SourceConfig, ...]) -> list[str]:
 
 
 class Corpus:
-    """All the sources of a run. `tokenizer`, such as a checkpoint's own, replaces `config.tokenizer`."""
+    """All the sources of a run. `tokenizer`, such as a checkpoint's own, replaces `config.tokenizer`.
 
-    def __init__(self, config: DataConfig, vocab_size: int, tokenizer: Tokenizer | None = None) -> None:
-        self._config = config
+    `run` is as for `open_source`. `opened` keeps sources for other stages of the same run.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        vocab_size: int,
+        tokenizer: Tokenizer | None = None,
+        run: Config | None = None,
+        opened: dict[tuple, Source] | None = None,
+    ) -> None:
+        self._config, self._run, self._opened = config, run, {} if opened is None else opened
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         if vocab_size < self.tokenizer.vocab_size:
             raise InputError(
@@ -46,7 +59,10 @@ class Corpus:
             self.ingredients.append(self._open(name, source, weight / sum(weights)))
 
     def _open(self, name: str, config: SourceConfig, share: Fraction) -> Ingredient:
-        source = open_source(config.path, self.tokenizer, config.text_field or self._config.text_field)
+        where = config.path, config.text_field or self._config.text_field
+        source = self._opened.get(where) or open_source(where[0], self.tokenizer, where[1], self._run)
+        if not isinstance(source, RowSource):
+            self._opened[where] = source
         if source.edges[-1] < MIN_TOKENS:
             raise InputError(
                 f"{config.path} has only {source.edges[-1]} tokens; a source needs {MIN_TOKENS}."
@@ -59,15 +75,21 @@ class Corpus:
         return Ingredient(name, share, source, *source.split(self._config.held_out))
 
     def stream(
-        self, *, batch_size: int, seq_len: int, seed: int, resume: dict[str, Any] | None = None
+        self,
+        *,
+        batch_size: int,
+        seq_len: int,
+        seed: int,
+        resume: dict[str, Any] | None = None,
+        planned: bool = False,
     ) -> Stream:
-        """The training batches, from the beginning or from a `Stream.position`."""
+        """The batches, from the beginning or from a `Stream.position`. `planned` allows other settings."""
         sources = {
             item.source.fingerprint: SourcePosition(item.name, item.share) for item in self.ingredients
         }
         start = Position(self.tokenizer.identity, self._config.held_out, batch_size, seq_len, seed, sources)
         if resume is not None:
-            start = resume_position(Position.from_json(resume), start, self._config.allow_change)
+            start = resume_position(Position.from_json(resume), start, self._config.allow_change, planned)
         return Stream(self.ingredients, start)
 
     def held_out(self, *, seq_len: int, batch_size: int, batches: int) -> dict[str, HeldOut]:

@@ -3,6 +3,7 @@
 import logging
 
 from k3train import storage
+from k3train.config.schema import Config
 from k3train.data.documents import read_documents
 from k3train.data.files import find_files
 from k3train.data.megatron import MegatronSource
@@ -47,7 +48,16 @@ def _megatron_prefix(path: str) -> str | None:
     return path if has_files and not storage.as_path(path).exists() else None
 
 
-def open_source(path: str | None, tokenizer: Tokenizer, text_field: str) -> Source:
+def open_source(path: str | None, tokenizer: Tokenizer, text_field: str, run: Config | None = None) -> Source:
+    """`run` is the config of one stage, for the sources that pack their own rows."""
+    if run and path and path.startswith("task:"):
+        from k3train.data.tasks import open_task
+
+        return open_task(path, tokenizer, run)
+    if run and (run.data.format == "chat" or (run.data.format, run.objective) == ("auto", "sft")):
+        from k3train.data.conversations import open_conversations
+
+        return open_conversations(path, tokenizer, run)
     if path is None:
         return StandardLibrary(tokenizer)
     root = storage.as_path(path)

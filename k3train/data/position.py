@@ -90,8 +90,8 @@ def _changes(old: Position, new: Position) -> Iterator[str]:
         yield f"{name} is no longer a source, after {old.tokens_read(key):,} of its tokens were read"
 
 
-def resume_position(old: Position, new: Position, allow_change: bool) -> Position:
-    """Where a run with the settings of `new` stands, given the checkpoint's `old`."""
+def resume_position(old: Position, new: Position, allow_change: bool, planned: bool = False) -> Position:
+    """Where a run with the settings of `new` stands, given the checkpoint's `old`, or the last stage's."""
     if old.tokenizer != new.tokenizer:
         raise InputError(
             f"data.tokenizer: the checkpoint was trained with {old.tokenizer}, not {new.tokenizer}, and its "
@@ -105,13 +105,14 @@ def resume_position(old: Position, new: Position, allow_change: bool) -> Positio
     changes = "".join(f"\n  {change}" for change in _changes(old, new))
     if not changes:
         return old
-    if not allow_change:
+    if not (allow_change or planned):
         raise InputError(
             f"The data is not what the checkpoint was trained on:{changes}\nUndo that, or set "
             "data.allow_change=true to go on from the checkpoint's counts: unchanged sources then continue "
             "with their unread text, and new or edited ones start from their beginning."
         )
-    logger.warning("Going on from the checkpoint's counts, as data.allow_change asks:%s", changes)
+    if not planned:
+        logger.warning("Going on from the checkpoint's counts, as data.allow_change asks:%s", changes)
     sources = dict(new.sources)
     for key, source in old.sources.items():
         history = source.history + ((Leg(source.rows, old.seq_len, old.seed),) if source.rows else ())

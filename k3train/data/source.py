@@ -1,6 +1,5 @@
 """What training needs of any source: its tokens by position, cut into blocks of whole documents."""
 
-import abc
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,16 +27,17 @@ def block_documents(documents: int) -> np.ndarray:
     return np.arange(blocks + 1, dtype=np.int64) * documents // blocks
 
 
-class Source(abc.ABC):
+class Source:
     """Documents laid end to end."""
 
     documents: int
     fingerprint: str  # of the content, never of the path
     edges: np.ndarray  # the first token of each block, and then the number of tokens
+    has_answers = False  # its scored tokens are answers, so that evaluation gives an accuracy
 
-    @abc.abstractmethod
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each range of positions, its tokens and which of them end a document."""
+        """For each range of positions, its tokens and which of them end a document. Else replace `runs`."""
+        raise NotImplementedError
 
     def runs(self, pieces: Sequence[Piece]) -> list[Run]:
         """Reads each piece with the token after it, which is its last target."""
@@ -49,12 +49,16 @@ class Source(abc.ABC):
             runs.append(Run(tokens[:size], last[:size], int(tokens[size]) if goes_on else None))
         return runs
 
+    def spread(self, count: int) -> np.ndarray:
+        """Marks `count` blocks, evenly spaced."""
+        marked = np.zeros(len(self.edges) - 1, bool)
+        marked[((np.arange(count) + 0.5) * len(marked) / max(count, 1)).astype(np.int64)] = True
+        return marked
+
     def split(self, share: float) -> tuple[Spans, Spans]:
         """The blocks to train on and the blocks to hold out, which are spread evenly over the source."""
         blocks = Spans(self.edges[:-1], self.edges[1:])
-        count = int(len(blocks) * share)
-        held = np.zeros(len(blocks), bool)
-        held[((np.arange(count) + 0.5) * len(blocks) / max(count, 1)).astype(np.int64)] = True
+        held = self.spread(int(len(blocks) * share))
         if share == 0 or share / 4 <= blocks.take(held).size / blocks.size <= min(4 * share, 0.75):
             return blocks.take(~held), blocks.take(held)
         # With few or very uneven documents no choice of whole ones is near the share, so take the end.

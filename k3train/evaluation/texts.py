@@ -61,7 +61,9 @@ def held_out_sources(
     """With no `max_tokens`, as much of each source as training evaluates."""
     if not config.data.held_out:
         raise InputError("--held-out: the config's data.held_out is 0. Name some text with --data PATH.")
-    corpus, train = Corpus(config.data, tokenizer.vocab_size, tokenizer), config.train
+    train = config.train
+    rows = dataclasses.replace(config, train=dataclasses.replace(train, seq_len=seq_len))
+    corpus = Corpus(config.data, tokenizer.vocab_size, tokenizer, rows)
     usual = max(seq_len, config.eval.batches * train.batch_size * train.seq_len)
     found = corpus.held_out(seq_len=seq_len, batch_size=1, batches=_most_rows(max_tokens or usual, seq_len))
     return [

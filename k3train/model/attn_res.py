@@ -15,15 +15,19 @@ class DepthMix(nnx.Module):
     """One mixing site, and the norm that follows it."""
 
     def __init__(self, cfg: ModelConfig) -> None:
-        self.eps = cfg.rms_norm_eps
-        self.res_proj = vector(0.0, embed=cfg.hidden_size)
-        self.res_norm = vector(1.0, embed=cfg.hidden_size)
+        self.eps, self.plain = cfg.rms_norm_eps, not cfg.attention_residuals
+        if not self.plain:
+            self.res_proj = vector(0.0, embed=cfg.hidden_size)
+            self.res_norm = vector(1.0, embed=cfg.hidden_size)
         self.norm = vector(1.0, embed=cfg.hidden_size)
 
     def mix(self, bank_NBTD: Array, partial_BTD: Array, filled_M: Array) -> tuple[Array, Array]:
         """Mixes the closed blocks and the open block's sum. Also returns the weights `[N + 1, B, T]`."""
-        query_D = self.res_proj[...] * self.res_norm[...]
         bank, partial = bank_NBTD.astype(jnp.float32), partial_BTD.astype(jnp.float32)
+        if self.plain:  # Empty slots are zeros, so the sum of all is the residual stream.
+            shares_M11 = (filled_M / filled_M.sum(dtype=jnp.float32))[:, None, None]
+            return (bank.sum(0) + partial).astype(partial_BTD.dtype), shares_M11 * jnp.ones(partial.shape[:2])
+        query_D = self.res_proj[...] * self.res_norm[...]
 
         def logit(x: Array) -> Array:
             return (x * query_D).sum(-1) * jax.lax.rsqrt((x * x).mean(-1) + self.eps)

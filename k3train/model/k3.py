@@ -14,6 +14,7 @@ from k3train.config.model import ModelConfig
 from k3train.mesh import ROW_AXES, device_count
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import cheap
+from k3train.model.mtp import MTP
 from k3train.model.setup import Past, Setup, Tokens
 from k3train.model.stack import Depth, build_stack, decode_layers, numbered, run_layers
 from k3train.model.stages import deal_layers, run_stages
@@ -35,6 +36,8 @@ class K3(nnx.Module):
         self.stack = nnx.data(build_stack(cfg))
         self.read = DepthMix(cfg)
         self.lm_head = param(ParamSpec((width, vocabulary), ("embed", "vocab"), "normal", std))
+        if cfg.mtp_layers:
+            self.mtp = MTP(cfg)
 
     def quantized(self) -> "K3":
         """A copy whose weights have the values that the forward pass uses."""
@@ -51,26 +54,39 @@ class K3(nnx.Module):
             model.stack = nnx.data(gather_weights(model.stack, self.setup.mesh, self.setup.dtype))
         return model
 
-    def _ends(self, ids_BT: Array) -> tuple[Array, Callable[[Depth], Array]]:
+    def embed(self, ids_BT: Array) -> Array:
+        embedding = gather_weights(self.embed_tokens, self.setup.mesh, self.setup.dtype)
+        return look_up(embedding[...], ids_BT).astype(self.setup.dtype)
+
+    def _ends(self, ids_BT: Array, taps: tuple[int, ...]) -> tuple[Array, Callable[[Depth], Array]]:
         """What enters the stack, and the mix over depth that leaves it."""
-        embedding, read = gather_weights((self.embed_tokens, self.read), self.setup.mesh, self.setup.dtype)
+        read = gather_weights(self.read, self.setup.mesh, self.setup.dtype)
 
         @cheap
         def leave(depth: Depth) -> Array:
-            return read.mix(*depth, jnp.ones(self.cfg.num_blocks + 1, bool))[0]
+            mixed_BTD = read.mix(*depth, jnp.ones(self.cfg.num_blocks + 1, bool))[0]
+            sums = [depth.bank_NBTD[tap] if tap < self.cfg.num_blocks else depth.partial_BTD for tap in taps]
+            return jnp.concatenate([*sums, mixed_BTD], axis=-1)
 
-        return look_up(embedding[...], ids_BT).astype(self.setup.dtype), leave
+        return self.embed(ids_BT), leave
 
-    def decode(self, ids_BT: Array, real_BT: Array, past: Past) -> tuple[Array, Past]:
+    def decode(
+        self, ids_BT: Array, real_BT: Array, past: Past, taps: tuple[int, ...] = ()
+    ) -> tuple[Array, Past]:
         """`features` of the tokens that follow `past`, for a model whose stacks are cut into lists."""
-        x_BTD, leave = self._ends(ids_BT)
+        x_BTD, leave = self._ends(ids_BT, taps)
         tokens = Tokens(real_BT.astype(jnp.int32), self.setup)
         depth, memories = decode_layers(self.cfg, self.stack, x_BTD, tokens, past)
         return leave(depth), Past(past.length_B + real_BT.sum(1), memories)
 
-    def features(self, ids_BT: Array, segment_ids_BT: Array) -> tuple[Array, Stats]:
-        """The last mix over depth, before the final norm; and statistics under their modules' paths."""
-        cfg, tokens, (x_BTD, leave) = self.cfg, Tokens(segment_ids_BT, self.setup), self._ends(ids_BT)
+    def features(
+        self, ids_BT: Array, segment_ids_BT: Array, taps: tuple[int, ...] = ()
+    ) -> tuple[Array, Stats]:
+        """The last mix over depth, before the final norm; and statistics under their modules' paths.
+
+        The sums of the AttnRes blocks `taps`, counted from 1, come before it along the last axis.
+        """
+        cfg, tokens, (x_BTD, leave) = self.cfg, Tokens(segment_ids_BT, self.setup), self._ends(ids_BT, taps)
         if self.setup.mesh.stage > 1:
             features_BTD, stats = run_stages(cfg, self.stack, x_BTD, tokens, leave)
         else:
@@ -78,17 +94,18 @@ class K3(nnx.Module):
             features_BTD = leave(depth)
         return features_BTD, {f"stack.{kind}.{name}": x for kind in stats for name, x in stats[kind].items()}
 
-    def _head(self, features_BTD: Array) -> tuple[Array, Array]:
+    def _head(self, features_BTD: Array, read: DepthMix | None) -> tuple[Array, Array]:
         # Else the whole head's gradient waits out the backward pass before it is sharded.
         features_BTD, head = jax.lax.optimization_barrier((features_BTD, self.lm_head))
-        read, head = gather_weights((self.read, head), self.setup.mesh, self.setup.dtype)
+        read, head = gather_weights((read or self.read, head), self.setup.mesh, self.setup.dtype)
         return read.normalize(features_BTD), head[...]
 
-    def logits(self, features_BTD: Array) -> Array:
-        return einsum("btd,dv->btv", *self._head(features_BTD), self.setup.dtype)
+    def logits(self, features_BTD: Array, read: DepthMix | None = None) -> Array:
+        """`read` has the final norm, for features that are not the stack's."""
+        return einsum("btd,dv->btv", *self._head(features_BTD, read), self.setup.dtype)
 
-    def log_probs(self, features_BTD: Array, targets_BT: Array) -> Array:
-        hidden_BTD, head_DV = self._head(features_BTD)
+    def log_probs(self, features_BTD: Array, targets_BT: Array, read: DepthMix | None = None) -> Array:
+        hidden_BTD, head_DV = self._head(features_BTD, read)
         flat = target_log_probs(hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel())
         return flat.reshape(targets_BT.shape)
 

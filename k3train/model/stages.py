@@ -101,4 +101,4 @@ def run_stages(
 
     results, stats = run_pipeline(schedule, enter, run_chunk, leave)
     stats = {kind: _in_layer_order(cfg, kind, mesh, found) for kind, found in stats.items()}
-    return results.reshape(x_BTD.shape), concatenate([merge_along(leading_stats), stats])
+    return results.reshape(*x_BTD.shape[:2], -1), concatenate([merge_along(leading_stats), stats])

@@ -1,15 +1,40 @@
-"""Next-token prediction."""
+"""Next-token prediction, and the MTP layer's prediction of the token after that. SFT differs only in data."""
 
-import jax.numpy as jnp
+import dataclasses
+
 from jax import Array
 
+from k3train.config.execution import MeshConfig
 from k3train.data.batch import Batch
 from k3train.model.k3 import K3
-from k3train.stats import Stats, Sum
+from k3train.model.setup import Tokens
+from k3train.objectives.base import Objective, Term
+from k3train.parallel.context import ahead
+from k3train.stats import Stats
 
 
-def next_token_loss(model: K3, batch: Batch) -> tuple[Array, Stats]:
-    """The weighted sum, not the mean: the step divides by the whole batch's count of targets."""
-    features_BTD, stats = model.features(batch.inputs, batch.segment_ids)
-    loss = -jnp.sum(model.log_probs(features_BTD, batch.targets) * batch.weights)
-    return loss, {**stats, "loss": Sum(loss)}
+@dataclasses.dataclass(frozen=True)
+class NextToken(Objective):
+    mtp_weight: float = 0.0
+
+    def terms(self, batch: Batch, mesh: MeshConfig) -> dict[str, Term]:
+        terms = {"loss": Term(batch.weights, 1.0)}
+        if self.mtp_weight:
+            together_BT = ahead(batch.segment_ids, mesh) == batch.segment_ids
+            terms["mtp_loss"] = Term(ahead(batch.weights, mesh) * together_BT, self.mtp_weight)
+        return terms
+
+    def values(self, model: K3, batch: Batch) -> tuple[dict[str, Array], Stats]:
+        features_BTD, stats = model.features(batch.inputs, batch.segment_ids)
+        losses = {"loss": -model.log_probs(features_BTD, batch.targets)}
+        if self.mtp_weight:
+            # The target at a document's end is another document's token, which must not steer the routers.
+            goes_on_BT = ahead(batch.segment_ids, model.setup.mesh) == batch.segment_ids
+            next_BTD = model.embed(batch.targets * goes_on_BT)
+            a_BTD, own = model.mtp(features_BTD, next_BTD, Tokens(batch.segment_ids, model.setup))
+            later_BT = ahead(batch.targets, model.setup.mesh)
+            losses["mtp_loss"], stats = -model.log_probs(a_BTD, later_BT, model.mtp.read), stats | own
+        return losses, stats
+
+    def trains(self, path: str) -> bool:
+        return bool(self.mtp_weight) or not path.startswith("mtp.")

@@ -27,6 +27,11 @@ def count_by_expert(experts: Array, num_experts: int, counted: Array | int = 1) 
     return jnp.zeros(num_experts, jnp.int32).at[experts].add(jnp.asarray(counted, jnp.int32), mode="drop")
 
 
+def stepped_bias(load_E: Array, bias_E: Array, step: float) -> Array:
+    """The rule that Quantile Balancing replaced: up for an expert below the mean load, down for one above."""
+    return bias_E + step * jnp.sign(load_E.mean(dtype=jnp.float32) - load_E)
+
+
 def _bin_edges(bias_E: Array, bins: int) -> tuple[Array, Array]:
     return bias_E.min() - 1, (bias_E.max() - bias_E.min() + 2) / bins
 

@@ -1,4 +1,4 @@
-"""K3's update, from parameter specs and the step's statistics: Muon and AdamW, then QK-Clip."""
+"""K3's update, from parameter specs and the step's statistics: Muon and AdamW, QK-Clip and balancing."""
 
 import jax.numpy as jnp
 import optax
@@ -7,10 +7,19 @@ from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonDimensionNumbers
 
 from k3train.config.optimizer import OptimizerConfig
+from k3train.ops.routing import balanced_bias, stepped_bias
 from k3train.optim.muon import per_head_muon
 from k3train.params import ParamSpec
 
 Arrays = dict[str, Array]
+
+
+def _blocks(cfg: OptimizerConfig, spec: ParamSpec) -> MuonDimensionNumbers | None:
+    if cfg.name != "muon" or not spec.matrix:
+        return None
+    rows, columns = spec.matrix
+    # What lies between a projection's input and output axes is its heads.
+    return MuonDimensionNumbers(rows, columns if cfg.per_head else tuple(range(rows + 1, columns + 1)))
 
 
 def build_optimizer(
@@ -18,10 +27,7 @@ def build_optimizer(
 ) -> optax.GradientTransformation:
     return per_head_muon(
         learning_rate,
-        dimension_numbers={
-            path: MuonDimensionNumbers(*spec.matrix) if spec.matrix and cfg.name == "muon" else None
-            for path, spec in specs.items()
-        },
+        dimension_numbers={path: _blocks(cfg, spec) for path, spec in specs.items()},
         weight_decay=cfg.weight_decay,
         momentum=cfg.momentum,
         decay_mask={path: spec.decay for path, spec in specs.items()},
@@ -45,3 +51,15 @@ def qk_clip(params: Arrays, specs: dict[str, ParamSpec], stats: Arrays, threshol
             factor = threshold / jnp.maximum(statistic(stats, path, "max_logit"), threshold)
             clipped[path] = params[path] * factor[..., None, :, None] ** jnp.array(spec.clip_exponents)
     return clipped
+
+
+def next_biases(cfg: OptimizerConfig, biases: Arrays, stats: Arrays, k: int) -> Arrays:
+    """The routers' biases for the next step, whose tokens each choose `k` experts."""
+    if cfg.balancing == "none":
+        return biases
+    if cfg.balancing == "sign":
+        name, rule = "load", jnp.vectorize(stepped_bias, excluded={2}, signature="(e),(e)->(e)")
+    else:
+        name, rule = "histogram", jnp.vectorize(balanced_bias, excluded={2}, signature="(e,n),(e)->(e)")
+    setting = cfg.balance_step if cfg.balancing == "sign" else k
+    return {path: rule(statistic(stats, path, name), x, setting) for path, x in biases.items()}

@@ -18,6 +18,13 @@ def with_halo(x_BT: Array, width: int, mesh: MeshConfig) -> Array:
     return jnp.concatenate([jax.lax.ppermute(x_BT[:, -width:], "context", onward), x_BT], axis=1)
 
 
+def ahead(x_BT: Array, mesh: MeshConfig) -> Array:
+    """Each token's successor in the row; zero for the row's last."""
+    back = [(rank + 1, rank) for rank in range(mesh.context - 1)]
+    edge = jax.lax.ppermute(x_BT[:, :1], "context", back) if back else jnp.zeros_like(x_BT[:, :1])
+    return jnp.concatenate([x_BT[:, 1:], edge], axis=1)
+
+
 def whole_row(x_BT: Array, mesh: MeshConfig) -> Array:
     return jax.lax.all_gather(x_BT, "context", axis=1, tiled=True) if mesh.context > 1 else x_BT
 

@@ -37,7 +37,10 @@ def flops_per_token(cfg: ModelConfig, seq_len: int) -> float:
     products with the state that KDA's recurrence needs.
     """
     weights = sum(used for path, spec, _, used in _sizes(cfg) if (spec and spec.matrix) or path == "lm_head")
+    weights += cfg.mtp_layers * cfg.hidden_size * cfg.vocab_size
     channels = cfg.qk_nope_head_dim + cfg.qk_rope_head_dim + cfg.v_head_dim
-    attention = len(cfg.layers_of("mla")) * cfg.num_attention_heads * channels * seq_len / 2
+    attention = (
+        (len(cfg.layers_of("mla")) + cfg.mtp_layers) * cfg.num_attention_heads * channels * seq_len / 2
+    )
     recurrence = len(cfg.layers_of("kda")) * cfg.kda_num_heads * 3 * cfg.kda_head_dim**2
     return 6 * (weights + attention + recurrence)

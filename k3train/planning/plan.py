@@ -70,7 +70,7 @@ def _candidates(config: Config, hardware: Hardware, devices: int) -> Iterator[Co
         for microbatches in _divisors(rows, 256):
             train = dataclasses.replace(config.train, microbatches=microbatches)
             candidate = dataclasses.replace(config, mesh=mesh, train=train)
-            if device_count(mesh) == devices and not any(candidate.problems()):
+            if device_count(mesh) == devices and not any(candidate.layout_problems()):
                 yield candidate
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from k3train.checkpoint.host import on_host
 from k3train.data.batch import Batch
 from k3train.optim.schedules import learning_rate
-from k3train.params import specs
 from k3train.trainer.program import Program
 from k3train.trainer.state import TrainState
 
@@ -51,15 +50,16 @@ def follow(program: Program, state: TrainState, batches: Sequence[Batch]) -> Tra
     config, cfg, start = program.config, program.config.optimizer, _on_host(state.params)
     reports, gradients = [], {}
     for step, batch in enumerate(batches, 1):
-        rate = np.float32(learning_rate(cfg, step, config.train.steps))
+        rate = np.float32(learning_rate(config, min(step, config.steps)))
         state, report = program.train_step(state, program.put(batch), rate)
         reports.append(_on_host(report))
         if step == 1:
             unclip = max(1, reports[0]["grad_norm"] / cfg.clip_norm) if cfg.clip_norm else 1
             momentum = _on_host(state.optimizer.momentum)
-            for path, spec in specs(program.model).items():
-                kept = 1 if spec.matrix and cfg.name == "muon" else 1 - cfg.adam_b1
-                gradients[path] = momentum[path] * unclip / kept
+            for path, x in momentum.items():
+                gradients[path] = (
+                    x * unclip / (1 if state.optimizer.variance[path] is None else 1 - cfg.adam_b1)
+                )
     changes = {path: x - start[path] for path, x in _on_host(state.params).items()}
     losses = np.array([report["loss"] for report in reports])
     return Trajectory(losses, gradients, changes, _on_host(state.biases), cfg.balance_bins, reports)

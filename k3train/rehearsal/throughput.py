@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from k3train.config.schema import Config
-from k3train.data.corpus import Corpus
+from k3train.data.curriculum import Curriculum
 from k3train.errors import K3Error
 from k3train.optim.schedules import learning_rate
 from k3train.planning.counts import flops_per_token
@@ -34,8 +34,7 @@ def _peak_memory(device: Any, step: Any) -> int:
 def measure_throughput(config: Config, steps: int, started: float) -> dict[str, Any]:
     """`started` is the `time.perf_counter()` from which the first step's delay counts."""
     program, cfg, device = Program(config).with_kernels(), config.train, jax.local_devices()[0]
-    corpus = Corpus(config.data, config.model.vocab_size)
-    stream = corpus.stream(batch_size=cfg.batch_size, seq_len=cfg.seq_len, seed=cfg.seed)
+    stream = Curriculum(config).stream()
     log.info("Compiling the step.")
     before = time.perf_counter()
     compiling, state = program.start_compiling(), program.initial_state()
@@ -43,7 +42,7 @@ def measure_throughput(config: Config, steps: int, started: float) -> dict[str, 
     ends: list[float] = []
     log.info(f"Timing {steps} steps, after {_WARM_UP_STEPS} to warm up.")
     for number in range(_WARM_UP_STEPS + steps):
-        rate = np.float32(learning_rate(config.optimizer, min(number + 1, cfg.steps), cfg.steps))
+        rate = np.float32(learning_rate(config, min(number + 1, config.steps)))
         state, report = jax.block_until_ready(step(state, program.put(stream.batch(number)), rate))
         ends.append(time.perf_counter())
         if not report["finite"]:

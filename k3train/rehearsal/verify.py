@@ -15,7 +15,7 @@ from k3train.config.execution import MeshConfig
 from k3train.config.parse import parse, to_dict
 from k3train.config.schema import Config
 from k3train.data.batch import Batch
-from k3train.data.corpus import Corpus
+from k3train.data.curriculum import Curriculum
 from k3train.errors import InputError
 from k3train.params import values
 from k3train.planning.memory import estimate_memory
@@ -84,18 +84,16 @@ def verify(config: Config) -> Verdict:
     """In float32 and with exact saved activations, whatever the config says, so that the bounds are tight."""
     config = _with(
         config,
-        train={"steps": max(config.train.steps, STEPS), "stop_step": None},
+        train={"steps": max(config.steps, STEPS), "stop_step": None},
         # A long warm-up would leave the first steps' changes as small as float32's rounding.
-        optimizer={"warmup_fraction": 0.0},
+        optimizer={"warmup_fraction": 0.0, "warmup_tokens": None, "decay_tokens": None},
         compute={"dtype": "float32", "saved_activations": "exact"},
         eval={"every": 0},
         checkpoint={"every": 0},
         monitor={"tensorboard": False, "wandb_project": None},
     )
     sharded = Program(config).with_kernels()
-    single, cfg = _on_one_device(sharded.config), config.train
-    corpus = Corpus(config.data, config.model.vocab_size)
-    stream = corpus.stream(batch_size=cfg.batch_size, seq_len=cfg.seq_len, seed=cfg.seed)
+    single, stream = _on_one_device(sharded.config), Curriculum(config).stream()
     batches = [_cut_up(stream.batch(number), number) for number in range(STEPS)]
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
     got, want = (follow(program, program.initial_state(), batches) for program in (sharded, single))

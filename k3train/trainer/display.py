@@ -21,7 +21,8 @@ def held_out_text(figures: dict[str, Any]) -> str:
     loss, bits = (
         math.nan if figures[name] is None else figures[name] for name in ("eval_loss", "eval_bits_per_byte")
     )
-    return f"held-out loss {loss:.4f}, {bits:.4f} bits per byte"
+    accuracy = f", accuracy {figures['eval_accuracy']:.1%}" if "eval_accuracy" in figures else ""
+    return f"held-out loss {loss:.4f}, {bits:.4f} bits per byte{accuracy}"
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Loss and bits per byte on each source's held-out documents."""
+"""Loss, bits per byte and accuracy on each source's held-out documents."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from k3train.data.batch import Batch
+from k3train.data.corpus import Corpus
 from k3train.data.tokenizers import Tokenizer
 from k3train.optim.recipe import Arrays
 from k3train.trainer.feed import Feed
-from k3train.trainer.inputs import Inputs
 from k3train.trainer.program import Program
 from k3train.trainer.state import TrainState
 
@@ -21,7 +21,7 @@ def byte_counts(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
     return np.pad(tokenizer.token_bytes, (0, vocab_size - tokenizer.vocab_size))
 
 
-def run_batches(step: Callable[[Batch], Arrays], batches: Iterable[Batch]) -> Iterator[dict[str, np.ndarray]]:
+def run_batches(step: Callable[..., Arrays], batches: Iterable[Batch]) -> Iterator[dict[str, np.ndarray]]:
     """Each batch's results. The next batch is read while the devices work."""
     waiting = iter(batches)
     batch = next(waiting, None)
@@ -47,23 +47,31 @@ def figures(sums: np.ndarray) -> dict[str, float]:
     return {"loss": loss / targets, "bits_per_byte": loss / math.log(2) / size if size else math.nan}
 
 
-def evaluate(inputs: Inputs, program: Program, feed: Feed, state: TrainState) -> dict[str, Any]:
+def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) -> dict[str, Any]:
     """The fields of a row of `metrics.jsonl`. The overall figures weigh the sources as the mixture does."""
-    config, corpus = inputs.config, inputs.corpus
+    config = program.config
     sources = corpus.held_out(
         seq_len=config.train.seq_len, batch_size=config.train.batch_size, batches=config.eval.batches
     )
     weights, token_bytes = state.params | state.biases, byte_counts(corpus.tokenizer, config.model.vocab_size)
-    sums = {}
+    ingredients, sums, accuracy = {item.name: item for item in corpus.ingredients}, {}, {}
     for name, held_out in sources.items():
         batches = (
             feed.place([held_out.batch(i, rows) for rows in feed.slices]) for i in range(len(held_out))
         )
-        own = add_up(run_batches(lambda batch: program.eval_step(weights, batch, token_bytes), batches))
-        if own[1].any():
+        among = corpus.tokenizer.vocab_size if ingredients[name].source.has_answers else None
+        results = list(run_batches(lambda x, n=among: program.eval_step(weights, x, token_bytes, n), batches))
+        if (own := add_up(results))[1].any():
             sums[name] = own
+            if among:
+                wrong, answers = (sum(int(each[key]) for each in results) for key in ("wrong", "answers"))
+                accuracy[name] = 1 - wrong / answers
     if not sums:
         return {}
-    overall = figures(mix(sums, {item.name: float(item.share) for item in corpus.ingredients}))
-    by_source = {name: figures(own) for name, own in sums.items()}
+    shares = {name: float(item.share) for name, item in ingredients.items()}
+    overall, by_source = figures(mix(sums, shares)), {name: figures(own) for name, own in sums.items()}
+    for name, right in accuracy.items():
+        by_source[name]["accuracy"] = right
+    if accuracy:
+        overall["accuracy"] = float(np.average([*accuracy.values()], weights=[shares[x] for x in accuracy]))
     return {f"eval_{name}": x for name, x in overall.items()} | {"eval_sources": by_source}

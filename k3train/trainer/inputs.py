@@ -19,11 +19,13 @@ from k3train.config.parse import differences, to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.console import console
-from k3train.data.corpus import Corpus
-from k3train.data.stream import Stream
+from k3train.data.curriculum import Curriculum
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.mesh import fit_config
+from k3train.trainer.stages import naming_stage, stage_text
+
+Src = str | os.PathLike | None
 
 log = logging.getLogger(__name__)
 
@@ -32,31 +34,35 @@ log = logging.getLogger(__name__)
 class Inputs:
     config: Config
     """With the model section of `init_from`, if there is one."""
-    corpus: Corpus
+    data: Curriculum
     init_from: str | None
-
-    def stream(self, position: dict[str, Any] | None = None) -> Stream:
-        cfg = self.config.train
-        return self.corpus.stream(
-            batch_size=cfg.batch_size, seq_len=cfg.seq_len, seed=cfg.seed, resume=position
-        )
+    branch: epath.Path | None = None
+    """Another run's checkpoint, to go on from while the workdir has none."""
+    branch_from: str | None = None
+    """That run, as the user named it."""
 
     def facts(self) -> dict[str, Any]:
         """What all hosts must agree on."""
         return to_dict(self.config) | {
             "version": {"k3train": __version__, "jax": jax.__version__},
             "--init-from": self.init_from,
-            "tokenizer": self.corpus.tokenizer.identity,
-            "content of": {item.name: item.source.fingerprint for item in self.corpus.ingredients},
+            "--branch-from": self.branch and str(self.branch),
+            "tokenizer": self.data.tokenizer.identity,
+            "content of": {
+                item.name: item.source.fingerprint for each in self.data.corpora for item in each.ingredients
+            },
         }
+
+
+def _read(step: epath.Path) -> tuple[Record, Tokenizer]:
+    return (record := read_record(step)), read_tokenizer(step, record)
 
 
 def _newest(workdir: epath.Path) -> tuple[Record, Tokenizer] | None:
     folder = workdir / "checkpoints"
     for step in reversed(whole_steps(folder)):
         with contextlib.suppress(Damaged):  # Restoring reports it.
-            record = read_record(folder / str(step))
-            return record, read_tokenizer(folder / str(step), record)
+            return _read(folder / str(step))
     return None
 
 
@@ -85,6 +91,19 @@ def _warn_if_rounding_changes(source: str, old: QatConfig | None, new: QatConfig
         )
 
 
+def _cooling_from(config: Config, step: int | None) -> Config:
+    """Fills in the start of a cooldown that was given only its length."""
+    if not config.cooldown.wanted or config.cooldown.start_step:
+        return config
+    if step is None:
+        raise InputError(
+            "cooldown.start_step: set it, or name the checkpoint to cool down with --branch-from."
+        )
+    return load_config(
+        dataclasses.replace(config, cooldown=dataclasses.replace(config.cooldown, start_step=step))
+    )
+
+
 def _resumed(
     config: Config, init_from: str | None, workdir: epath.Path, record: Record, saved: Tokenizer
 ) -> Inputs:
@@ -96,6 +115,7 @@ def _resumed(
             )
         config = load_config(dataclasses.replace(config, model=record.model))
     _refuse_changes(config, record, workdir)
+    config = _cooling_from(config, record.config.get("cooldown", {}).get("start_step"))
     _warn_if_rounding_changes(str(workdir), record.qat, config.qat, record.progress["step"] + 1)
     try:
         tokenizer = load_tokenizer(config.data.tokenizer)
@@ -104,44 +124,79 @@ def _resumed(
             raise
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
-    return Inputs(
-        config, Corpus(config.data, config.model.vocab_size, tokenizer), record.progress["init_from"]
-    )
+    return Inputs(config, Curriculum(config, tokenizer), record.progress["init_from"])
+
+
+def _branched(config: Config, branch_from: str) -> Inputs:
+    source = open_source(branch_from)
+    if not source.steps:
+        raise InputError(
+            f"--branch-from: {branch_from} has no optimiser state to go on with. Use --init-from."
+        )
+    step, (record, tokenizer) = source.from_newest(lambda step: (step.path, _read(step.path)))
+    inputs = _resumed(_cooling_from(config, record.progress["step"]), None, source.path, record, tokenizer)
+    if inputs.config.last_step <= record.progress["step"]:
+        raise InputError(
+            f"--branch-from: {step} is already at this config's last step, {inputs.config.last_step}. Set "
+            "cooldown.steps, or a larger train.steps."
+        )
+    return dataclasses.replace(inputs, branch=step, branch_from=branch_from)
 
 
 def _fresh(config: Config, init_from: str | None) -> Inputs:
-    tokenizer = load_tokenizer(config.data.tokenizer)
+    config, tokenizer = _cooling_from(config, None), load_tokenizer(config.data.tokenizer)
     if init_from is not None:
         source = open_source(init_from)
-        config = load_config(dataclasses.replace(config, model=source.model_config()))
+        if config.model.mtp_layers > (model := source.model_config()).mtp_layers:
+            log.warning(f"{init_from} has no MTP layer, so this run's starts from fresh weights.")
+        mtp_layers = max(model.mtp_layers, config.model.mtp_layers)
+        model = dataclasses.replace(model, mtp_layers=mtp_layers, draft=config.model.draft)
+        config = load_config(dataclasses.replace(config, model=model))
         if (theirs := source.tokenizer()) and theirs.identity != tokenizer.identity:
             raise InputError(
                 f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
         _warn_if_rounding_changes(init_from, source.qat(), config.qat, 1)
-    return Inputs(config, Corpus(config.data, config.model.vocab_size, tokenizer), init_from)
+    return Inputs(config, Curriculum(config, tokenizer), init_from)
 
 
-def open_inputs(config: Config, init_from: str | os.PathLike | None, workdir: epath.Path | None) -> Inputs:
+def _absolute(src: Src) -> str | None:
+    if src is None:
+        return None
+    return str(path) if storage.is_bucket(path := storage.as_path(src)) else os.path.abspath(path)
+
+
+def open_inputs(
+    config: Config, init_from: Src, workdir: epath.Path | None, branch_from: Src = None
+) -> Inputs:
     """Refuses a config that the workdir's checkpoints, the source of the weights or the data do not fit."""
     if config.monitor.wandb_project and importlib.util.find_spec("wandb") is None:
         raise InputError("monitor.wandb_project needs the wandb extra: pip install 'k3train[wandb]'")
-    if init_from is not None:
-        path = storage.as_path(init_from)
-        init_from = str(path) if storage.is_bucket(path) else os.path.abspath(path)
+    init_from, branch_from = _absolute(init_from), _absolute(branch_from)
+    if init_from and branch_from:
+        raise InputError("Give either --init-from, for weights alone, or --branch-from, for a whole run.")
     if workdir is not None and (newest := _newest(workdir)):
+        if branch_from not in (None, newest[0].progress.get("branch_from")):
+            raise InputError(
+                f"--branch-from: {workdir} already holds a run that did not branch from {branch_from}. Use a "
+                "new workdir, or leave the flag out to resume that run."
+            )
         return _resumed(config, init_from, workdir, *newest)
-    return _fresh(config, init_from)
+    return _branched(config, branch_from) if branch_from else _fresh(config, init_from)
 
 
-def check(config: Config, init_from: str | None, devices: int | None, workdir: str | None) -> None:
+def check(config: Config, init_from: Src, devices: int | None, workdir: str | None, branch_from: Src) -> None:
     """All the checks that need no device. A local workdir is read, in case the run is one that resumes."""
-    if devices is not None:
-        fit_config(config, devices)
+    for index in range(len(config.spans) if devices else 0):
+        with naming_stage(config, index):
+            fit_config(config.stage(index), devices or 1)
     local = storage.as_path(workdir) if workdir and not storage.is_bucket(workdir) else None
-    inputs = open_inputs(config, init_from, local)
-    stream = inputs.stream()
-    stream.batch(0, slice(1))
-    console.print(inputs.corpus.describe(stream, config.train.steps))
+    inputs = open_inputs(config, init_from, local, branch_from)
+    for index, span in enumerate(inputs.config.spans):
+        stream = inputs.data.stream(batch=span.first - 1)
+        stream.batch(span.first - 1, slice(1))
+        if inputs.config.stages:
+            log.info(stage_text(inputs.config, index))
+        console.print(inputs.data.corpora[index].describe(stream, span.last - span.first + 1))
     log.info("The config and the data are in order.")

@@ -2,14 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
+import gc
 import logging
 import os
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.load import open_source
@@ -17,8 +21,10 @@ from k3train.checkpoint.saver import Saver
 from k3train.config.files import load_config
 from k3train.console import console, show_logs
 from k3train.errors import InputError, K3Error, Preempted
+from k3train.model.k3 import K3
 from k3train.model.kernels import check_backends
 from k3train.optim.schedules import learning_rate
+from k3train.params import variables
 from k3train.trainer import hosts, journal, resume
 from k3train.trainer.capacity import check_capacity
 from k3train.trainer.display import held_out_text
@@ -31,6 +37,7 @@ from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
 from k3train.trainer.runtime import configure_runtime, split_cpu
+from k3train.trainer.stages import naming_stage, stage_text
 from k3train.trainer.state import TrainState
 from k3train.trainer.watchdog import Watchdog
 from k3train.trainer.workdir import Workdir, open_workdir
@@ -43,6 +50,7 @@ def train(
     workdir: str | os.PathLike,
     *,
     init_from: str | os.PathLike | None = None,
+    branch_from: str | os.PathLike | None = None,
     devices: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
     """Trains in `workdir`, going on from its newest checkpoint if it has one.
@@ -50,6 +58,7 @@ def train(
     Args:
         config: A ConfigDict, a preset's name or a config file's path.
         init_from: A workdir, a step or a Hugging Face directory, for its weights and model section.
+        branch_from: Another workdir or one of its steps, to go on from with its optimiser and data position.
         devices: By default, all of them.
 
     Returns:
@@ -64,19 +73,26 @@ def train(
             if not os.fspath(workdir):
                 raise InputError("--workdir is empty. Name a folder.")
             path = storage.as_path(workdir)
-            inputs = open_inputs(load_config(config), init_from, path)
+            inputs = open_inputs(load_config(config), init_from, path, branch_from)
         hosts.agree(inputs.facts())
+        stages = inputs.data.stages
         with hosts.together():
-            program = Program(inputs.config, devices)
-            check_capacity(program.abstract_state, program.mesh)
-            check_backends(program.setup)
+            for index, stage in enumerate(stages):
+                with naming_stage(inputs.config, index):
+                    program = Program(stage, devices)
+                    check_capacity(program.abstract_state, program.mesh)
+                    check_backends(program.setup)
+        # One at a time, so that a finished stage's compiled step is let go.
+        programs = functools.lru_cache(1)(lambda index: Program(stages[index], devices).with_kernels())
         try:
             with open_workdir(path) as folder, Watchdog(inputs.config.recovery) as watchdog:
                 watchdog.expect_slow("Trying the kernels")
-                program = program.with_kernels()
+                for index in reversed(range(len(stages))):  # While the devices are empty.
+                    programs(index)
                 while True:
-                    with contextlib.suppress(_RolledBack):
-                        return _Run(inputs, program, folder, watchdog).run()
+                    with contextlib.suppress(_Resume):
+                        return _Run(inputs, programs, folder, watchdog).run()
+                    gc.collect()  # The devices may not have room for two states.
         except OSError as error:
             raise K3Error(
                 f"{error}. The checkpoints in {path} are intact; once that is mended, the same command goes "
@@ -84,8 +100,8 @@ def train(
             ) from error
 
 
-class _RolledBack(Exception):
-    """The workdir is back at its last good checkpoint, and the run must resume from there."""
+class _Resume(Exception):
+    """The run must go on from the workdir's newest checkpoint: after a rollback, or for the next stage."""
 
 
 class _Started(NamedTuple):
@@ -105,15 +121,14 @@ def _due(step: int, every: int) -> bool:
 
 
 class _Run:
-    """From the newest good checkpoint to the last step, a signal or a rollback."""
+    """From the newest good checkpoint to the end of its stage, a signal or a rollback."""
 
-    def __init__(self, inputs: Inputs, program: Program, workdir: Workdir, watchdog: Watchdog) -> None:
-        self.inputs, self.program, self.workdir, self.watchdog = inputs, program, workdir, watchdog
-        self.config, cfg = inputs.config, inputs.config.train
-        self.last = cfg.stop_step or cfg.steps
-        self.feed = Feed(program.batch_sharding, cfg.batch_size, cfg.seq_len)
-        self.saver = Saver(workdir.checkpoints, self.config, inputs.corpus.tokenizer)
-        self.ask_hosts, self.stopping = hosts.ballot(program.mesh), False
+    def __init__(
+        self, inputs: Inputs, programs: Callable[[int], Program], workdir: Workdir, watchdog: Watchdog
+    ) -> None:
+        self.inputs, self.programs, self.workdir, self.watchdog = inputs, programs, workdir, watchdog
+        self.config, self.stopping = inputs.config, False
+        self.saver = Saver(workdir.checkpoints, self.config, inputs.data.tokenizer)
 
     def run(self) -> dict[str, Any]:
         if not self.restore():
@@ -122,7 +137,7 @@ class _Run:
             raise self.preempted()
         self.compile(self.progress.step + 1)
         with self.watchdog.allowing("Compiling"):
-            self.monitor = Monitor(self.config, self.program, self.workdir, self.progress)
+            self.monitor = Monitor(self.stage, self.program, self.workdir, self.progress)
         self.batches = self.feed.batches(self.stream, set(self.progress.detours.skipped_batches))
         with self.saver, self.monitor, contextlib.closing(self.batches):
             self.take_steps()
@@ -132,7 +147,10 @@ class _Run:
                 self.saver.wait()
         if self.progress.step < self.last:
             raise self.preempted()
-        return self.summary("Finished" if self.last == self.config.train.steps else "Stopped", new=True)
+        if self.last < self.config.last_step:
+            del self.state
+            raise _Resume
+        return self.summary("Finished" if self.last == self.config.steps else "Stopped", new=True)
 
     def compile(self, step: int) -> None:
         program = self.program.at(step)
@@ -144,13 +162,19 @@ class _Run:
         """Finds the state to start from. Returns False, having written nothing, if there is nothing to do."""
         inputs, workdir = self.inputs, self.workdir
         self.watchdog.expect_slow("Restoring")
-        state, self.progress, damage = resume.restore(workdir, self.program.abstract_state)
-        progress = self.progress
-        with hosts.together():
-            self.stream = inputs.stream(progress.data)
+
+        def layout(done: int) -> TrainState:
+            return self.programs(self.config.stage_of(done + 1)).abstract_state
+
+        state, progress, damage = resume.restore(workdir, layout)
+        if branch := None if state else inputs.branch:
+            state, progress = resume.read_step(branch, layout)
+            progress.branch_from, progress.run_id = inputs.branch_from, uuid.uuid4().hex
+        self.enter_stage(progress)
         if progress.step >= self.last and not damage:
             return False
-        if self.stream.position(self.stream.next_batch) != progress.data and self.config.data.allow_change:
+        may_differ = self.config.data.allow_change or progress.step + 1 == self.span.first
+        if may_differ and self.stream.position(self.stream.next_batch) != progress.data:
             progress.health = Health()  # Other data has other losses.
         progress.init_from = inputs.init_from
         self.state: TrainState = state or self.initial_state()
@@ -158,23 +182,43 @@ class _Run:
             resume.retire_lost_run(workdir, self.config)
         progress.detours = resume.read_detours(workdir, progress.detours)
 
-        if progress.step:
+        if branch:
+            workdir.inherit_metrics(branch)
+        elif progress.step:
             resume.drop_undone(workdir)
         resume.clear_wreckage(workdir, damage)  # First, as that may be what makes room on a full disk.
         workdir.begin(self.config, progress.step)
-        self.announce()
+        self.announce(branch)
+        if branch:  # So that it no longer depends on the other run, which may delete that step.
+            self.saver.save(progress.step, resume.stored(self.state), dataclasses.asdict(progress))
+            self.saver.wait()
         return progress.step < self.last
 
-    def announce(self) -> None:
+    def enter_stage(self, progress: resume.Progress) -> None:
+        """Takes up the stage of the step that follows `progress`."""
+        self.progress, self.index = progress, self.config.stage_of(progress.step + 1)
+        self.stage, self.corpus = self.inputs.data.stages[self.index], self.inputs.data.corpora[self.index]
+        self.program, self.span = self.programs(self.index), self.config.spans[self.index]
+        self.last = min(self.span.last, self.config.last_step)
+        self.feed = Feed(self.program.batch_sharding, self.stage.train.batch_size, self.stage.train.seq_len)
+        self.ask_hosts = hosts.ballot(self.program.mesh)
+        with hosts.together():
+            self.stream = self.inputs.data.stream(progress.step, progress.data)
+
+    def announce(self, branch: epath.Path | None) -> None:
         inputs, workdir, progress = self.inputs, self.workdir, self.progress
         mesh = " x ".join(f"{axis} {size}" for axis, size in self.program.mesh.shape.items() if size > 1)
         where = f"in {workdir.path}, on {f'the mesh {mesh}' if mesh else 'one device'}."
-        if progress.step:
+        if branch:
+            workdir.event(progress.step, "branch", f"Branching from {branch} {where}")
+        elif progress.step:
             workdir.event(progress.step, "resume", f"Resuming from step {progress.step} {where}")
         else:
             workdir.event(0, "start", f"Starting from {inputs.init_from or 'fresh weights'} {where}")
+        if self.config.stages:
+            workdir.event(progress.step, "stage", stage_text(self.config, self.index))
         if hosts.is_leader():
-            console.print(inputs.corpus.describe(self.stream, self.config.train.steps - progress.step))
+            console.print(self.corpus.describe(self.stream, self.span.last - progress.step))
         if ahead := sum(number >= self.stream.next_batch for number in progress.detours.skipped_batches):
             log.info(f"{ahead} of the coming batches will be skipped, as a rollback decided.")
 
@@ -182,7 +226,11 @@ class _Run:
         if self.inputs.init_from is None:
             self.program.at(1).start_compiling()
             return self.program.initial_state()
-        return self.program.initial_state(open_source(self.inputs.init_from).weights(self.program.model))
+        source, program = open_source(self.inputs.init_from), self.program
+        weights = source.weights(K3(source.model_config(), program.setup, program.mesh))
+        return program.initial_state(
+            {path: weights[path] for path in weights.keys() & variables(program.model)}
+        )
 
     def take_steps(self) -> None:
         """The host stays one step behind the devices, and catches up only to evaluate, save or compile."""
@@ -200,7 +248,7 @@ class _Run:
             # An evaluation could outlast the time that a signal leaves for saving.
             if evaluating and (step == self.last or not self.stopping):
                 with self.watchdog.allowing("Evaluating"):
-                    figures = evaluate(self.inputs, self.program.at(step), self.feed, self.state)
+                    figures = evaluate(self.corpus, self.program.at(step), self.feed, self.state)
                 row, self.progress.held_out = row | figures, journal.strict(figures)
             self.monitor.write(row)
             if saving or self.stopping or step == self.last:
@@ -216,7 +264,7 @@ class _Run:
         asked = time.perf_counter()
         number, batch = next(self.batches)
         data_wait = time.perf_counter() - asked
-        rate = learning_rate(self.config.optimizer, step, self.config.train.steps)
+        rate = learning_rate(self.config, step)
         self.state, report = self.train_step(self.state, batch, np.float32(rate))
         ended = time.perf_counter() if self.program.setup.platform == "cpu" else None
         self.watchdog.expect_step()
@@ -245,8 +293,8 @@ class _Run:
             self.watchdog.expect_slow("Rolling back")
             self.saver.wait()
             roll_back(self.workdir, self.config.recovery, progress, started.batch)
-            del self.state  # The devices may not have room for two.
-            raise _RolledBack
+            del self.state
+            raise _Resume
         return row
 
     def save(self) -> None:

@@ -11,12 +11,16 @@ from k3train.trainer.recovery import Report
 
 def step_figures(report: Report) -> dict[str, Any]:
     """None stands for a figure of a kind of layer that the model lacks."""
-    logits, load = report.get("stack.mla.max_logit"), report.get("stack.moe.load")
+    logits = [x.max() for name, x in report.items() if name.endswith(".max_logit")]
+    loads = [
+        (x.max(-1) / x.mean(-1).clip(1e-9)).max() for name, x in report.items() if name.endswith(".load")
+    ]
     return {
         "loss": float(report["loss"]),
+        **{name.removeprefix("terms."): float(x) for name, x in report.items() if name.startswith("terms.")},
         "grad_norm": float(report["grad_norm"]),
-        "max_logit": None if logits is None else float(logits.max()),
-        "expert_load_max": None if load is None else float((load.max(1) / load.mean(1).clip(1e-9)).max()),
+        "max_logit": float(np.max(logits)) if logits else None,
+        "expert_load_max": float(np.max(loads)) if loads else None,
         "batch_hash": "".join(f"{half:08x}" for half in report["batch_hash"].tolist()),
         "skipped_steps": int(report["skipped"]),
     }

@@ -27,7 +27,7 @@ class Monitor(contextlib.ExitStack):
     def __init__(self, config: Config, program: Program, workdir: Workdir, progress: Progress) -> None:
         super().__init__()
         self._config, self._workdir, self._progress = config, workdir, progress
-        self._last = config.train.stop_step or config.train.steps
+        self._last = config.last_step
         self._flops = flops_per_token(config.model, config.train.seq_len)
         self._sinks: list[dashboards.Sink] = []
         self._trace = self.enter_context(contextlib.ExitStack())

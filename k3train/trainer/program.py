@@ -19,6 +19,7 @@ from k3train.mesh import BATCH, build_mesh, fit_config
 from k3train.model.k3 import K3
 from k3train.model.kernels import check_backends, for_training
 from k3train.model.setup import Setup
+from k3train.objectives.choice import objective_for
 from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.params import RouterBias, initialize, shardings, specs, variables
@@ -40,10 +41,10 @@ class Program:
             layout,
             devices[0].platform,
             config.train.microbatches,
-            config.optimizer.balance_bins,
+            config.optimizer.balance_bins if config.optimizer.balancing == "quantile" else None,
             None if config.qat.start_step is None else config.qat,
         )
-        self.model = K3(config.model, self.setup, self.mesh)
+        self.model, self.objective = K3(config.model, self.setup, self.mesh), objective_for(config)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.batch_sharding = NamedSharding(self.mesh, BATCH)
 
@@ -55,7 +56,9 @@ class Program:
             out_shardings=(self.state_shardings, self.everywhere),
             donate_argnums=0,
         )
-        self.eval_step = jax.jit(functools.partial(eval_step, self.model), out_shardings=self.everywhere)
+        self.eval_step = jax.jit(
+            functools.partial(eval_step, self.model), out_shardings=self.everywhere, static_argnums=3
+        )
 
     def with_kernels(self) -> "Program":
         """The program whose backends are resolved, which may run trials. All hosts must call it."""
@@ -77,9 +80,9 @@ class Program:
     def _start(self, weights: Arrays, key: jax.Array) -> TrainState:
         params = {path: weights[path] for path in variables(self.model, nnx.Param)}
         biases = {path: weights[path] for path in variables(self.model, RouterBias)}
-        moments = build_optimizer(self.config.optimizer, specs(self.model), 0.0, self.setup.dtype).init(
-            params
-        )
+        trained = self.objective.trained(specs(self.model))
+        optimizer = build_optimizer(self.config.optimizer, trained, 0.0, self.setup.dtype)
+        moments = optimizer.init(self.objective.trained(params))
         return TrainState(params, biases, moments, jax.random.key_data(key), jnp.zeros((), jnp.int32))
 
     def _abstract_state(self) -> TrainState:
@@ -96,11 +99,11 @@ class Program:
         return jax.tree.map_with_path(locate, state)
 
     def initial_state(self, weights: Arrays | None = None) -> TrainState:
-        """A run's first state, from fresh weights or from `weights` that are already on the mesh."""
+        """A run's first state, from `weights` that are already on the mesh, and fresh ones for the rest."""
 
         def start(seed: jax.Array, weights: Arrays | None) -> TrainState:
             for_weights, for_run = jax.random.split(jax.random.key(seed))
-            return self._start(weights or initialize(self.model, for_weights, self.mesh), for_run)
+            return self._start(initialize(self.model, for_weights, self.mesh) | (weights or {}), for_run)
 
         with jax.set_mesh(self.mesh):
             seed = np.uint32(self.config.train.seed)
@@ -117,7 +120,9 @@ class Program:
             jax.ShapeDtypeStruct(shape, kind, sharding=self.batch_sharding) for kind in ("i4", "f4")
         )
         rate = jax.ShapeDtypeStruct((), jnp.float32)
-        return self.train_step.trace(self.abstract_state, Batch(ids, ids, ids, weights), rate)
+        kind = self.objective.batch_type
+        batch = kind(ids, ids, ids, *[weights] * (len(kind._fields) - len(kind._field_defaults) - 3))
+        return self.train_step.trace(self.abstract_state, batch, rate)
 
     def lower(self) -> jax.stages.Lowered:
         return self.trace().lower()
@@ -136,6 +141,6 @@ class Program:
 
     def put(self, batch: Batch) -> Batch:
         """A whole batch, placed on the mesh."""
-        return Batch(
-            *(jax.make_array_from_callback(x.shape, self.batch_sharding, x.__getitem__) for x in batch)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, self.batch_sharding, x.__getitem__), batch
         )

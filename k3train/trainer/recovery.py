@@ -39,7 +39,8 @@ def first_bad_layer(model: ModelConfig, report: Report, healthy_peaks: Mapping[s
             for layer, norm in reversed(_by_sublayer(model, report, "grad_norm").items()):
                 if not math.isfinite(norm):
                     return f"the first bad layer going backward is {layer}, whose gradient is not finite"
-        return "every layer is finite, so the fault is in the embedding or the output head"
+        mtp = ", the MTP layer" * model.mtp_layers
+        return f"every layer is finite, so the fault is in the embedding{mtp} or the output head"
     growth = {layer: peak / max(healthy_peaks.get(layer, peak), 1e-30) for layer, peak in peaks.items()}
     for layer, factor in growth.items():
         if factor >= 2:

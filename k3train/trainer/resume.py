@@ -4,7 +4,10 @@ import dataclasses
 import json
 import logging
 import uuid
+from collections.abc import Callable
 from typing import Any
+
+from etils import epath
 
 from k3train import storage
 from k3train.checkpoint import steps
@@ -18,6 +21,8 @@ from k3train.trainer.state import TrainState
 from k3train.trainer.workdir import Workdir
 
 DETOURS = "recovery.json"
+# From the steps done to the abstract state that takes the next.
+Layout = Callable[[int], TrainState]
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +36,7 @@ class Progress:
     data: dict[str, Any] | None = None
     """The stream's position."""
     init_from: str | None = None
+    branch_from: str | None = None
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     held_out: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The evaluation at `step`, if there was one."""
@@ -55,14 +61,26 @@ def stored(state: TrainState) -> dict[str, dict[str, Any]]:
 def _unstored(like: TrainState, weights: dict[str, Any], training: dict[str, Any]) -> TrainState:
     moments = like.optimizer._replace(
         count=training["updates"],
-        momentum={path: training[f"momentum.{path}"] for path in like.params},
-        variance={path: training.get(f"variance.{path}") for path in like.params},
+        momentum={path: training[f"momentum.{path}"] for path in like.optimizer.momentum},
+        variance={path: training.get(f"variance.{path}") for path in like.optimizer.momentum},
     )
     params, biases = ({path: weights[path] for path in group} for group in (like.params, like.biases))
     return TrainState(params, biases, moments, training["rng"], training["skipped"])
 
 
-def restore(workdir: Workdir, like: TrainState) -> tuple[TrainState | None, Progress, dict[int, str]]:
+def read_step(path: epath.Path, like_after: Layout) -> tuple[TrainState, Progress]:
+    with hosts.together():
+        record = read_record(path)
+        read_tokenizer(path, record)
+    like = like_after(record.progress["step"])
+    arrays = {
+        item: read_arrays(path / item, wanted, record.checksums[item])
+        for item, wanted in stored(like).items()
+    }
+    return _unstored(like, **arrays), Progress.from_json(record.progress)
+
+
+def restore(workdir: Workdir, like_after: Layout) -> tuple[TrainState | None, Progress, dict[int, str]]:
     """The newest good checkpoint, if there is any, and what is wrong with each newer one. Writes nothing."""
     damage: dict[int, str] = {}
     for step in reversed(
@@ -71,15 +89,9 @@ def restore(workdir: Workdir, like: TrainState) -> tuple[TrainState | None, Prog
         path = workdir.checkpoints / str(step)
         try:
             with hosts.together():
-                record = read_record(path)
-                read_tokenizer(path, record)
-                if record.progress["step"] != step:
-                    raise Damaged(f"{path} holds step {record.progress['step']}")
-            arrays = {
-                item: read_arrays(path / item, wanted, record.checksums[item])
-                for item, wanted in stored(like).items()
-            }
-            return _unstored(like, **arrays), Progress.from_json(record.progress), damage
+                if (held := read_record(path).progress["step"]) != step:
+                    raise Damaged(f"{path} holds step {held}")
+            return *read_step(path, like_after), damage
         except Damaged as error:
             damage[step] = str(error)
     with hosts.together():
@@ -125,7 +137,7 @@ def read_detours(workdir: Workdir, saved: Detours) -> Detours:
 def retire_lost_run(workdir: Workdir, config: Config) -> None:
     """For a start at step 0: a run whose checkpoints are gone keeps its metrics, and passes on no skips."""
     cfg = config.checkpoint
-    first_save = min(step for step in (cfg.every, cfg.milestone_every, config.train.steps) if step)
+    first_save = min(step for step in (cfg.every, cfg.milestone_every, config.spans[0].last) if step)
     with hosts.together():
         if hosts.is_leader():
             detours, target = _last_rollback(workdir)

@@ -16,9 +16,12 @@ from k3train.trainer.heap import keep_freed_memory
 
 def split_cpu(config: Config) -> None:
     """Applies `compute.cpu_split`, unless the user has chosen devices or a mesh, or JAX has started."""
-    devices = math.gcd(config.compute.cpu_split, config.train.batch_size // config.train.microbatches)
+    stages = [config.stage(index) for index in range(len(config.spans))]
+    devices = math.gcd(
+        config.compute.cpu_split, *(s.train.batch_size // s.train.microbatches for s in stages)
+    )
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if devices > 1 and config.mesh == MeshConfig() and not chosen:
+    if devices > 1 and all(stage.mesh == MeshConfig() for stage in stages) and not chosen:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
 

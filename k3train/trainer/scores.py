@@ -42,6 +42,23 @@ def _likeliest(model: K3, features_BTD: Array, among: int) -> Array:
     return join_blocks(chosen, rows * length).reshape(rows, length)
 
 
+def _answers(rows: Batch, missed_BT: Array, mesh: MeshConfig) -> Stats:
+    """An answer is a run of targets with a weight. It is counted where it starts and first goes wrong."""
+    length = missed_BT.shape[1]
+    counted_BS, missed_BS = whole_row(rows.weights > 0, mesh), whole_row(missed_BT, mesh)
+
+    def before(x_BS: Array) -> Array:
+        return jnp.pad(x_BS, [(0, 0), (1, 0)])[:, :-1]
+
+    def latest(happens_BS: Array) -> Array:
+        return jax.lax.cummax(happens_BS * jnp.arange(1, happens_BS.shape[1] + 1), axis=1)
+
+    starts_BS = counted_BS & ~before(counted_BS)
+    found = {"answers": starts_BS, "wrong": missed_BS & (before(latest(missed_BS)) < latest(starts_BS))}
+    first = first_position(length, mesh)
+    return {name: Sum(jax.lax.dynamic_slice_in_dim(x, first, length, 1).sum()) for name, x in found.items()}
+
+
 def score_rows(
     model: K3, rows: Batch, numbers_B: Array, batch_size: int, token_bytes_V: Array, greedy_among: int | None
 ) -> Stats:
@@ -49,6 +66,7 @@ def score_rows(
 
     `loss`, `targets` and `bytes` are by bucket of context size. `row_loss` is by row of the whole batch, and
     so is `row_misses`: the targets that are not the likeliest of the first `greedy_among` ids, if given.
+    With it come the counts of `answers`, and of those that are `wrong`.
     """
     mesh, counted_BT = model.setup.mesh, rows.weights > 0
     features_BTD, _ = model.features(rows.inputs, rows.segment_ids)
@@ -73,5 +91,5 @@ def score_rows(
     }
     if greedy_among is not None:
         missed_BT = counted_BT & (_likeliest(model, features_BTD, greedy_among) != rows.targets)
-        sums["row_misses"] = by_row(missed_BT.astype(jnp.int32))
+        sums |= {"row_misses": by_row(missed_BT.astype(jnp.int32)), **_answers(rows, missed_BT, mesh)}
     return sums

@@ -13,13 +13,13 @@ from k3train.config.schema import Config
 from k3train.data.batch import Batch
 from k3train.mesh import BATCH, active
 from k3train.model.k3 import K3, on_shards
-from k3train.objectives.pretrain import next_token_loss
-from k3train.ops.routing import balanced_bias
-from k3train.optim.recipe import Arrays, build_optimizer, qk_clip, statistic
+from k3train.objectives.base import Objective
+from k3train.objectives.choice import objective_for
+from k3train.optim.recipe import Arrays, build_optimizer, next_biases, qk_clip
 from k3train.parallel.pipeline import Schedule
 from k3train.parallel.weights import sum_over_copies
 from k3train.params import fill, partition_specs, specs, values
-from k3train.stats import Sum, all_reduce, empty_like, merge, unwrap
+from k3train.stats import Stats, Sum, all_reduce, empty_like, merge, unwrap
 from k3train.trainer.scores import row_numbers, score_rows
 from k3train.trainer.state import TrainState
 
@@ -38,8 +38,8 @@ def _accumulate(function: Callable[[Batch], Any], model: K3, batch: Batch) -> An
     return jax.lax.scan(lambda total, rows: (merge(total, function(rows)), None), start, rounds)[0]
 
 
-def gradients(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
-    """The gradient of the batch's mean loss, and its statistics.
+def gradients(objective: Objective, model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
+    """The gradient of the objective, and the batch's statistics. Terms other than `loss` are `terms.NAME`.
 
     Each device differentiates its own loss. Collectives transpose to collectives, so each shard gets the
     gradient of all devices' losses, and only copies of a weight remain to be summed.
@@ -49,18 +49,25 @@ def gradients(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
     def local(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
         working, to_stored = jax.vjp(K3.arranged, model)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
-        counts = {"targets": Sum(batch.weights.sum()), "tokens": Sum((batch.segment_ids != 0).sum())}
+        counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
+        counts["tokens"] = Sum((batch.segment_ids != 0).sum())
         counts = unwrap(all_reduce(counts, active(mesh, ("replica", "data", "expert", "context"))))
-        share = 1 / jnp.maximum(counts["targets"], 1)
+
+        def loss(model: K3, rows: Batch) -> tuple[Array, Stats]:
+            (found, stats), total = objective.values(model, rows), jnp.zeros(())
+            for name, (weights_BT, scale) in objective.terms(rows, mesh).items():
+                part = jnp.sum(found[name] * weights_BT) / jnp.maximum(counts[name], 1)
+                stats[f"terms.{name}"], total = Sum(part), total + scale * part if scale else total
+            return total, stats
 
         def microbatch(rows: Batch) -> Any:
-            _, pull_back, stats = jax.vjp(lambda model: next_token_loss(model, rows), working, has_aux=True)
-            return Sum(pull_back(share)), stats
+            found, stats = jax.grad(loss, has_aux=True)(working, rows)
+            return Sum(found), stats
 
         total, stats = _accumulate(microbatch, model, batch)
-        stats = unwrap(all_reduce(stats, active(mesh))) | counts
-        found = sum_over_copies(to_stored(*total.value)[0], mesh)
-        return values(found, nnx.Param), stats | {"loss": stats["loss"] * share}
+        stats = unwrap(all_reduce(stats, active(mesh)))
+        stats |= {"loss": stats.pop("terms.loss"), "targets": counts["loss"], "tokens": counts["tokens"]}
+        return values(sum_over_copies(to_stored(total.value)[0], mesh), nnx.Param), stats
 
     stored = partition_specs(model, mesh)
     return on_shards(local, model, (BATCH,), ({path: stored[path] for path in specs(model)}, _WHOLE))(
@@ -86,8 +93,11 @@ def train_step(
     config: Config, model: K3, state: TrainState, batch: Batch, learning_rate: Array
 ) -> tuple[TrainState, Arrays]:
     """One update of `state`, and what the host logs about it. `model` gives the structure only."""
-    cfg, param_specs = config.optimizer, specs(model)
-    grads, stats = gradients(fill(model, state.params | state.biases), batch)
+    cfg, objective = config.optimizer, objective_for(config)
+    grads, stats = gradients(objective, fill(model, state.params | state.biases), batch)
+    param_specs, grads, old_params, old_biases = map(
+        objective.trained, (specs(model), grads, state.params, state.biases)
+    )
     squares = {path: jnp.square(x).sum(range(-len(param_specs[path].shape), 0)) for path, x in grads.items()}
     norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
     if cfg.clip_norm is not None:
@@ -97,29 +107,28 @@ def train_step(
     moments = state.optimizer
     if config.compute.offload_optimizer:
         moments = jax.device_put(moments, jax.memory.Space.Device)
-    updates, new_moments = optimizer.update(grads, moments, state.params)
-    params = optax.apply_updates(state.params, updates)
+    updates, new_moments = optimizer.update(grads, moments, old_params)
+    params = optax.apply_updates(old_params, updates)
     if cfg.qk_clip is not None:
         params = qk_clip(params, param_specs, stats, cfg.qk_clip)
-    rebalance = jax.vmap(
-        lambda histogram, bias: balanced_bias(histogram, bias, model.cfg.num_experts_per_token)
-    )
-    biases = {path: rebalance(statistic(stats, path, "histogram"), x) for path, x in state.biases.items()}
+    biases = next_biases(cfg, old_biases, stats, model.cfg.num_experts_per_token)
 
     finite = jnp.isfinite(stats["loss"]) & jnp.isfinite(norm)
     params, biases, moments = jax.tree.map(
         lambda new, old: jnp.where(finite, new, old),
         (params, biases, new_moments),
-        (state.params, state.biases, moments),
+        (old_params, old_biases, moments),
     )
-    state = TrainState(params, biases, moments, state.rng, state.skipped + ~finite)
+    state = TrainState(
+        state.params | params, state.biases | biases, moments, state.rng, state.skipped + ~finite
+    )
 
     report = {name: x for name, x in stats.items() if not name.endswith(".histogram")}
     report |= {"grad_norm": norm, "finite": finite, "skipped": state.skipped, "batch_hash": batch_hash(batch)}
-    report |= {f"{path}_range": x.max(-1) - x.min(-1) for path, x in biases.items()}
+    report |= {f"{path}_range": x.max(-1) - x.min(-1) for path, x in state.biases.items()}
     for kind in model.stack:
         own = [x for path, x in squares.items() if path.startswith(f"stack.{kind}.")]
-        report[f"stack.{kind}.grad_norm"] = jnp.sqrt(sum(own))
+        report[f"stack.{kind}.grad_norm"] = jnp.sqrt(sum(own, jnp.zeros(len(model.cfg.layers_of(kind)))))
     return state, report
 
 

@@ -46,6 +46,11 @@ class Workdir:
             storage.write_atomically(self.path / CONFIG, to_yaml(config))
             journal.cut_after(self.local / METRICS, step)
 
+    def inherit_metrics(self, checkpoint: epath.Path) -> None:
+        """Starts from the rows of the run that holds `checkpoint`, if they are still beside it."""
+        if hosts.is_leader() and (theirs := checkpoint.parent.parent / METRICS).exists():
+            (self.local / METRICS).write_bytes(theirs.read_bytes())
+
     def logged_steps(self) -> int:
         if not (self.local / METRICS).exists():
             return 0
@@ -61,7 +66,10 @@ class Workdir:
 
     def event(self, step: int, event: str, detail: str) -> None:
         """Tells the user, and notes it in `events.jsonl`."""
-        log.log(logging.INFO if event in ("start", "resume", "finish") else logging.WARNING, detail)
+        log.log(
+            logging.INFO if event in ("start", "resume", "branch", "stage", "finish") else logging.WARNING,
+            detail,
+        )
         if hosts.is_leader():
             row = {"step": step, "event": event, "detail": detail, "time": time.time()}
             journal.append(self.local / EVENTS, row)

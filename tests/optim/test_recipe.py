@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from k3train.config.optimizer import OptimizerConfig
 from k3train.model.k3 import K3
 from k3train.model.setup import Tokens
 from k3train.optim.recipe import qk_clip
@@ -60,6 +59,9 @@ def test_each_parameter_gets_the_recipes_treatment():
     ],
 )
 def test_schedules(schedule, rates):
-    cfg = OptimizerConfig(peak_lr=2.0, schedule=schedule)
-    assert {step: learning_rate(cfg, step, 1000) / 2 for step in rates} == pytest.approx(rates)
-    assert learning_rate(cfg, 1, 1) == 2.0
+    long, short = (
+        config(optimizer__peak_lr=2.0, optimizer__schedule=schedule, train__steps=steps)
+        for steps in (1000, 1)
+    )
+    assert {step: learning_rate(long, step) / 2 for step in rates} == pytest.approx(rates)
+    assert learning_rate(short, 1) == 2.0

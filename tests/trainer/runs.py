@@ -88,7 +88,9 @@ def speed_up(patch):
 
     def program(config, devices):
         key = config.model, config.mesh, dataclasses.replace(config.train, steps=1, stop_step=None)
-        return programs.setdefault((key, tuple(devices or ())), TracedOnce(config, devices))
+        found = programs.setdefault((key, tuple(devices or ())), TracedOnce(config, devices))
+        found.config = config
+        return found
 
     patch(loop, "Program", program)
     patch(monitor, "peak_flops", lambda device, dtype: (1e9, "a test's figure"))

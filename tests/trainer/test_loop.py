@@ -56,7 +56,7 @@ def test_metrics_have_one_full_row_a_step(corpus, unbroken):
     assert len(set(column(unbroken, "batch_hash"))) == 12
     for row in found:
         assert (row["tokens"], row["seq_len"], row["skipped_steps"]) == (128 * row["step"], 32, 0)
-        assert row["lr"] == learning_rate(config.optimizer, row["step"], 12)
+        assert row["lr"] == learning_rate(config, row["step"])
         flops = row["tokens_per_second"] * flops_per_token(config.model, 32)
         assert row["mfu"] == pytest.approx(flops / row["peak_flops"])
         assert min(row["grad_norm"], row["max_logit"], row["data_wait"]) > 0

@@ -41,7 +41,9 @@ def test_accumulation_weighs_by_tokens_and_advances_momentum_once():
 def test_each_histogram_totals_the_real_tokens(remat, microbatches, dtype):
     ours = program(compute__remat=remat, train__microbatches=microbatches, compute__dtype=dtype)
     model = fill(ours.model, random_weights(ours.model))
-    histogram = jax.jit(lambda *args: gradients(*args)[1]["stack.moe.histogram"])(model, ours.put(BATCHES[0]))
+    histogram = jax.jit(lambda *args: gradients(ours.objective, *args)[1]["stack.moe.histogram"])(
+        model, ours.put(BATCHES[0])
+    )
     assert histogram.dtype == np.int32
     np.testing.assert_array_equal(histogram.sum(-1), np.full((1, 8), (BATCHES[0].segment_ids != 0).sum()))
 
@@ -119,6 +121,11 @@ def test_every_model_key_changes_the_logits_or_the_first_weights():
 
 OPTIMIZER_CHANGES = {
     "name": {"name": "adamw"},
+    "per_head": {"per_head": False},
+    "warmup_tokens": {"warmup_tokens": 500},
+    "decay_tokens": {"schedule": "wsd", "decay_tokens": 700},
+    "balancing": {"balancing": "none"},
+    "balance_step": {"balancing": "sign", "balance_step": 0.01},
     "peak_lr": {"peak_lr": 1e-2},
     "schedule": {"schedule": "wsd"},
     "warmup_fraction": {"warmup_fraction": 0.5},

@@ -1,0 +1,40 @@
+"""What the training step asks of an objective."""
+
+import abc
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from k3train.config.execution import MeshConfig
+from k3train.data.batch import Batch
+from k3train.model.k3 import K3
+from k3train.stats import Stats
+
+
+class Term(NamedTuple):
+    """A mean over the whole batch's tokens. It goes into `metrics.jsonl` under its name."""
+
+    weights_BT: Array
+    scale: float = 0.0
+    """Its factor in what is minimised; 0 for a figure that is only reported."""
+
+
+class Objective(abc.ABC):
+    """Its methods see one device's share of the rows. One term must be `loss`, the next-token loss."""
+
+    batch_type: Any = Batch
+    """Fields after those of a `Batch` are float32 `[rows, seq_len]`."""
+
+    @abc.abstractmethod
+    def terms(self, batch: Any, mesh: MeshConfig) -> dict[str, Term]: ...
+
+    @abc.abstractmethod
+    def values(self, model: K3, batch: Any) -> tuple[dict[str, Array], Stats]:
+        """Each term's `[B, T]` values, and the layers' statistics."""
+
+    @abc.abstractmethod
+    def trains(self, path: str) -> bool:
+        """Whether the Variable at `path` may change."""
+
+    def trained(self, by_path: dict[str, Any]) -> dict[str, Any]:
+        return {path: x for path, x in by_path.items() if self.trains(path)}

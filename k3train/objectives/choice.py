@@ -1,0 +1,13 @@
+"""From a config to its objective."""
+
+from k3train.config.schema import Config
+from k3train.objectives.base import Objective
+from k3train.objectives.pretrain import NextToken
+
+
+def objective_for(config: Config) -> Objective:
+    if config.objective == "draft":
+        from k3train.objectives.draft import Draft
+
+        return Draft(config)
+    return NextToken(config.train.mtp_weight * config.model.mtp_layers)
