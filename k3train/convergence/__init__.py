@@ -1,0 +1,1 @@
+"""Small runs that show that the trainer still learns, and the recorded bands that judge them."""
