@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from k3train.config.data import SourceConfig
-from k3train.config.execution import MeshConfig
+from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.fields import key
 from k3train.config.run import TrainConfig
 
@@ -28,6 +28,7 @@ class StageConfig:
     microbatches: int | None = key(None, "Replaces `train.microbatches`.", least=1)
     sources: tuple[SourceConfig, ...] = key((), "Replaces `data.path` and `data.sources`.")
     mesh: MeshConfig | None = key(None, "Replaces the whole `mesh` section.")
+    compute: ComputeConfig | None = key(None, "Replaces the whole `compute` section.")
 
     def applied_to(self, train: TrainConfig) -> TrainConfig:
         given = {name: getattr(self, name) for name in ("seq_len", "batch_size", "microbatches")}

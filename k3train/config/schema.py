@@ -78,6 +78,7 @@ class Config:
             if stage.sources
             else self.data,
             mesh=stage.mesh or self.mesh,
+            compute=stage.compute or self.compute,
         )
 
     def problems(self) -> Iterator[str]:
@@ -118,6 +119,8 @@ class Config:
             yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
         if self.qat.start_step is not None:
             yield from mx_problems(model)
+        if hasattr(vision := getattr(model, "vision", None), "problems_with"):
+            yield from vision.problems_with(self)  # type: ignore[union-attr]
         if self.objective == "draft" and not model.draft:
             yield "model.draft: must be true when the objective is draft, with model.mtp_layers 1"
         if self.objective != "draft" and model.draft:

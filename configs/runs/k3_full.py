@@ -1,0 +1,23 @@
+"""K3 with MTP, vision and its four context stages: k3train plan --config k3_full --stage 4
+
+The lengths of rows are Moonshot's. The tokens, the batches and the meshes, for 2,048 chips, are our choice.
+"""
+
+from ml_collections import ConfigDict
+
+from k3train.config import files
+
+
+def get_config() -> ConfigDict:
+    config = files.get_config("k3")
+    config.model.mtp_layers = 1
+    config.train.update(steps=None, tokens=15e12)
+    pipeline = {"stage": 4, "interleave": 6, "expert": 32, "context": 16}
+    long = {"microbatches": 1, "compute": {"offload_activations": True, "offload_optimizer": True}}
+    config.stages = [
+        {"seq_len": 2**13},
+        {"seq_len": 2**16, "tokens": 1e12, "batch_size": 128, "mesh": pipeline},
+        {"seq_len": 2**18, "tokens": 2e11, "batch_size": 32, "mesh": {"expert": 32, "context": 64}, **long},
+        {"seq_len": 2**20, "tokens": 1e11, "batch_size": 16, "mesh": {"expert": 16, "context": 128}, **long},
+    ]
+    return config
