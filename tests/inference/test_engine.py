@@ -1,0 +1,258 @@
+"""The rollout engine against the full forward pass, with and without its cache."""
+
+import contextlib
+import dataclasses
+import gc
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special, stats
+
+from k3train.config.execution import ComputeConfig
+from k3train.config.qat import QatConfig
+from k3train.errors import InputError, K3Error
+from k3train.inference.engine import Engine
+from k3train.model.k3 import K3
+from k3train.params import fill, values
+from tests.inference.test_generation import CFG, toy
+from tests.toys import random_weights
+
+SMALL = dataclasses.replace(CFG, num_hidden_layers=2, full_attn_layers=(2,))
+STOPS, VOCAB, CAPACITY = range(20), 200, 94
+TEXT = np.random.default_rng(0).integers(0, 288, 80).tolist()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return toy(SMALL)
+
+
+def loaded(model, **changes):
+    sizes = {"rows": 16, "capacity": CAPACITY, "block": 8, "pool_blocks": 64}
+    engine = Engine(**sizes | {"stop_ids": STOPS, "vocab_size": VOCAB} | changes)
+    engine.load(model)
+    return engine
+
+
+def finish(engine):
+    return [sample for samples in iter(engine.step, []) for sample in samples]
+
+
+def respond(engine, prompts, **options):
+    for number, ids in enumerate(prompts):
+        engine.submit(number, ids, **{"max_tokens": 12, "key": 2**32 - 1 - number} | options)
+    return sorted(finish(engine))
+
+
+def full_pass(model, ids):
+    """Log-probabilities of whatever follows each token."""
+    return special.log_softmax(np.asarray(model(np.int32([ids + [0] * (CAPACITY - len(ids))])))[0], axis=-1)
+
+
+def errors(model, prompt, sample):
+    found = full_pass(model, prompt + sample.ids)[len(prompt) - 1 + np.arange(len(sample.ids)), sample.ids]
+    return np.abs(found - sample.log_probs)
+
+
+def assert_same(found, want):
+    assert [(s.name, s.ids, s.stopped) for s in found] == [(s.name, s.ids, s.stopped) for s in want]
+    for a, b in zip(found, want, strict=True):
+        np.testing.assert_allclose(a.log_probs, b.log_probs, atol=1e-4)
+
+
+def converse(engine, prompts, pauses=()):
+    """Two turns for each prompt, by name: what was read and what was drawn. It pauses after some steps."""
+    asked, done = {}, {}
+
+    def ask(name, ids):
+        asked[name], done[name] = ids, None
+        engine.submit(name, ids, max_tokens=10, key=name[0])
+
+    def extend(sample):
+        old = done[sample.name] or sample._replace(ids=[], log_probs=[])
+        done[sample.name] = sample._replace(
+            ids=old.ids + sample.ids, log_probs=old.log_probs + sample.log_probs
+        )
+        return done[sample.name]
+
+    for number, ids in enumerate(prompts):
+        ask((number, 0), ids)
+    for step, samples in enumerate(iter(engine.step, [])):
+        for name, ids, *_ in map(extend, samples):
+            if name[1] == 0:
+                ask((name[0], 1), asked[name] + ids + TEXT[: name[0] % 5])
+        for name, ids, *_ in map(extend, engine.pause() if step in pauses else []):
+            engine.submit(name, asked[name] + ids, max_tokens=10 - len(ids), key=name[0])
+    return [asked[name] for name in sorted(done)], sorted(done.values())
+
+
+BRANCHES = st.builds(
+    lambda n, rest: TEXT[:n] + rest, st.integers(1, 26), st.lists(st.integers(0, 1), max_size=9)
+)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.tuples(BRANCHES, st.integers(1, 5)), min_size=1, max_size=7),
+    st.sampled_from([3, 12, 64]),
+    st.sets(st.integers(0, 9)),
+)
+def test_the_cache_eviction_and_pauses_change_nothing(model, groups, pool_blocks, pauses):
+    prompts = [ids for ids, count in groups for _ in range(count)]
+    asked, found = converse(loaded(model, pool_blocks=pool_blocks), prompts, pauses)
+    assert_same(found, converse(loaded(model, pool_blocks=0), prompts)[1])
+    for prompt, sample in zip(asked, found, strict=True):
+        assert errors(model, prompt, sample).max() < 1e-4
+        assert max(sample.ids) < VOCAB and not set(sample.ids[:-1]) & set(STOPS)
+        assert sample.stopped == (sample.ids[-1] in STOPS) and (sample.stopped or len(sample.ids) == 10)
+
+
+@pytest.mark.parametrize("length", [20, 61, 80])
+def test_a_group_reads_its_prompt_once(model, length):
+    work = []
+    for pool_blocks in (0, 64):
+        engine, fed = loaded(model, pool_blocks=pool_blocks), []
+        program = engine._rows._prefill
+        engine._rows._prefill = lambda *args, fed=fed, run=program: fed.append(args[-1].sum()) or run(*args)
+        respond(engine, [TEXT[:length]] * 8)
+        # A prompt's last token goes in with the first draw.
+        assert engine.prefilled == sum(fed) + 8 == 8 * length - engine.reused
+        work.append(engine.prefilled)
+    assert work == [8 * length, length + 7] and work[0] >= 5 * work[1]
+
+
+def test_a_next_turn_reads_only_what_is_new(model):
+    engine = loaded(model, stop_ids=())
+    [first] = respond(engine, [TEXT[:21]], max_tokens=30)
+    prompt = TEXT[:21] + first.ids + TEXT[:5]
+    [second] = respond(engine, [prompt])
+    assert (engine.prefilled, engine.reused) == (21 + 1 + 5, 21 + 29)
+    assert errors(model, prompt, second).max() < 1e-4
+
+
+def test_requests_start_in_order_and_a_pause_returns_the_rest(model):
+    engine = loaded(model, stop_ids=())
+    for name in range(19):
+        engine.submit(name, TEXT[: name + 1], max_tokens={3: 2, 5: 2, 16: 1}.get(name, 9), key=name)
+    assert [[sample.name for sample in engine.step()] for _ in range(2)] == [[3, 5], [16]]
+    with pytest.raises(RuntimeError, match="pause"):
+        engine.load(model)
+    want = [(name, 3) for name in range(16) if name not in (3, 5)] + [(17, 1), (18, 0)]
+    assert [(sample.name, len(sample.ids)) for sample in engine.pause()] == want
+    assert engine.step() == engine.pause() == []
+
+
+def test_draws_follow_the_tempered_distribution_and_zero_is_greedy(model):
+    engine, prompt = loaded(model, stop_ids=()), TEXT[:9]
+    drawn = [sample.ids[0] for sample in respond(engine, [prompt] * 1500, max_tokens=1, temperature=0.5)]
+    p = special.softmax(2 * np.float64(full_pass(model, prompt)[8, :VOCAB]))
+    counts, common = np.bincount(drawn, minlength=VOCAB), p * 1500 >= 5
+    binned = ([*x[common], x[~common].sum()] for x in (counts, p * 1500))
+    assert stats.chisquare(*binned).pvalue > 1e-3
+    [greedy] = respond(engine, [prompt], max_tokens=CAPACITY - 9, temperature=0)
+    assert greedy.ids == full_pass(model, prompt + greedy.ids)[8:-1, :VOCAB].argmax(-1).tolist()
+
+
+@contextlib.contextmanager
+def compiling_nothing(caplog):
+    with jax.log_compiles():
+        yield
+    assert "Compiling" not in caplog.text
+
+
+def test_new_weights_are_copied_and_forget_every_prefix(model, caplog):
+    engine, prompts = loaded(model), [TEXT[:30]] * 8
+    respond(engine, prompts)
+    weights = random_weights(model, seed=1)
+    other, lent = (fill(model, jax.device_put(jax.tree.map(np.copy, weights))) for _ in range(2))
+    with compiling_nothing(caplog):
+        engine.load(lent)
+        jax.tree.map(lambda x: x.delete(), lent)
+        samples = respond(engine, prompts, temperature=0)
+    assert engine.prefilled == 2 * 37 and errors(other, prompts[0], samples[0]).max() < 1e-4
+
+
+def test_unloading_frees_the_devices(model, caplog):
+    want = respond(loaded(model), [TEXT] * 8)
+    gc.collect()
+    before, engine = len(jax.live_arrays()), loaded(model)
+    respond(engine, [TEXT] * 8)
+    engine.unload()
+    assert len(jax.live_arrays()) == before
+    with pytest.raises(RuntimeError, match="load"):
+        respond(engine, [TEXT])
+    with compiling_nothing(caplog):
+        engine.load(model)
+        assert respond(engine, [TEXT] * 8) == want
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows"),
+    [({"data": 2, "expert": 2}, 5), pytest.param({"stage": 2, "context": 2}, 62, marks=pytest.mark.long)],
+)
+def test_a_mesh_gives_the_same_samples_at_the_same_steps(model, sizes, rows, caplog):
+    def history(engine):
+        for number in range(4 * rows):
+            engine.submit(number, TEXT[: 5 + number // 3 * 7 % 40], max_tokens=12, key=number)
+        steps = [engine.step() for _ in range(6)] + [engine.pause(), respond(engine, [TEXT[:50]] * 3)]
+        return steps, (engine.prefilled, engine.reused)
+
+    sharded, options = toy(SMALL, **sizes), {"rows": rows, "pool_blocks": 10}
+    (found, work), (want, same_work) = (history(loaded(each, **options)) for each in (sharded, model))
+    assert work == same_work and work[1] > 0
+    for a, b in zip(found, want, strict=True):
+        assert_same(a, b)
+    with compiling_nothing(caplog):
+        assert history(loaded(sharded, **options))[0] == found
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("changes", "dtype", "qat", "block", "bound"),
+    [
+        ({"mtp_layers": 1}, "float32", QatConfig(1), 32, 1e-2),
+        ({"num_experts_per_token": 8}, "bfloat16", None, 8, 3e-2),
+        ({"full_attn_layers": (), "short_conv_kernel_size": 1}, "float32", None, 1, 1e-5),
+        ({"full_attn_layers": (1, 2)}, "float32", None, 500, 1e-5),
+    ],
+)
+def test_a_trainers_models_match_the_full_pass(changes, dtype, qat, block, bound):
+    plain = toy(dataclasses.replace(SMALL, **changes), dtype, qat)
+    setup = dataclasses.replace(
+        plain.setup, compute=ComputeConfig(dtype=dtype), microbatches=2, balance_bins=64
+    )
+    engine = loaded(fill(K3(plain.cfg, setup), values(plain)), rows=3, block=block)
+    asked, found = converse(engine, [TEXT[:45]] * 4 + [TEXT[:1]])
+    assert engine.reused > 0
+    assert np.concatenate([errors(plain, *pair) for pair in zip(asked, found, strict=True)]).mean() < bound
+
+
+@pytest.mark.parametrize("name", ["lm_head", "embed_tokens"])
+def test_broken_weights_are_an_error_that_leaves_nothing_behind(model, name):
+    broken = np.array(values(model)[name])
+    broken[:, -1] = np.nan
+    engine = loaded(fill(model, {name: jax.device_put(broken)}))
+    with pytest.raises(K3Error, match="not finite"):
+        respond(engine, [TEXT] * 8)
+    engine.load(model)
+    assert respond(engine, [TEXT[:9]] * 5) == respond(loaded(model), [TEXT[:9]] * 5)
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "message"),
+    [
+        ([], {}, "at least one token id"),
+        ("text", {}, "at least one token id"),
+        ([288], {}, "0 to 287"),
+        (TEXT, {"max_tokens": 15}, "capacity of 94"),
+        ([1], {"max_tokens": 0}, "max_tokens"),
+        ([1], {"key": 2**32}, "key"),
+        ([1], {"temperature": float("nan")}, "temperature"),
+    ],
+)
+def test_bad_requests_are_refused(model, ids, options, message):
+    with pytest.raises(InputError, match=message):
+        respond(loaded(model), [ids], **options)
