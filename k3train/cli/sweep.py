@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeat", choices=("all", "best"), help="best: tune on the first seed, and repeat only the winner")
     add("--widen", type=int, metavar="N", help="add up to N values where an arm's best is on the edge")
     add("--metric", metavar="NAME", help="a field of metrics.jsonl (default: eval_loss)")
+    add("--init-from", metavar="SRC", help="start every run from these weights, as train does")
     add("--fit", action=argparse.BooleanOptionalAction, help="fit a scaling law to the arms")
     add("--hold-out", metavar="ARM,...", help="predict these arms, and leave them out of the fit")
     add("--budgets", metavar="FLOPS,...", help="give the compute-optimal size and tokens for these")
@@ -74,7 +75,7 @@ def grid_fields(args: argparse.Namespace) -> dict[str, Any]:
     """The flags, as a grid file would hold them."""
     from k3train.config.files import _override_value as read
 
-    fields = {name: getattr(args, name) for name in ("repeat", "widen", "metric", "fit")}
+    fields = {name: getattr(args, name) for name in ("repeat", "widen", "metric", "init_from", "fit")}
     for name in ("seeds", "budgets", "hold_out"):
         if (text := getattr(args, name)) is not None:
             fields[name] = [word if name == "hold_out" else read("", word) for word in _split(text)]

@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Sequence
 
 from k3train import storage
-from k3train.errors import InputError, K3Error
+from k3train.errors import InputError, K3Error, Preempted
 from k3train.sweep import local, slurm
 from k3train.sweep.folder import Sweep
 from k3train.sweep.plots import pictures
 from k3train.sweep.results import Row, gather
 from k3train.trainer.lock import locked
+from k3train.trainer.preemption import stop_requested
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +21,13 @@ def check_data(sweep: Sweep) -> None:
     """Opens each distinct source of the unfinished runs, as the trainer will."""
     from k3train.trainer.inputs import open_inputs
 
-    points = {(p.config.data, p.config.model.vocab_size, p.config.objective): p for p in sweep.waiting()}
+    points = {
+        (p.config.data, p.config.stages, p.config.model.vocab_size, p.config.objective): p
+        for p in sweep.waiting()
+    }
     for point in points.values():
         try:
-            open_inputs(point.config, None, None)
+            open_inputs(point.config, sweep.grid.init_from, None)
         except InputError as error:
             raise InputError(f"{point.name}: {error}") from error
 
@@ -39,6 +43,8 @@ def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, flags: Sequence[
         except ValueError as error:
             raise InputError(f"--slurm: {error}. Write sbatch's options as for a shell.") from error
     check_data(sweep)
+    if stop_requested():
+        raise Preempted("Nothing was started. Run the same command again to go on.")
     if not storage.is_bucket(sweep.path):
         sweep.path.mkdir(parents=True, exist_ok=True)
     with locked(sweep.path):
@@ -56,6 +62,10 @@ def conclude(sweep: Sweep) -> Row:
         storage.write_atomically(sweep.path / "results.json", json.dumps(results, indent=1, allow_nan=False))
         for name, content in (files := pictures(sweep, results, law)).items():
             storage.write_atomically(sweep.path / "plots" / name, content)
+        for pattern in ("arms.png", "curves.png", "scaling.png", "tuning-*.png"):
+            for path in (sweep.path / "plots").glob(pattern):
+                if path.name not in files:
+                    path.unlink()
         if files:
             log.info(f"The plots are in {sweep.path / 'plots'}.")
     return results

@@ -114,8 +114,10 @@ class Sweep:
                     f"{name}: {self.grid.metric} needs eval.every and data.held_out above 0. Set them, or "
                     "use --metric loss."
                 )
+            if self.grid.init_from and config.model != self.base.model:
+                raise InputError(f"{name}: --init-from fixes the model section. Vary only other keys.")
             # By content, so that a run is found again under any grid or name that leads to its config.
-            key = digest(changes(self.base, config))[:10]
+            key = digest([changes(self.base, config), self.grid.init_from])[:10]
             folder = self._names.get(key) or re.sub(r"[^\w.=+-]+", ",", name, flags=re.A)[:150] + f",{key}"
             self._by_settings[spelled] = self._by_config.setdefault(key, Point(folder, arm.group, config))
         return self._by_settings[spelled]
@@ -147,4 +149,5 @@ class Sweep:
         """Writes the run's config. Returns the arguments of `k3train train`."""
         folder = self.runs / point.name
         storage.write_atomically(folder / "config.yaml", to_yaml(point.config))
-        return ["--config", str(folder / "config.yaml"), "--workdir", str(folder)]
+        start = [f"--init-from={self.grid.init_from}"] if self.grid.init_from else []
+        return ["--config", str(folder / "config.yaml"), "--workdir", str(folder), *start]

@@ -32,6 +32,7 @@ _FIELDS = {
     "repeat": ("all or best", lambda x: x in ("all", "best")),
     "widen": ("a whole number", lambda x: type(x) is int and x >= 0),
     "metric": ("a field of metrics.jsonl", lambda x: isinstance(x, str)),
+    "init_from": ("a path", lambda x: x is None or isinstance(x, str)),
     "fit": ("true or false", lambda x: isinstance(x, bool)),
     "hold_out": ("a list of arms' names", lambda x: _list_of((str,), x)),
     "budgets": (
@@ -66,6 +67,7 @@ class Grid:
     repeat: str = "all"
     widen: int = 0
     metric: str = "eval_loss"
+    init_from: str | None = None
     fit: bool = False
     hold_out: list[str] = dataclasses.field(default_factory=list)
     budgets: list[float] = dataclasses.field(default_factory=list)

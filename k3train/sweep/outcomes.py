@@ -29,7 +29,7 @@ def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | N
     ended = run.events[-1].kind if run.events else None
     if ended == "diverged":
         return Outcome(None, 0, Series())
-    curve, last = run.series.get(metric, Series()), config.train.stop_step or config.train.steps
+    curve, last = run.series.get(metric, Series()), config.last_step
     # A run that is killed just after its last save never notes that it has finished.
     if last not in curve.steps[-1:]:
         if ended == "finish":

@@ -77,12 +77,15 @@ def _sized(row: Row, held_out: bool) -> Row:
 
     runs = best_runs(row)
     config = load_config(f"{runs[0]['workdir']}/config.yaml")
+    stages = [(config.stage(i).train, span.last - span.first + 1) for i, span in enumerate(config.spans)]
+    costs = [flops_per_token(config.model, train.seq_len) for train, _ in stages]
+    shares = [steps * train.batch_size * train.seq_len for train, steps in stages]
     return {
         "arm": row["name"],
         "held_out": held_out,
         "active_params": active_params(config.model),
         "tokens": statistics.fmean(run["tokens"] for run in runs),
-        "flops_per_token": flops_per_token(config.model, config.train.seq_len),
+        "flops_per_token": statistics.fmean(costs, shares),
         "loss": row["mean"],
     }
 
