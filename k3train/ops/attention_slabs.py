@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.ops.attention import Expand
-from k3train.ops.blocks import block_loop, split_blocks
+from k3train.ops.blocks import block_loop, padded, split_blocks
 from k3train.ops.buffers import zeros_with
 
 # The largest logit and the log-sum-exp of a query that sees no key. Its output is zero.
@@ -147,15 +147,11 @@ def slab_attention(
     block: int | None = None,
 ) -> tuple[Array, Array]:
     """`blockwise_attention` by `kernels`, expanding about `block` keys at a time."""
-
-    def padded(x: Array, size: int) -> Array:
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2))
-
     length, total, multiple = q_BTHK.shape[1], key_ids_BS.shape[1], kernels.multiple
     count = -(-total // (block or _SLAB))
     size = -(-total // (count * multiple)) * multiple
-    ids = padded(query_ids_BT.astype(jnp.int32), multiple), padded(key_ids_BS.astype(jnp.int32), size)
+    ids = padded(query_ids_BT.astype(jnp.int32), 1, multiple), padded(key_ids_BS.astype(jnp.int32), 1, size)
     slabs = jax.tree.map(lambda x: split_blocks(x, size, axis=1), keys)
     mask = Mask(*ids, jnp.asarray(query_offset, jnp.int32))
-    out_BTHV, peak_BHT = _attend(kernels, expand, padded(q_BTHK, multiple), slabs, weights, mask)
+    out_BTHV, peak_BHT = _attend(kernels, expand, padded(q_BTHK, 1, multiple), slabs, weights, mask)
     return out_BTHV[:, :length], jax.lax.stop_gradient(peak_BHT).swapaxes(1, 2)[:, :length]

@@ -1,5 +1,6 @@
-"""Cutting an axis into equal blocks for a loop, and joining them again."""
+"""Padding an axis, cutting it into equal blocks for a loop, and joining them again."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 
+def padded(x: Array, *multiples: int) -> Array:
+    """`x` with zeros at the end of its first axes, up to a multiple of each of `multiples`."""
+    extra = [-size % multiple for size, multiple in itertools.zip_longest(x.shape, multiples, fillvalue=1)]
+    return jnp.pad(x, [(0, size) for size in extra]) if any(extra) else x
+
+
 def split_blocks(x: Array, size: int, axis: int = 0) -> Array:
     """Zero-pads `axis` to a multiple of `size`, and moves the count of blocks to the front."""
-    padding = [(0, 0)] * x.ndim
-    padding[axis] = (0, -x.shape[axis] % size)
-    x = jnp.pad(x, padding) if x.shape[axis] % size else x
+    x = padded(x, *[1] * axis, size)
     return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
 
@@ -21,6 +26,17 @@ def join_blocks(x: Array, length: int, axis: int = 0) -> Array:
     x = jnp.moveaxis(x, 0, axis)
     x = x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
     return x[(slice(None),) * axis + (slice(length),)]
+
+
+def block_at(x: Array, index: Array, axis: int = 0) -> Array:
+    """For a loop's counter. Wrapping negative indices would add kernels to every trip."""
+    return jax.lax.dynamic_index_in_dim(x, index, axis, keepdims=False, allow_negative_indices=False)
+
+
+def with_block(x: Array, index: Array, block: Array, axis: int = 0) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(
+        x, block.astype(x.dtype), index, axis, allow_negative_indices=False
+    )
 
 
 def block_loop(start: Array | int, stop: Array, body: Callable, carry: Any, nominal_trips: float) -> Any:

@@ -6,10 +6,10 @@ from jax import Array
 
 from k3train.errors import InputError
 from k3train.ops.auto import choose
-from k3train.ops.backends import backend, why_not
+from k3train.ops.backends import backend, backends_of, why_not
 from k3train.ops.trials import Kda
 
-_IMPLS = ("auto", "reference", "xla", "triton", "pallas", "pallas_interpret")
+_IMPLS = ("auto", *backends_of("kda"), "pallas_interpret")
 
 
 def chunk_kda(

@@ -1,94 +1,88 @@
-"""KDA in chunkwise form: matmuls within a chunk, and a scan that carries the state between chunks."""
+"""KDA in chunkwise form: a loop over runs of chunks, which carries the state on and its gradient back."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from k3train.ops.blocks import join_blocks, split_blocks
-from k3train.ops.matmul import matmul
+from k3train.ops import kda_chunk
+from k3train.ops.blocks import padded
+from k3train.ops.buffers import zeros_with
+from k3train.ops.kda_chunk import TILE
+from k3train.ops.matmul import einsum
 
-# Sixteen log-decays of -5 span 80, and e**80 still fits float32 and bfloat16.
-TILE = 16
-
-
-class _Transition(NamedTuple):
-    """How each chunk changes the state: `S <- decay * S + k^T (u - w S)`."""
-
-    w_NBHCK: Array
-    u_NBHCV: Array
-    k_NBHCK: Array
-    decay_NBHK: Array
+_MOST_CHUNKS_IN_A_RUN = 16
 
 
-@jax.custom_vjp
-def block_inverse(a: Array) -> Array:
-    """`(I + a)^-1` for strictly lower-triangular `a`, by doubling the size of the inverted diagonal blocks.
+class _Runs(NamedTuple):
+    """Cuts `[B, T, H, K]` into runs of `count` chunks, as `kda_chunk` takes them: `[count * B * H, C, K]`."""
 
-    The shorter product `(I - a)(I + a^2)(I + a^4)...` overflows when keys are alike.
-    """
-    row, column = np.indices(a.shape[-2:])
+    count: int
+    chunk: int
 
-    def corners(size: int) -> Array:
-        return jnp.where((row // size == column // size + 1) & (column // size % 2 == 0), a, 0)
+    def starts(self, length: int) -> Array:
+        return jnp.arange(0, length, self.count * self.chunk)
 
-    x = jnp.eye(a.shape[-1], dtype=a.dtype) - corners(1)
-    for level in range(1, (a.shape[-1] - 1).bit_length()):
-        x -= matmul(matmul(x, corners(2**level)), x)
-    return x
+    def take(self, x_BTHK: Array, start: Array) -> Array:
+        x = jax.lax.dynamic_slice_in_dim(
+            x_BTHK, start, self.count * self.chunk, 1, allow_negative_indices=False
+        )
+        x_BNCHK = x.reshape(len(x), *self, *x.shape[2:])
+        return x_BNCHK.transpose(1, 0, 3, 2, 4).reshape(-1, self.chunk, x.shape[-1])
 
-
-def _block_inverse_forward(a: Array) -> tuple[Array, Array]:
-    x = block_inverse(a)
-    return x, x
-
-
-def _block_inverse_backward(x: Array, dx: Array) -> tuple[Array]:
-    return (-matmul(matmul(x, dx, form="tn"), x, form="nt"),)
+    def put(self, x_BTHK: Array, start: Array, run: Array) -> Array:
+        rows, _, heads, size = x_BTHK.shape
+        x_NBHCK = run.reshape(self.count, rows, heads, self.chunk, size).astype(x_BTHK.dtype)
+        x = x_NBHCK.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, size)
+        return jax.lax.dynamic_update_slice_in_dim(x_BTHK, x, start, 1, allow_negative_indices=False)
 
 
-block_inverse.defvjp(_block_inverse_forward, _block_inverse_backward)
+def _forward(
+    runs: _Runs, out_type: DTypeLike, tokens: tuple[Array, ...], document: Array, state: Array
+) -> Any:
+    q, k, v, g, beta = tokens
+
+    def step(carry: tuple[Array, Array], start: Array) -> Any:
+        pieces = (runs.take(x, start) for x in (q, k, v, g, beta, document))
+        state, o, saved = kda_chunk.forward(carry[1], *pieces)
+        return (runs.put(carry[0], start, o), state), saved
+
+    v, o = zeros_with(v, v.shape, out_type)
+    results, saved = jax.lax.scan(step, (o, state), runs.starts(q.shape[1]))
+    return results, ((q, k, beta, document), saved)
 
 
-def _decayed_products(
-    q: Array, k: Array, total: Array, document: Array, dtype: DTypeLike
-) -> tuple[Array, Array]:
-    """`sum_c x[r, c] k[s, c] exp(total[r, c] - total[s, c])` for x = q and k; s <= r, in one document."""
-    chunk, fixed = q.shape[-2], jax.lax.stop_gradient(total)
-    rows_qk, rows_kk = [], []
-    for start in range(0, chunk, TILE):
-        tile, seen = np.s_[..., start : start + TILE, :], np.s_[..., : start + TILE, :]
-        first, middle = np.s_[..., start, None, :], np.s_[..., start + TILE // 2 - 1, None, :]
-        # Referred to the tile's middle, factors stay within e**40. From its edge they would go subnormal.
-        # A document that misses the middle has at most 8 tokens here, and is referred to its own first.
-        origin = jnp.where(document[seen] == document[first], fixed[first], 0)
-        origin = jnp.where(document[seen] == document[middle], fixed[middle], origin)
-        exponent = jnp.where(document[seen] >= document[first], total[seen] - origin, 0)
-        factor, keys = jnp.exp(exponent[tile]), k[seen] * jnp.exp(-exponent)
-        padding = [(0, 0)] * (q.ndim - 1) + [(0, chunk - start - TILE)]
-        rows_qk.append(jnp.pad(matmul(q[tile] * factor, keys, dtype, "nt"), padding))
-        rows_kk.append(jnp.pad(matmul(k[tile] * factor, keys, dtype, "nt"), padding))
-    return jnp.concatenate(rows_qk, axis=-2), jnp.concatenate(rows_kk, axis=-2)
+def _backward(runs: _Runs, _: DTypeLike, kept: Any, cotangents: tuple[Array, Array]) -> Any:
+    (inputs, saved), (do, d_state) = kept, cotangents
+    q, k, beta, _ = inputs
+
+    def step(carry: tuple[list[Array], Array], run: tuple[Array, kda_chunk.Saved]) -> Any:
+        start, saved = run
+        d_state, found = kda_chunk.backward(carry[1], *(runs.take(x, start) for x in (do, *inputs)), saved)
+        return ([runs.put(x, start, piece) for x, piece in zip(carry[0], found, strict=True)], d_state), None
+
+    zeros = []
+    for like, typed in ((q, q), (k, k), (do, saved.a), (q, saved.total), (beta, beta)):
+        do, gradient = zeros_with(do, like.shape, typed.dtype)
+        zeros.append(gradient)
+    (d_tokens, d_state), _ = jax.lax.scan(
+        step, (zeros, d_state), (runs.starts(q.shape[1]), saved), reverse=True
+    )
+    return tuple(d_tokens), None, d_state
 
 
-def _advance(state_BHKV: Array, chunk: _Transition) -> tuple[Array, Array]:
-    w, u, k, decay = chunk
-    written_BHCV = u - matmul(w, state_BHKV, w.dtype)
-    return decay[..., None] * state_BHKV + matmul(k, written_BHCV, k.dtype, "tn"), written_BHCV
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _in_runs(
+    runs: _Runs, out_type: DTypeLike, tokens: tuple[Array, ...], document: Array, state: Array
+) -> Any:
+    return _forward(runs, out_type, tokens, document, state)[0]
 
 
-def _summarise(chunks: _Transition) -> tuple[Array, Array]:
-    """`(M, Z)` with `S_out = M S_in + Z`: from the state `[I | 0]`, the values `[0 | V]` end at `[M | Z]`."""
-    _, rows, heads, key_size = chunks.decay_NBHK.shape
-    wide = chunks._replace(u_NBHCV=jnp.pad(chunks.u_NBHCV, [(0, 0)] * 4 + [(key_size, 0)]))
-    width = wide.u_NBHCV.shape[-1]
-    start = jnp.broadcast_to(jnp.eye(key_size, width, dtype=jnp.float32), (rows, heads, key_size, width))
-    end, _ = jax.lax.scan(lambda state, chunk: (_advance(state, chunk)[0], None), start, wide)
-    return end[..., :key_size], end[..., key_size:]
+_in_runs.defvjp(_forward, _backward)
 
 
 def chunked_kda(
@@ -105,43 +99,29 @@ def chunked_kda(
 
     `state` is the incoming state, or a function that finds it from these tokens' summary `(M, Z)`.
     """
-    dtype, length, key_size = v_BTHV.dtype, q_BTHK.shape[1], q_BTHK.shape[-1]
+    dtype, (rows, length, heads, key_size) = v_BTHV.dtype, q_BTHK.shape
     chunk = chunk or (TILE if key_size <= 64 else 4 * TILE)
-    # Zero padding has g = 0 and beta = 0, which leaves the state alone.
-    q, k, v, g, beta = (
-        split_blocks(x, chunk, axis=1).swapaxes(2, 3) for x in (q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH)
-    )
-    document = jnp.cumsum(split_blocks(starts_BT, chunk, axis=1), axis=-1)[:, :, None, :, None]
-    continues, reaches_end = document == 0, document == document[..., -1:, :]
-    visible = (document == document.swapaxes(-1, -2)) & np.tri(chunk, dtype=bool)
+    chunks = -(-length // chunk)
+    # One small chunk stays in a CPU's cache. An accelerator needs many at once to be kept busy.
+    most = 1 if chunk == TILE and jax.default_backend() == "cpu" else _MOST_CHUNKS_IN_A_RUN
+    runs = _Runs(max(count for count in range(1, most + 1) if chunks % count == 0), chunk)
+    document_BT = jnp.cumsum(padded(starts_BT, 1, chunk).reshape(rows, chunks, chunk), -1).reshape(rows, -1)
 
-    # Summed within each document, so that not even rounding carries one document into the next.
-    total = matmul(jnp.broadcast_to(visible, (*g.shape[:3], chunk, chunk)), g)
-    a_qk, a_kk = _decayed_products(q, k, total, document, dtype)
-    earlier = visible & np.tri(chunk, k=-1, dtype=bool)
-    # A token meets itself undecayed. Through the matmul, the gate's gradient would be what is left of two
-    # terms e**5 times its size, and in bfloat16 that is mostly rounding.
-    own = (q.astype(jnp.float32) * k).sum(-1, keepdims=True)
-    a_qk = jnp.where(earlier, a_qk, jnp.where(np.eye(chunk, dtype=bool), own, 0)).astype(dtype)
-    a_kk = jnp.where(earlier, a_kk, 0)
-    solve = block_inverse(beta[..., None] * a_kk) * beta[..., None, :]
-    from_start = jnp.where(continues, jnp.exp(total), 0)
-    to_end = jnp.exp(jnp.where(reaches_end, total[..., -1:, :] - total, -jnp.inf))
-    # With similar keys the rows of `solve` nearly cancel, so it is applied in float32.
-    chunks = _Transition(
-        w_NBHCK=matmul(solve, k * from_start).astype(dtype),
-        u_NBHCV=matmul(solve, v),
-        k_NBHCK=(k * to_end).astype(dtype),
-        decay_NBHK=from_start[..., -1, :],
-    )
+    def run(v: Array, state_BHKV: Array, out_type: DTypeLike) -> tuple[Array, Array]:
+        # Zero padding has g = 0 and beta = 0, which leaves the state alone.
+        wide = g_BTHK.astype(jnp.float32), beta_BTH[..., None].astype(jnp.float32)
+        tokens = tuple(padded(x, 1, chunk) for x in (q_BTHK, k_BTHK, v, *wide))
+        document = jnp.broadcast_to(document_BT[..., None, None], tokens[-1].shape)
+        o, final = _in_runs(runs, out_type, tokens, document, state_BHKV.reshape(rows * heads, key_size, -1))
+        return o[:, :length], final.reshape(state_BHKV.shape)
 
-    def step(state_BHKV: Array, inputs: tuple[_Transition, Array, Array]) -> tuple[Array, Array]:
-        transition, q_BHCK, a_BHCC = inputs
-        next_state, written_BHCV = _advance(state_BHKV, transition)
-        o_BHCV = matmul(q_BHCK, state_BHKV, dtype)
-        o_BHCV += matmul(a_BHCC, written_BHCV, dtype)
-        return next_state, (o_BHCV * key_size**-0.5).astype(dtype)
-
-    initial = state(*_summarise(chunks)) if callable(state) else state
-    final, o = jax.lax.scan(step, initial, (chunks, (q * from_start).astype(dtype), a_qk))
-    return join_blocks(o.swapaxes(2, 3), length, axis=1), final
+    if not callable(state):
+        return run(v_BTHV, state, dtype)
+    # Both results are affine in the state: from `[I | 0]`, the values `[0 | V]` give `[slope | offset]`.
+    v = jnp.pad(v_BTHV, [(0, 0)] * 3 + [(key_size, 0)])
+    identity = jnp.eye(key_size, v.shape[-1], dtype=jnp.float32)
+    results = run(v, jnp.broadcast_to(identity, (rows, heads, *identity.shape)), jnp.float32)
+    (reads, o), (m, z) = (jnp.split(x, [key_size], axis=-1) for x in results)
+    initial = state(m, z)
+    o += einsum("bthk,bhkv->bthv", reads, initial, dtype)
+    return o.astype(dtype), einsum("bhij,bhjv->bhiv", m, initial) + z

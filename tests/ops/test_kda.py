@@ -7,7 +7,8 @@ import pytest
 
 from k3train.model.kda import log_decay
 from k3train.ops import chunk_kda
-from k3train.ops.kda_chunked import block_inverse, chunked_kda
+from k3train.ops.kda_chunk import block_inverse
+from k3train.ops.kda_chunked import chunked_kda
 from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors
@@ -68,6 +69,15 @@ def test_gradients_at_the_decay_floor(op, scale, documents):
     for name in NAMES:
         # The gate's gradient is a difference of terms e**5 times its own size.
         assert error(got[name], want[name]) < (1e-3 if name == "g" else 5e-5), name
+
+
+def test_several_runs_of_several_chunks_equal_the_recurrence():
+    args = {name: np.concatenate([x, x[:, ::-1]]) for name, x in inputs(18 * 64 - 5).items()}
+    ids = segments([570, 6, 571], [1, 1100, 46], length=18 * 64 - 5)
+    cotangents = np.cos(args["v"]), np.ones((2, 2, 16, 16), np.float32)
+    got, want = (with_gradients(name, args, cotangents, ids) for name in ("chunk 64", "reference"))
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert error(a, b) < 5e-5
 
 
 @pytest.mark.parametrize("op", ["chunk 64"])

@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from k3train.ops.blocks import padded
 from k3train.ops.pallas.kda_chunk import CHUNK, Chunk, advance
 
 _LANES = 128
@@ -140,10 +141,6 @@ def _run(
 _run.defvjp(_forward, _backward)
 
 
-def _pad(x: Array, *multiples: int) -> Array:
-    return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
-
-
 def pallas_kda(
     q_BTHK: Array,
     k_BTHK: Array,
@@ -160,11 +157,11 @@ def pallas_kda(
     options = _Options(key_size**-0.5, interpret)
     # Zero padding, of tokens or of channels, leaves the state alone.
     q, k, v, g = (
-        _pad(x, 1, CHUNK, 1, _LANES).reshape(rows, length + -length % CHUNK, -1)
+        padded(x, 1, CHUNK, 1, _LANES).reshape(rows, length + -length % CHUNK, -1)
         for x in (q_BTHK, k_BTHK, v_BTHV, g_BTHK)
     )
-    beta_BNH1C = _pad(beta_BTH, 1, CHUNK, 1).reshape(rows, -1, CHUNK, heads).mT[..., None, :]
-    document = jnp.cumsum(_pad(starts_BT, 1, CHUNK).reshape(rows, -1, 1, 1, CHUNK), -1, jnp.float32)
+    beta_BNH1C = padded(beta_BTH, 1, CHUNK, 1).reshape(rows, -1, CHUNK, heads).mT[..., None, :]
+    document = jnp.cumsum(padded(starts_BT, 1, CHUNK).reshape(rows, -1, 1, 1, CHUNK), -1, jnp.float32)
     tokens, inverses = Chunk(q, k, v, g, beta_BNH1C), None
 
     if callable(state):
@@ -175,6 +172,6 @@ def pallas_kda(
         end = end.mT[:, :, :key_size]
         state = state(end[..., :key_size], end[..., keys : keys + value_size])
 
-    o, final, _ = _run(options, tokens, _pad(state, 1, 1, _LANES, _LANES).mT, document, inverses)
+    o, final, _ = _run(options, tokens, padded(state, 1, 1, _LANES, _LANES).mT, document, inverses)
     o = o.reshape(*o.shape[:2], heads, -1)[:, :length, :, :value_size]
     return o, final.mT[:, :, :key_size, :value_size]

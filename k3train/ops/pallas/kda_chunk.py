@@ -1,6 +1,6 @@
 """One chunk of KDA for a few heads, in operations that Mosaic can compile and JAX can differentiate.
 
-The tiles, the inverse and the sums within documents are those of `kda_chunked.py`, which gives the reasons.
+The tiles, the inverse and the sums within documents are those of `ops/kda_chunk.py`, which gives the reasons.
 Here the incoming state is at hand, so one triangular solve does the work of its two.
 """
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from k3train.ops.kda_chunked import TILE
+from k3train.ops.kda_chunk import TILE
 from k3train.ops.matmul import einsum
 
 CHUNK = 4 * TILE

@@ -14,7 +14,8 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.typing import DTypeLike
 
-from k3train.ops.kda_chunked import TILE
+from k3train.ops.blocks import padded
+from k3train.ops.kda_chunk import TILE
 from k3train.ops.matmul import einsum
 from k3train.ops.triton.kda_chunks import kda_key_gradients, kda_prepare, kda_value_gradients
 from k3train.ops.triton.kda_states import kda_advance, kda_retreat, kda_step
@@ -61,10 +62,6 @@ class Prepared(NamedTuple):
 
 def _padded_size(size: int) -> int:
     return max(TILE, 1 << (size - 1).bit_length())
-
-
-def _pad(x: Array, *shape: int) -> Array:
-    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
 
 
 def _documents(starts_NC: Array, dtype: DTypeLike) -> tuple[Array, Array]:
@@ -173,7 +170,7 @@ def _chain(m_PHKK: Array, z_PHKW: Array, state_BHKW: Array, reverse: bool = Fals
 
 def _through_summaries(summaries_PHKW: Array, initial_BHKW: Array) -> tuple[Array, Array]:
     z, m = jnp.split(summaries_PHKW, [summaries_PHKW.shape[3] - summaries_PHKW.shape[2]], axis=-1)
-    return _chain(m, _pad(z, *z.shape[:3], initial_BHKW.shape[-1]), initial_BHKW)
+    return _chain(m, padded(z, *z.shape[:3], initial_BHKW.shape[-1]), initial_BHKW)
 
 
 def _entering(prepared: Prepared, initial_BHKW: Array) -> Array:
@@ -315,7 +312,7 @@ def triton_kda(
 
     def in_chunks(x: Array, *sizes: int) -> Array:
         # Zero padding has g = 0 and beta = 0, which leaves the state alone.
-        return _pad(x, rows, pieces * piece_length, *sizes).reshape(-1, chunk, *sizes)
+        return padded(x, rows, pieces * piece_length, *sizes).reshape(-1, chunk, *sizes)
 
     x = Inputs(
         q_NCHK=in_chunks(q_BTHK, heads, keys),
@@ -332,7 +329,7 @@ def triton_kda(
     if callable(state):
         z, m = jnp.split(_summary(rows, x, prepared)[:, :, :key_size], [values], axis=-1)
         state = state(m[..., :key_size], z[..., :value_size])
-    o_NCHV, final = _outputs(scale, x, prepared, _pad(state, rows, heads, keys, values).astype(jnp.float32))
+    o_NCHV, final = _outputs(scale, x, prepared, padded(state, rows, heads, keys, values).astype(jnp.float32))
     o_BTHV = o_NCHV.reshape(rows, -1, heads, values)[:, :length, :, :value_size]
     return o_BTHV, final[..., :key_size, :value_size]
 

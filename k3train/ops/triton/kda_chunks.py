@@ -16,10 +16,10 @@ import math
 import triton
 import triton.language as tl
 
-from k3train.ops import kda_chunked
+from k3train.ops import kda_chunk
 from k3train.ops.triton.kda_tiles import dot, dot_precise, dot_split, in_tiles, in_tokens, rounded, split
 
-TILE = tl.constexpr(kda_chunked.TILE)
+TILE = tl.constexpr(kda_chunk.TILE)
 SPANS = tl.constexpr(5)  # Matrices for each chunk: two edges and three levels.
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -64,7 +64,7 @@ def _pairs(level: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _inverse(a: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`kda_chunked.block_inverse`, with the diagonal tiles inverted as a batch of small matrices."""
+    """`kda_chunk.block_inverse`, with the diagonal tiles inverted as a batch of small matrices."""
     C: tl.constexpr = a.shape[0]
     tile, inner, token = tl.arange(0, C // TILE), tl.arange(0, TILE), tl.arange(0, C)
     diagonal = tile[:, None, None, None] == tile[None, None, :, None]
