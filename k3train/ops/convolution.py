@@ -23,7 +23,9 @@ def _weighted(windows: list[Array], taps_WHK: Array) -> Array:
 @jax.custom_vjp
 def short_conv(x_BSHK: Array, taps_WHK: Array, ids_BS: Array) -> Array:
     """A causal depthwise convolution within documents, then SiLU. The first `W - 1` tokens are the halo."""
-    return jax.nn.silu(_weighted(_windows(x_BSHK, ids_BS, len(taps_WHK)), taps_WHK))
+    z_BTHK = _weighted(_windows(x_BSHK, ids_BS, len(taps_WHK)), taps_WHK)
+    # Given `z * sigmoid(z)`, XLA:CPU stores the sigmoid and convolves again for each reader.
+    return z_BTHK / (1 + jnp.exp(-z_BTHK))
 
 
 def _backward(saved: tuple[Array, Array, Array], dy_BTHK: Array) -> tuple[Array, Array, None]:

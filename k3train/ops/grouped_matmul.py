@@ -58,7 +58,7 @@ def sort_into_tiles(experts_SK: Array, experts: int, tile: int) -> Tiles:
     )
 
 
-def _take(x: Array, index: Array) -> Array:
+def take_rows(x: Array, index: Array) -> Array:
     return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -68,15 +68,15 @@ def move_rows(x: Array, source: Array, copies: Array) -> Array:
 
     `copies[i]` lists where row `i` lands, which makes the gradient a gather too, not a slow scatter.
     """
-    return _take(x, source)
+    return take_rows(x, source)
 
 
 def _move_rows_backward(copies: Array, d_moved: Array) -> tuple[Array, None, None]:
-    gathered = _take(d_moved.reshape(-1, d_moved.shape[-1]), copies)
+    gathered = take_rows(d_moved.reshape(-1, d_moved.shape[-1]), copies)
     return gathered.sum(1, dtype=jnp.float32).astype(d_moved.dtype), None, None
 
 
-move_rows.defvjp(lambda x, source, copies: (_take(x, source), copies), _move_rows_backward)
+move_rows.defvjp(lambda x, source, copies: (take_rows(x, source), copies), _move_rows_backward)
 
 
 @jax.custom_vjp

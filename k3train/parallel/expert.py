@@ -11,11 +11,9 @@ from jax import Array
 from k3train.config.execution import MeshConfig
 from k3train.ops.backends import backend
 from k3train.ops.grouped_matmul import move_rows, number_by_expert, row_at, sort_into_tiles
+from k3train.ops.tile_loop import Network, run_by_tile
 from k3train.parallel import moonep
 from k3train.parallel.exchange import Slices, exchange, packed_slices
-
-# (rows, the experts' matrices, a function that multiplies rows by one of those) -> rows
-Network = Callable[[Array, tuple[Array, ...], Callable[[Array, Array], Array]], Array]
 
 
 def tile_size(rows: int, experts: int) -> int:
@@ -129,6 +127,8 @@ def run_experts(
     """`[S, K, L]`: each token through each of its experts. `weights` hold this rank's experts only."""
     (tokens, k), own, ranks = experts_SK.shape, len(weights[0]), mesh.expert
     tile = tile_size(tokens * k, own)
+    if ranks == 1 and platform == "cpu" and impl in ("auto", "xla"):
+        return run_by_tile(network, x_SL, weights, sort_into_tiles(experts_SK, own, tile))
     if ranks == 1:
         return _run_local(x_SL, experts_SK, own, weights, network, tile, impl)
 

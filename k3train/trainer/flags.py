@@ -25,6 +25,7 @@ _ACCELERATORS: dict[str, dict[str, Any]] = {
 def _for_cpu(devices: int) -> dict[str, Any]:
     # As fast a step, compiled a quarter sooner.
     options: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True, "xla_backend_optimization_level": 1}
+    options["xla_cpu_prefer_vector_width"] = 512  # The default leaves half of AVX-512's lanes unused.
     if devices > 1:  # The default order starts all that it can at once, and holds half as much again.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if devices >= (os.cpu_count() or 1):
