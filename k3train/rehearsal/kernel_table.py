@@ -67,7 +67,7 @@ def _skipped(trial: Trial, impl: str, platform: str, dtype: str) -> str | None:
 def _rows(trial: Trial, platform: str, dtype: str, peak: float, bandwidth: float) -> Iterator[dict[str, Any]]:
     exact, moved = None, 0
     try:
-        exact = run_trial(trial, "xla", "float32", repeats=1).results
+        exact = run_trial(trial, "xla", "float32", repeats=5 if dtype == "float32" else 1)
     except jax.errors.JaxRuntimeError as error:
         log.warning(f"{trial.op} has no errors to show: xla fails in float32: {str(error).strip()[:300]}")
     for impl in backends_of(trial.op) + [FLA] * (trial.op == "kda"):
@@ -78,9 +78,12 @@ def _rows(trial: Trial, platform: str, dtype: str, peak: float, bandwidth: float
         try:
             if impl == FLA and isinstance(trial, Kda):
                 outcome = _run_fla(trial, dtype)
-                want = exact and [exact[0][:, : outcome.results[0].shape[1]]]
+                want = exact and [exact.results[0][:, : outcome.results[0].shape[1]]]
             else:
-                outcome, want = run_trial(trial, impl, dtype), exact
+                outcome = (
+                    exact if exact and (impl, dtype) == ("xla", "float32") else run_trial(trial, impl, dtype)
+                )
+                want = exact and exact.results
         except Exception as error:  # The other rows are still wanted.
             yield row | {"skipped": f"failed: {type(error).__name__}: {str(error).strip()[:300]}"}
             continue
