@@ -54,10 +54,7 @@ def pairs():
         *(case(long=True, **{axis: 8}) for axis in ("replica", "data", "expert", "context")),
         *pairs(),
         case(long=True, stage=2, expert=2, train__microbatches=2, compute__offload_activations=True),
-        *(
-            case(long=True, expert=2, context=2, **{f"compute__{op}": impl for op in OPS})
-            for impl in ("pallas_interpret", "triton")
-        ),
+        case(long=True, expert=2, context=2, **{f"compute__{op}": "pallas_interpret" for op in OPS}),
     ],
 )
 def test_matches_one_device(overrides):
@@ -67,9 +64,22 @@ def test_matches_one_device(overrides):
     assert want.reports[0]["stack.mla.max_logit"].max() > 3
 
 
-def assert_same_statistics(got, want):
+@pytest.mark.long
+def test_triton_kernels_on_a_mesh_match_one_device():
+    """The interpreter is slow, so this is two steps on two rows, with one layer of each kind."""
+    small = {"model__num_hidden_layers": 2, "train__batch_size": 2}
+    kernels = {f"compute__{op}": "triton" for op in OPS}
+    programs = program(**small, **kernels, mesh__expert=2, mesh__context=2), program(**small)
+    assert all(programs[0].config.model.layers_of(kind) for kind in ("kda", "mla", "moe"))
+    batches = [random_batch(2, 64, 288, seed) for seed in range(2)]
+    got, want = (follow(each, random_state(each), batches) for each in programs)
+    assert [check for check in compare(got, want) if not check.passed] == []
+    assert_same_statistics(got, want, batches[0])
+
+
+def assert_same_statistics(got, want, batch=BATCHES[0]):
     """So bubbles, padding layers, recomputation and copies count for nothing."""
-    assert (want.reports[0]["stack.moe.load"].sum(1) == 2 * (BATCHES[0].segment_ids != 0).sum()).all()
+    assert (want.reports[0]["stack.moe.load"].sum(1) == 2 * (batch.segment_ids != 0).sum()).all()
     for name, expected in want.reports[0].items():
         exact = not np.issubdtype(expected.dtype, np.floating)
         assert error(got.reports[0][name], expected) <= (0 if exact else 5e-3 if "bias" in name else 1e-4), (
