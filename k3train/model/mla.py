@@ -32,18 +32,27 @@ def expand_latent(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Arra
     return jnp.concatenate([k_BSHK, shared], axis=-1), project(own, weights[1])
 
 
+def latent_logits(weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array) -> Array:
+    """Scaled logits `[B, T, H, S]`, from queries that are moved into the latent's space."""
+    dtype, size = q_BTHK.dtype, weights[0].shape[-1]
+    own_BTHL = einsum("bthk,lhk->bthl", q_BTHK[..., :size], weights[0], dtype)
+    q_BTHL = jnp.concatenate([own_BTHL, q_BTHK[..., size:]], axis=-1)
+    return einsum("bthl,bsl->bths", q_BTHL, latent_BSL, dtype) * q_BTHK.shape[-1] ** -0.5
+
+
+def latent_values(weights: tuple[Array, Array], p_BTHS: Array, latent_BSL: Array) -> Array:
+    """The mix of values `[B, T, H, V]`, from the mix of latents."""
+    mixed_BTHL = einsum("bths,bsl->bthl", p_BTHS, latent_BSL, latent_BSL.dtype)[..., : len(weights[1])]
+    return einsum("bthl,lhv->bthv", mixed_BTHL, weights[1], latent_BSL.dtype)
+
+
 def attend_to_latents(
     weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array, position_BT: Array
 ) -> Array:
-    """Attention that moves the queries into the latent's space, and so never makes a key or a value."""
-    dtype, (rank, _, size) = q_BTHK.dtype, weights[0].shape
-    own_BTHL = einsum("bthk,lhk->bthl", q_BTHK[..., :size], weights[0], dtype)
-    q_BTHL = jnp.concatenate([own_BTHL, q_BTHK[..., size:]], axis=-1)
-    logits = einsum("bthl,bsl->bths", q_BTHL, latent_BSL, dtype) * q_BTHK.shape[-1] ** -0.5
+    """Attention that never makes a key or a value."""
     visible = jnp.arange(latent_BSL.shape[1]) <= position_BT[..., None, None]
-    p_BTHS = jax.nn.softmax(jnp.where(visible, logits, -jnp.inf))
-    mixed_BTHL = einsum("bths,bsl->bthl", p_BTHS, latent_BSL, dtype)[..., :rank]
-    return einsum("bthl,lhv->bthv", mixed_BTHL, weights[1], dtype)
+    p_BTHS = jax.nn.softmax(jnp.where(visible, latent_logits(weights, q_BTHK, latent_BSL), -jnp.inf))
+    return latent_values(weights, p_BTHS, latent_BSL)
 
 
 def _decode(
@@ -68,6 +77,11 @@ def _decode(
     return attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, capacity)[0], memory
 
 
+def peak_stats(peak_BTH: Array, tokens: Tokens) -> Stats:
+    """What QK-Clip reads."""
+    return {"max_logit": Max(jnp.where(tokens.real_BT[..., None], peak_BTH, -jnp.inf).max((0, 1)))}
+
+
 class MLA(nnx.Module):
     def __init__(self, cfg: ModelConfig) -> None:
         self.cfg, std = cfg, cfg.initializer_range
@@ -89,22 +103,27 @@ class MLA(nnx.Module):
     def empty_memory(self, rows: int, capacity: int, dtype: DTypeLike) -> Array:
         return jnp.zeros((rows, capacity, self.cfg.kv_lora_rank + self.cfg.qk_rope_head_dim), dtype)
 
-    def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
-        mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
-        attend = backend("attention", tokens.setup.compute.attention)
+    def inputs(self, x_BTD: Array) -> tuple[Array, Array, tuple[Array, Array]]:
+        """The queries, the latents, and the weights that expand a latent."""
         query_latent = rms_norm(project(x_BTD, self.q_a_proj[...]), self.q_a_layernorm[...], LATENT_EPS)
         own, shared = jnp.split(
             project(x_BTD, self.kv_a_proj_with_mqa[...]), [self.cfg.kv_lora_rank], axis=-1
         )
         latent_BTL = jnp.concatenate([rms_norm(own, self.kv_a_layernorm[...], LATENT_EPS), shared], axis=-1)
-        q_BTHK, weights = project(query_latent, self.q_b_proj[...]), (self.k_b_proj[...], self.v_b_proj[...])
+        return project(query_latent, self.q_b_proj[...]), latent_BTL, (self.k_b_proj[...], self.v_b_proj[...])
+
+    def output(self, o_BTHV: Array, x_BTD: Array) -> Array:
+        gate_BTI = project(x_BTD, self.g_proj[...])
+        return project(gated(o_BTHV.reshape(gate_BTI.shape), gate_BTI), self.o_proj[...])
+
+    def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
+        mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
+        attend = backend("attention", tokens.setup.compute.attention)
+        q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
         if tokens.past:
             o_BTHV, memory = _decode(attend, weights, q_BTHK, latent_BTL, tokens.real_BT, tokens.past)
-            stats: Stats = {"memory": Carried(memory)}
-        else:
-            keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
-            first = context.first_position(x_BTD.shape[1], mesh)
-            o_BTHV, peak_BTH = attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, first)
-            stats = {"max_logit": Max(jnp.where(tokens.real_BT[..., None], peak_BTH, -jnp.inf).max((0, 1)))}
-        gate_BTI = project(x_BTD, self.g_proj[...])
-        return project(gated(o_BTHV.reshape(gate_BTI.shape), gate_BTI), self.o_proj[...]), stats
+            return self.output(o_BTHV, x_BTD), {"memory": Carried(memory)}
+        keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
+        first = context.first_position(x_BTD.shape[1], mesh)
+        o_BTHV, peak_BTH = attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, first)
+        return self.output(o_BTHV, x_BTD), peak_stats(peak_BTH, tokens)

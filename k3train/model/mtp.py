@@ -14,14 +14,14 @@ from k3train.model.layers import rms_norm
 from k3train.model.mla import MLA
 from k3train.model.moe import Dense, MoE
 from k3train.model.remat import rematerialized
-from k3train.model.setup import Tokens
+from k3train.model.setup import Setup, Tokens
 from k3train.ops.matmul import project
 from k3train.parallel.weights import gather_weights
 from k3train.params import ParamSpec, matrix, param, vector
 from k3train.stats import Stats
 
 
-def _residual(a_BTD: Array, module: Any, tokens: Tokens) -> tuple[Array, Stats]:
+def residual(a_BTD: Array, module: Any, tokens: Tokens) -> tuple[Array, Stats]:
     module = gather_weights(module, tokens.setup.mesh, tokens.setup.dtype)
     y_BTD, stats = module(module.read.normalize(a_BTD), tokens)
     return a_BTD + y_BTD, jax.lax.stop_gradient(stats)
@@ -41,6 +41,18 @@ class MTP(nnx.Module):
         if cfg.draft:
             self.fuse = param(ParamSpec((3 * width, width), ("inner", "embed"), "last", matrix=(-2, -1)))
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The AttnRes blocks that a draft model reads beside the last mix: K3's are the 1st and the 4th."""
+        blocks = self.cfg.num_blocks
+        return (1, 4 if blocks >= 4 else min(2, blocks)) if self.cfg.draft else ()
+
+    def fused(self, features_BTD: Array, setup: Setup) -> Array:
+        """The layer's input, from the model's features with `taps`."""
+        if not self.cfg.draft:
+            return features_BTD
+        return project(features_BTD, gather_weights(self.fuse, setup.mesh, setup.dtype)[...])
+
     def join(self, features_BTD: Array, next_BTD: Array, tokens: Tokens) -> Array:
         """`next` is the embedding of the token that follows each feature's."""
         own = self.enorm, self.hnorm, self.eh_proj
@@ -53,6 +65,6 @@ class MTP(nnx.Module):
         """Its feature before `read`'s norm, and statistics under their modules' paths."""
         a_BTD, stats = self.join(features_BTD, next_BTD, tokens), Stats()
         for name in ("mla", "ffn"):
-            a_BTD, own = rematerialized(_residual, tokens.setup.compute)(a_BTD, getattr(self, name), tokens)
+            a_BTD, own = rematerialized(residual, tokens.setup.compute)(a_BTD, getattr(self, name), tokens)
             stats |= {f"mtp.{name}.{figure}": x for figure, x in own.items()}
         return a_BTD, stats
