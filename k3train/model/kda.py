@@ -39,6 +39,27 @@ class Memory(NamedTuple):
     """The convolutions' last inputs: the heads of q, then of k, then of v."""
 
 
+class Replay(NamedTuple):
+    """A state, and the inputs of the tokens after it: enough for the memory after any number of those."""
+
+    state_BHKV: Array
+    qkv_BSHK: Array
+    """The convolutions' inputs, after the earlier tail."""
+    inputs: tuple[Array, ...]
+
+    def run(self, tokens: Tokens) -> tuple[Array, Memory]:
+        """The recurrence over the real `tokens`."""
+        *qkv, g_BTHK, beta_BTH = self.inputs
+        impl, length = tokens.setup.compute.kda, g_BTHK.shape[1]
+        stepwise = length == 1 or (tokens.setup.tentative and impl != "triton")
+        op = backend("kda_step", impl if impl == "triton" else "xla") if stepwise else backend("kda", impl)
+        real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
+        gates = g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
+        o_BTHK, final = op(*qkv, *gates, jnp.zeros_like(tokens.real_BT), self.state_BHKV)
+        last_BW = real_BT1.sum(1) + jnp.arange(self.qkv_BSHK.shape[1] - length)
+        return o_BTHK, Memory(final, jnp.take_along_axis(self.qkv_BSHK, last_BW[..., None, None], axis=1))
+
+
 class KDA(nnx.Module):
     def __init__(self, cfg: ModelConfig) -> None:
         self.cfg, std = cfg, cfg.initializer_range
@@ -74,7 +95,7 @@ class KDA(nnx.Module):
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, mesh, past, dtype = self.cfg, tokens.setup.mesh, tokens.past, x_BTD.dtype
         reach, ids_BT = cfg.short_conv_kernel_size - 1, tokens.segment_ids_BT
-        kda = backend("kda", impl := tokens.setup.compute.kda)
+        kda = backend("kda", tokens.setup.compute.kda)
         qkv = project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
         if past:
             qkv = jnp.concatenate([past.memory.tail_BWHK, qkv], axis=1)
@@ -94,12 +115,9 @@ class KDA(nnx.Module):
         stats: Stats = {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
 
         if past:
-            real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
-            inputs = q_BTHK, k_BTHK, v_BTHK, g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
-            op = backend("kda_step", impl if impl == "triton" else "xla") if x_BTD.shape[1] == 1 else kda
-            o_BTHK, final = op(*inputs, jnp.zeros_like(tokens.real_BT), past.memory.state_BHKV)
-            last_BW11 = real_BT1.sum(1)[..., None, None] + jnp.arange(reach)[:, None, None]
-            stats["memory"] = Carried(Memory(final, jnp.take_along_axis(qkv, last_BW11, axis=1)))
+            replay = Replay(past.memory.state_BHKV, qkv, (q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH))
+            o_BTHK, memory = replay.run(tokens)
+            stats["memory"] = Carried(replay if tokens.setup.tentative else memory)
         else:
             starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
             empty = self.empty_memory(len(x_BTD), 0, dtype).state_BHKV

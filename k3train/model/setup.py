@@ -23,6 +23,8 @@ class Setup:
     """Bins of the routers' histograms; None when the bias is frozen."""
     qat: QatConfig | None = None
     """Set when the routed experts run quantised."""
+    tentative: bool = False
+    """When decoding: tokens may be taken back, so a KDA layer hands on a `Replay` in place of its memory."""
 
     @property
     def dtype(self) -> jnp.dtype:
