@@ -75,7 +75,8 @@ class Rows:
     """Row `r` lives on device `r % devices`, so that the first few rows spread over all of them."""
 
     def __init__(self, model: K3, rows: int, capacity: int, block: int, slots: int, vocab_size: int) -> None:
-        self.layout, self.mesh = jax.tree.structure(model), model.mesh
+        self.layout: Any = jax.tree.structure(model)
+        self.mesh = model.mesh
         self.devices, self.block, self.pages = device_count(model.setup.mesh), block, -(-capacity // block)
         self.each = -(-rows // self.devices)
         model = self.load(model)

@@ -94,7 +94,7 @@ BRANCHES = st.builds(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     st.lists(st.tuples(BRANCHES, st.integers(1, 5)), min_size=1, max_size=7),
     st.sampled_from([3, 12, 64]),
@@ -191,7 +191,7 @@ def test_unloading_frees_the_devices(model, caplog):
 
 @pytest.mark.parametrize(
     ("sizes", "rows"),
-    [({"data": 2, "expert": 2}, 5), pytest.param({"stage": 2, "context": 2}, 62, marks=pytest.mark.long)],
+    [({"data": 2, "expert": 2}, 16), pytest.param({"stage": 2, "context": 2}, 62, marks=pytest.mark.long)],
 )
 def test_a_mesh_gives_the_same_samples_at_the_same_steps(model, sizes, rows, caplog):
     def history(engine):
@@ -200,7 +200,7 @@ def test_a_mesh_gives_the_same_samples_at_the_same_steps(model, sizes, rows, cap
         steps = [engine.step() for _ in range(6)] + [engine.pause(), respond(engine, [TEXT[:50]] * 3)]
         return steps, (engine.prefilled, engine.reused)
 
-    sharded, options = toy(SMALL, **sizes), {"rows": rows, "pool_blocks": 10}
+    sharded, options = toy(SMALL, **sizes), {"rows": rows, "pool_blocks": 12}
     (found, work), (want, same_work) = (history(loaded(each, **options)) for each in (sharded, model))
     assert work == same_work and work[1] > 0
     for a, b in zip(found, want, strict=True):

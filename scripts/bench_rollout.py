@@ -1,0 +1,50 @@
+"""One round of rollouts, with and without the prefix cache: python scripts/bench_rollout.py
+
+A fresh 4-layer model of hidden size 64 answers 16 prompts of 60 to 200 tokens, 8 times each, with 20
+to 100 tokens.
+"""
+
+import time
+
+import jax
+import numpy as np
+
+from k3train.config.files import load_config
+from k3train.inference.engine import Engine
+from k3train.model.k3 import K3
+from k3train.model.setup import Setup
+from k3train.params import fill, initialize
+from k3train.trainer.runtime import configure_runtime
+
+PROMPTS, GROUP = 16, 8
+SIZES = {"hidden_size": 64, "kda_num_heads": 4, "num_attention_heads": 4, "intermediate_size": 128}
+
+
+def one_round(model: K3, engine: Engine) -> str:
+    rng, start, cpu = np.random.default_rng(0), time.perf_counter(), time.process_time()
+    before = engine.prefilled
+    engine.load(model)
+    for prompt in range(PROMPTS):
+        ids = rng.integers(0, 256, rng.integers(60, 201)).tolist()
+        for key in range(prompt * GROUP, (prompt + 1) * GROUP):
+            engine.submit(key, ids, max_tokens=int(rng.integers(20, 101)), key=key)
+    drawn = sum(len(sample.ids) for samples in iter(engine.step, []) for sample in samples)
+    times = f"{time.perf_counter() - start:.2f} s ({time.process_time() - cpu:.2f} CPU-s)"
+    return f"{engine.prefilled - before} tokens prefilled and {drawn} drawn in {times}"
+
+
+def main() -> None:
+    config = load_config("smoke", {f"model.{key}": str(value) for key, value in SIZES.items()})
+    configure_runtime()
+    shapes = K3(config.model, Setup(config.compute, platform=jax.default_backend()))
+    model = fill(shapes, jax.jit(lambda: initialize(shapes, jax.random.key(0)))())
+    for blocks in (1024, 0):
+        engine = Engine(
+            rows=PROMPTS * GROUP, capacity=304, block=16, pool_blocks=blocks, stop_ids=(), vocab_size=256
+        )
+        for number in range(1, 4):
+            print(f"pool of {blocks}, round {number}: {one_round(model, engine)}")
+
+
+if __name__ == "__main__":
+    main()
