@@ -1,0 +1,195 @@
+"""`generate --chat`: the thinking goes to standard error, and the answer and its calls to standard output."""
+
+import argparse
+import codecs
+import io
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from k3train.cli import arguments
+from k3train.errors import InputError
+
+if TYPE_CHECKING:
+    from k3train.data.tokenizers import Tokenizer
+
+# From prompts' ids to their new ids a step at a time, as `inference.generation.stream` gives them.
+Sampler = Callable[[list[list[int]]], Iterable[list[int | None]]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat").add_argument
+    add("--chat", action="store_true", help="answer --prompt as a user's turn, or else each line of input")
+    add("--system", metavar="TEXT", help="the system message")
+    add("--effort", choices=("low", "medium", "high", "max"), help="how much to think")
+    add("--no-thinking", action="store_true", help="answer at once")
+    add("--messages", metavar="FILE", help="the conversation so far, with any tools, as one JSON record")
+
+
+def check_arguments(args: argparse.Namespace) -> None:
+    given = [name for name in ("system", "effort", "no_thinking", "messages") if getattr(args, name)]
+    if given and not args.chat:
+        raise InputError(f"--{given[0].replace('_', '-')}: needs --chat")
+    if not args.chat and not args.prompt:
+        raise InputError("give --prompt TEXT, or --chat to talk turn by turn")
+    if args.effort and args.no_thinking:
+        raise InputError("give either --effort or --no-thinking")
+
+
+def show(text: str, aside: bool = False) -> None:
+    file = sys.stderr if aside else sys.stdout
+    encoding = file.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
+
+
+def _read_record(path: str) -> Any:
+    from k3train.data.chat_files import read_records
+    from k3train.data.files import find_files
+    from k3train.data.records import Bad
+
+    values = []
+    for file in find_files([path]):
+        for record in read_records(file):
+            if isinstance(record, Bad):
+                raise InputError(f"--messages: {record.message(file.path)}")
+            values.append(record.value)
+    if values and all(isinstance(value, dict) and value.keys() & {"role", "from"} for value in values):
+        return {"messages": values}
+    if len(values) != 1:
+        raise InputError(f"--messages: {path} holds {len(values)} records. Give one conversation.")
+    return values[0]
+
+
+def read_opening(args: argparse.Namespace, tokenizer: "Tokenizer") -> dict[str, Any]:
+    """What precedes the first prompt, as arguments of `xtml.render`. Flags override the file."""
+    from k3train.data import xtml
+    from k3train.data.chat_records import read_conversation
+
+    try:
+        opening = read_conversation(
+            {"messages": []} if args.messages is None else _read_record(args.messages)
+        )
+        xtml.render(tokenizer, **opening)
+    except xtml.Malformed as error:
+        raise InputError(f"--messages: {args.messages}: {error}.") from None
+    if args.system is not None:
+        rest = [message for i, message in enumerate(opening["messages"]) if i or message["role"] != "system"]
+        opening["messages"] = [{"role": "system", "content": args.system}, *rest]
+    if args.effort or args.no_thinking:
+        opening |= {"thinking": not args.no_thinking, "effort": args.effort}
+    return opening
+
+
+class _Reply:
+    """Follows a reply token by token, to show it as it is made and to keep what it can of a malformed one."""
+
+    def __init__(self, tokenizer: "Tokenizer", thinking: bool, shown: bool) -> None:
+        from k3train.data.xtml import marks_of
+
+        self._tokenizer, self._marks, self._shown = tokenizer, marks_of(tokenizer), shown
+        self._thinking, self._inside = thinking, "think" if thinking else "response"
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._texts, self._ids = {"think": "", "response": ""}, list[int]()
+        self._tag_start, self._open_line = 0, False
+
+    def _say(self, text: str) -> None:
+        if text and self._inside in self._texts:
+            if self._shown:
+                label = "thinking: " * (self._inside == "think" and not self._open_line)
+                show(label + text, aside=self._inside == "think")
+            self._texts[self._inside] += text
+            self._open_line = True
+
+    def _leave(self) -> None:
+        self._say(self._decoder.decode(b"", final=True))
+        if self._open_line and self._shown:
+            show("\n", aside=self._inside == "think")
+        self._inside, self._open_line = "", False
+
+    def add(self, token: int) -> None:
+        if token not in self._marks:
+            self._say(self._decoder.decode(self._tokenizer.spell([token])))
+        else:
+            self._leave()
+            if token == self._marks.sep:
+                tag = self._tokenizer.decode(self._ids[self._tag_start :])
+                self._inside = tag.removeprefix("<|open|>")
+            self._tag_start = len(self._ids)
+        self._ids.append(token)
+
+    def finish(self, max_tokens: int) -> dict[str, Any]:
+        from k3train.data.xtml import Malformed, parse_reply
+
+        self._leave()
+        problem = None
+        try:
+            message = parse_reply(self._tokenizer, [*self._ids, self._marks.end], thinking=self._thinking)
+        except Malformed as error:
+            cut = len(self._ids) == max_tokens
+            problem = f"cut off at --max-tokens {max_tokens}" if cut else f"malformed: {error}"
+            think, response = self._texts.values()
+            message = {"role": "assistant", "reasoning_content": think, "content": response, "tool_calls": []}
+        if self._shown:
+            for call in message["tool_calls"]:
+                show(f"call: {json.dumps(call['function'], ensure_ascii=False)}\n")
+            if problem:
+                logging.getLogger(__name__).warning(f"The reply is {problem}. --json gives all its tokens.")
+        text = self._tokenizer.decode(self._ids)
+        return {"text": text, "ids": self._ids, "message": message, "problem": problem}
+
+
+def _ask(label: str) -> str | None:
+    """The next line that is not blank, which process 0 reads for all. None at the end of the input."""
+    from k3train.trainer import hosts
+
+    line = "\n" * hosts.is_leader()
+    while line.isspace():
+        if sys.stdin.isatty():
+            show(f"{label}> ", aside=True)
+        line = sys.stdin.readline()
+    return hosts.gather(line)[0].rstrip("\r\n") or None
+
+
+def _next_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+    """A result for each call that waits for one, or else the user's turn."""
+    calls = messages[-1].get("tool_calls", []) if messages else []
+    turns = [{"role": "tool", "name": call["function"]["name"]} for call in calls] or [{"role": "user"}]
+    for turn in turns:
+        if (line := _ask(turn.get("name", "you"))) is None:
+            return None
+        turn["content"] = line
+    return turns
+
+
+def talk(args: argparse.Namespace, tokenizer: "Tokenizer", opening: dict[str, Any], sampler: Sampler) -> None:
+    from k3train.data.xtml import render
+    from k3train.trainer import hosts
+
+    shown, messages, samples = hosts.is_leader() and not args.json, list(opening["messages"]), []
+
+    def answer(histories: list[list[dict[str, Any]]]) -> None:
+        prompts = [render(tokenizer, **opening | {"messages": each}, prefix=True).ids for each in histories]
+        steps = sampler([ids.tolist() for ids in prompts])
+        steps = list(steps) if len(histories) > 1 else steps
+        for row, history in enumerate(histories):
+            show("---\n" * (shown and row > 0))
+            reply = _Reply(tokenizer, opening["thinking"], shown)
+            for step in steps:
+                if (token := step[row]) is not None:
+                    reply.add(token)
+            samples.append({"prompt": history[-1]["content"], **reply.finish(args.max_tokens)})
+
+    if args.prompt:
+        answer([[*messages, {"role": "user", "content": text}] for text in args.prompt])
+    elif messages and messages[-1]["role"] in ("user", "tool"):
+        answer([messages])
+    else:
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="replace")
+        while turns := _next_turns(messages):
+            answer([messages + turns])
+            messages += [*turns, samples[-1]["message"]]
+    if args.json and hosts.is_leader():
+        arguments.print_json({"samples": samples})
