@@ -6,11 +6,13 @@ The lengths of rows are Moonshot's. The tokens, the batches and the meshes, for 
 from ml_collections import ConfigDict
 
 from k3train.config import files
+from k3train.config.parse import to_dict
+from k3train.config.vision import VisionConfig
 
 
 def get_config() -> ConfigDict:
     config = files.get_config("k3")
-    config.model.mtp_layers = 1
+    config.model.update(mtp_layers=1, vision=to_dict(VisionConfig()))
     config.train.update(steps=None, tokens=15e12)
     pipeline = {"stage": 4, "interleave": 6, "expert": 32, "context": 16}
     long = {"microbatches": 1, "compute": {"offload_activations": True, "offload_optimizer": True}}

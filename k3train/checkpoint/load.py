@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from k3train import storage
 from k3train.checkpoint.record import RECORD, Damaged, read_record, read_tokenizer
-from k3train.checkpoint.released_config import CONFIG, inherited_keys, read_model_config
+from k3train.checkpoint.released_config import CONFIG, inherited_keys, read_json, read_model_config
 from k3train.checkpoint.released_reader import ReleasedReader
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.execution import ComputeConfig, MeshConfig
@@ -60,7 +60,8 @@ class Source:
 
     def model_config(self) -> ModelConfig:
         if not self.steps:
-            return read_model_config(self.path / CONFIG)
+            has_tower = read_json(self.path / CONFIG).get("vision_config") is not None
+            return self.released.cfg if has_tower else read_model_config(self.path / CONFIG)
         return self.from_newest(lambda step: read_record(step.path).model)
 
     def qat(self) -> QatConfig | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from k3train.checkpoint import released_vision
 from k3train.checkpoint.host import on_host
 from k3train.config.model import ModelConfig
 from k3train.model.k3 import K3
@@ -58,13 +59,15 @@ class Tensor(NamedTuple):
 
 def stacked_axes(path: str) -> int:
     """How many leading axes of a Variable count released tensors: its layers, then its experts."""
-    return path.startswith("stack.") + (path.rpartition(".")[2] in _ROUTED)
+    return path.startswith(("stack.", released_vision.BLOCKS)) + (path.rpartition(".")[2] in _ROUTED)
 
 
 def _tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
     """The released tensors that make up our Variable at `path`, by their index in its leading axes."""
     if path.startswith("mtp."):  # The release has no place for it.
         return {}
+    if cfg.vision and path.startswith("vision."):
+        return released_vision.tensor_names(cfg.vision, path)
     if path in _TRUNK:
         return {(): f"{PREFIX}{_TRUNK[path]}.weight"}
     _, kind, name = path.split(".", 2)
@@ -94,29 +97,35 @@ def _released_shape(cfg: ModelConfig, path: str, shape: tuple[int, ...]) -> tupl
         return (math.prod(shape),)
     if name.endswith("conv1d"):
         return math.prod(shape[1:]), 1, shape[0]
-    return shape if name == "embed_tokens" or len(shape) == 1 else (math.prod(shape[1:]), shape[0])
+    if cfg.vision and path == "vision.tower.proj":
+        return shape[1], 3, cfg.vision.patch_size, cfg.vision.patch_size
+    return (math.prod(shape[1:]), shape[0]) if _is_transposed(name, shape) else shape
 
 
 def released_tensors(cfg: ModelConfig) -> list[Tensor]:
-    """All of the text model's, layer by layer and expert by expert."""
+    """All of the model's, layer by layer and expert by expert, with the tower's last."""
     found: dict[str, Tensor] = {}
     for path, x in values(K3(cfg)).items():
         shape, paths = _released_shape(cfg, path, x.shape[stacked_axes(path) :]), (path,)
         for index, name in _tensor_names(cfg, path).items():
             shared = tuple(sorted((*found[name].paths, path))) if name in found else paths
             found[name] = Tensor(name, shape, shared, index)
-    return sorted(found.values(), key=lambda x: (*map(int, re.findall(r"\.(\d+)\.", x.name)), math.inf))
+
+    def order(x: Tensor) -> tuple[float, ...]:
+        return not x.name.startswith(PREFIX), *map(int, re.findall(r"\.(\d+)\.", x.name)), math.inf
+
+    return sorted(found.values(), key=order)
 
 
 def _is_transposed(name: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) > 1 and name not in ("embed_tokens", "dt_bias")
+    return len(shape) > 1 and name not in ("embed_tokens", "dt_bias", "pos_emb")
 
 
 def from_released(cfg: ModelConfig, path: str, shape: tuple[int, ...], tensor: np.ndarray) -> np.ndarray:
     name = path.rpartition(".")[2]
     if name == "A_log":
         return tensor[: shape[0]]
-    tensor = tensor.T if _is_transposed(name, shape) else tensor
+    tensor = tensor.reshape(len(tensor), -1).T if _is_transposed(name, shape) else tensor
     if name in ("k_b_proj", "v_b_proj"):
         return np.split(tensor.reshape(*shape[:2], -1), [cfg.qk_nope_head_dim], axis=-1)[name == "v_b_proj"]
     return tensor.reshape(shape)

@@ -9,6 +9,7 @@ from etils import epath
 
 from k3train.checkpoint.export_plan import Format
 from k3train.checkpoint.released_quantization import QUANTIZATION_CONFIG, unsupported_quantization
+from k3train.checkpoint.released_vision import PLACEHOLDER_ID, vision_keys, vision_problems, vision_section
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
@@ -51,14 +52,14 @@ _NESTED = {
     "kda_num_heads": "linear_attn_config.num_heads",
     "short_conv_kernel_size": "linear_attn_config.short_conv_kernel_size",
 }
-_NOT_RELEASED = ("attention_residuals", "draft", "full_attn_interval", "mtp_layers")
+_NOT_RELEASED = ("attention_residuals", "draft", "full_attn_interval", "mtp_layers", "vision")
 _NAMES = {
     field.name: _NESTED.get(field.name, field.name)
     for field in dataclasses.fields(ModelConfig)
     if field.name not in _NOT_RELEASED
 }
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_PLACEHOLDER_ID, _POSITIONS = "media_placeholder_token_id", "max_position_embeddings"
+_POSITIONS = "max_position_embeddings"
 # The release's figure. The model encodes no positions, so no weight depends on it.
 _MOST_POSITIONS = 2**20
 
@@ -96,7 +97,8 @@ def _unsupported(whole: dict[str, Any], text: dict[str, Any], cfg: ModelConfig) 
         yield f"linear_attn_config.kda_layers must list the layers that are not MLA: {kda}"
 
 
-def read_model_config(path: epath.Path) -> ModelConfig:
+def read_model_config(path: epath.Path, tower: bool = True) -> ModelConfig:
+    """Without `tower`, its `vision_config` is passed over."""
     whole = read_json(path)
     text = whole.get("text_config", whole)
     if not isinstance(text, dict) or not isinstance(text.get("linear_attn_config"), dict):
@@ -105,8 +107,13 @@ def read_model_config(path: epath.Path) -> ModelConfig:
     text.setdefault("initializer_range", ModelConfig.initializer_range)
     if missing := [theirs for theirs in _NAMES.values() if theirs not in text]:
         raise InputError(f"{path}: lacks {', '.join(missing)}")
+    values = {ours: text[theirs] for ours, theirs in _NAMES.items()}
+    if tower and whole.get("vision_config") is not None:
+        if problems := list(vision_problems(whole, values["hidden_size"])):
+            raise InputError(f"{path}: {'; '.join(problems)}")
+        values["vision"] = vision_section(whole)
     try:
-        cfg = parse(ModelConfig, {ours: text[theirs] for ours, theirs in _NAMES.items()}, "model.")
+        cfg = parse(ModelConfig, values, "model.")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if problems := list(_unsupported(whole, text, cfg)):
@@ -132,7 +139,7 @@ def read_qat(path: epath.Path) -> QatConfig | None:
 
 
 def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
-    names = {"bos_token_id": "[BOS]", "pad_token_id": "[PAD]", _PLACEHOLDER_ID: "<|media_pad|>"}
+    names = {"bos_token_id": "[BOS]", "pad_token_id": "[PAD]", PLACEHOLDER_ID: "<|media_pad|>"}
     ids = {key: tokenizer.specials[name] for key, name in names.items() if name in tokenizer.specials}
     return ids | {"eos_token_id": tokenizer.eos_id}
 
@@ -141,7 +148,7 @@ def inherited_keys(path: epath.Path) -> dict[str, Any]:
     """What an export keeps of its source's config, beside the model."""
     whole = read_json(path)
     keys = whole.get("text_config", {}) | {key: value for key, value in whole.items() if value is not None}
-    return {key: keys[key] for key in (*_TOKEN_IDS, _PLACEHOLDER_ID, _POSITIONS) if key in keys}
+    return {key: keys[key] for key in (*_TOKEN_IDS, PLACEHOLDER_ID, _POSITIONS) if key in keys}
 
 
 def released_config(
@@ -169,8 +176,10 @@ def released_config(
         "model_type": "kimi_k3",
         "text_config": text,
     }
-    if _PLACEHOLDER_ID in extra:
-        whole[_PLACEHOLDER_ID] = extra[_PLACEHOLDER_ID]
+    if PLACEHOLDER_ID in extra:
+        whole[PLACEHOLDER_ID] = extra[PLACEHOLDER_ID]
+    if cfg.vision:
+        whole |= vision_keys(cfg.vision, cfg.hidden_size)
     if qat:
         whole[_OURS] = {"format_version": _OUR_VERSION, "qat": {name: getattr(qat, name) for name in _RULES}}
     return whole

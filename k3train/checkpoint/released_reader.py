@@ -17,6 +17,7 @@ from k3train.checkpoint.released import (
     released_tensors,
 )
 from k3train.checkpoint.released_config import CONFIG, read_json, read_model_config, read_qat
+from k3train.checkpoint.released_vision import PREFIXES
 from k3train.checkpoint.tensor_files import Entry, Located, read_header, read_tensor
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.errors import InputError
@@ -51,8 +52,11 @@ class ReleasedReader:
     """Opening it checks every name, shape and type against `config.json`, from the files' headers alone."""
 
     def __init__(self, directory: epath.Path) -> None:
-        self._directory, self.cfg = directory, read_model_config(directory / CONFIG)
+        self._directory, self.cfg = directory, read_model_config(directory / CONFIG, tower=False)
         recorded, self._found = read_qat(directory / CONFIG), _locate(directory)
+        # Text-only conversions often keep the `vision_config`. Part of a tower is an error.
+        if any(name.startswith(PREFIXES) for name in self._found):
+            self.cfg = read_model_config(directory / CONFIG)
         self._packed = any(name.endswith(".weight_packed") for name in self._found)
         self.qat = recorded or (QatConfig(start_step=0) if self._packed else None)
         if self.qat and (problems := list(mx_problems(self.cfg))):
@@ -63,7 +67,8 @@ class ReleasedReader:
             for entry in self._entries(tensor):
                 self._check(entry)
                 self._unused.remove(entry.name)
-        if stray := [name for name in self._unused if name.startswith(PREFIX)]:
+        read = (PREFIX, *PREFIXES) if self.cfg.vision else PREFIX
+        if stray := [name for name in self._unused if name.startswith(read)]:
             raise InputError(f"{directory}: tensor {min(stray)} has no place in the model of {CONFIG}")
 
     def _entries(self, tensor: Tensor) -> list[Entry]:
@@ -83,7 +88,10 @@ class ReleasedReader:
 
     def report_unused(self) -> None:
         if count := len(self._unused):
-            log.warning(f"{self._directory}: reading the text model only, and leaving {count} other tensors.")
+            what = "the model" if self.cfg.vision else "the text model only"
+            log.warning(f"{self._directory}: reading {what}, and leaving {count} other tensors.")
+        if not self.cfg.vision and read_json(self._directory / CONFIG).get("vision_config"):
+            log.warning(f"{self._directory} has a vision_config but no tower, so it is read as a text model.")
 
     def read(self, tensor: Tensor) -> np.ndarray:
         """In float32, in its released shape."""

@@ -4,6 +4,7 @@ Every token but the first of its document is scored once, on any mesh.
 """
 
 import argparse
+import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ EXAMPLE = (
 _SEQ_LEN = 2048
 _ONLY_WITH = {
     "max_tokens": ("data", "held_out"),
+    "shuffle_images": ("data", "held_out"),
     "text_field": ("data",),
     "task_dir": ("tasks",),
     "limit": ("tasks",),
@@ -72,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="at most N from a source, in rows spread evenly over it",
     )
     add("--text-field", metavar="F", help="the field or column with the text (default: text)")
+    add("--shuffle-images", action="store_true", default=None, help="put a random one in each image's place")
     add = parser.add_argument_group("tasks").add_argument
     add("--task-dir", metavar="DIR", help="a folder with your own tasks' YAML files")
     add("--limit", type=positive, metavar="N", help="only the first N documents of each task")
@@ -110,30 +113,43 @@ def _config(args: argparse.Namespace) -> "Config | None":
 
 
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
+    from k3train.checkpoint.load import open_source
     from k3train.evaluation.scorer import Scorer
     from k3train.evaluation.tasks import open_tasks, run_tasks
-    from k3train.evaluation.texts import check_unchanged, held_out_sources, score_texts, whole_source
+    from k3train.evaluation.texts import (
+        check_unchanged,
+        held_out_sources,
+        score_texts,
+        shuffle_images,
+        whole_source,
+    )
     from k3train.trainer import hosts
 
     # The weights come last, as they take longest to read.
     with hosts.together():
         tokenizer, config, texts = arguments.read_tokenizer(args), _config(args), []
         seq_len = args.seq_len or (config.train.seq_len if config else _SEQ_LEN)
+        vision, field = open_source(args.src).model_config().vision, args.text_field or "text"
         if args.tasks:
             tasks = open_tasks(args.tasks, args.task_dir, args.shots)
         elif args.data is not None:
-            texts = whole_source(args.data, tokenizer, args.text_field or "text", seq_len, args.max_tokens)
+            texts = whole_source(args.data, tokenizer, field, seq_len, args.max_tokens, vision)
         elif config:
+            config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=vision))
             texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens)
             if args.held_out is True:
                 check_unchanged(texts, args.src)
-    flags = {name: getattr(args, name) for name in ("mesh", "dtype", "batch_size", "tasks", "limit", "shots")}
+        if args.shuffle_images:
+            shuffle_images(texts)
+    names = "mesh", "dtype", "batch_size", "tasks", "limit", "shots", "shuffle_images"
+    flags = {name: getattr(args, name) for name in names}
     content = [(text.fingerprint, text.rows.rows) for text in texts]
     hosts.agree(flags | {"seq_len": seq_len, "tokenizer": tokenizer.identity, "data": content})
 
     model = arguments.read_weights(args)
     if not args.tasks:
-        return score_texts(Scorer(model, tokenizer), texts, seq_len, args.batch_size)
+        scorer = Scorer(model, tokenizer, greedy=any(text.source.has_answers for text in texts))
+        return score_texts(scorer, texts, seq_len, args.batch_size)
     from k3train.evaluation.harness import HarnessModel
 
     return run_tasks(
@@ -164,6 +180,8 @@ def _show_loss(result: dict[str, Any]) -> None:
     columns = "Tokens", "Loss", "Bits per byte"
     sources = [row(*source) for source in result["sources"].items()]
     arguments.print_table(("Source", *columns), sources + [row("as mixed", result)] * (len(sources) > 1))
+    if rows := [(name, f"{x['accuracy']:.1%}") for name, x in result["sources"].items() if "accuracy" in x]:
+        arguments.print_table(("Source", "Right answers"), rows)
     buckets = [row(f"{found['first']:,} to {found['last']:,}", found) for found in result["by_position"]]
     arguments.print_table(("Tokens of context", *columns), buckets)
 

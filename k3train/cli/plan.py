@@ -71,6 +71,9 @@ def _figures(
         "bytes_per_device": plan.bytes_per_device,
         "bytes_by_kind": plan.memory,
     }
+    if config.model.vision:
+        figures["vision_params"] = counts.vision_params(config.model)
+        figures["flops_per_patch"] = counts.flops_per_patch(config.model)
     if compiling:
         from k3train.rehearsal.absent import compile_step
 
@@ -104,6 +107,9 @@ def _show(title: str, figures: dict[str, Any]) -> None:
         ("Mesh, as suggested" if figures["mesh_is_suggested"] else "Mesh", mesh or "one device"),
         ("Microbatches", str(figures["microbatches"])),
     ]
+    if "vision_params" in figures:
+        rows.insert(2, ("  the vision tower and its projector", f"{figures['vision_params']:,}"))
+        rows.insert(4, ("FLOPs an image patch, without attention", f"{figures['flops_per_patch']:,.0f}"))
     if figures["mesh"]["stage"] > 1:
         rows.append(("Pipeline bubble (idle over busy ticks)", f"{figures['bubble']:.1%}"))
         rows.append(("Padding layers over real ones", f"{figures['padding_layers']:.1%}"))

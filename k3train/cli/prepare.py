@@ -1,7 +1,7 @@
 """Turn documents into a token store with a manifest.
 
-Reads text, JSON Lines, JSON arrays and Parquet, plain or compressed. If it is stopped, the same command
-goes on from where it was.
+Reads text, JSON Lines, JSON arrays, Parquet and WebDataset, plain or compressed, with any images that the
+records have. If it is stopped, the same command goes on from where it was.
 """
 
 import argparse
@@ -10,11 +10,12 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from k3train.cli.arguments import add_json, print_json
+from k3train.cli.arguments import add_json, print_json, read_config
 from k3train.errors import InputError, K3Error
 
 if TYPE_CHECKING:
     from k3train.data.curation import Curation
+    from k3train.data.image_rows import Fitting
 
 EXAMPLE = "k3train prepare 'corpus/*.jsonl.zst' --out stores/web --tokenizer openai-community/gpt2"
 
@@ -60,6 +61,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="curate with a function from a list of texts to scores",
     )
     add("--min-score", type=float, metavar="S", help="the lowest score that is kept (default: 0.5)")
+    add("--text-only", action="store_true", help="leave out the records' images and videos")
+    add(
+        "--config",
+        metavar="C",
+        help="with images: also pack the rows that this config trains on; INPUT may be the store itself",
+    )
     add_json(parser)
 
 
@@ -93,28 +100,50 @@ def _show(result: dict[str, Any], out: str) -> None:
             share = row["removed"] / max(row["documents"], 1)
             table.add_row(row["stage"], f"{row['documents']:,}", f"{row['removed']:,}", f"{share:.1%}")
         console.print(table)
+    images = f", {result['images']:,} images" if result.get("images") else ""
     console.print(
         f"{out if result['complete'] else 'This shard'}: {result['documents']:,} documents, "
-        f"{result['tokens']:,} tokens. Left out: {result['skipped']:,} bad, {result['empty']:,} empty.",
+        f"{result['tokens']:,} tokens{images}. Left out: {result['skipped']:,} bad, "
+        f"{result['empty']:,} empty.",
         soft_wrap=True,
     )
 
 
-def run(args: argparse.Namespace) -> None:
-    from k3train.data.prepare import Job, prepare
+def _fittings(args: argparse.Namespace) -> list["Fitting"]:
+    from k3train.data.image_rows import Fitting
 
-    shard, shards = args.shard
-    job = Job(
-        args.inputs, args.out, args.tokenizer, args.text_field, args.skip_bad, shard, shards, _curation(args)
-    )
+    if not args.config:
+        if args.overrides:
+            raise InputError(f"--config.{next(iter(args.overrides))} needs a --config.")
+        return []
+    config = read_config(args)
+    if not (vision := config.model.vision):
+        raise InputError(f"--config: {args.config} has no model.vision, and text needs no packing.")
+    return [Fitting(vision, config.stage(index).train.seq_len) for index in range(len(config.spans))]
+
+
+def run(args: argparse.Namespace) -> None:
+    from k3train.console import console
+    from k3train.data.image_store import write_index
+    from k3train.data.prepare import Job, prepare
+    from k3train.data.store import read_manifest
+    from k3train.storage import as_path
+
+    fittings, (shard, shards) = _fittings(args), args.shard
+    how = args.tokenizer, args.text_field, args.skip_bad, shard, shards, _curation(args), args.text_only
     try:
-        result = prepare(job)
+        is_store = fittings and args.out and list(map(as_path, args.inputs)) == [as_path(args.out)]
+        result = read_manifest(as_path(args.out)) if is_store else None
+        if not (result and result["complete"]):
+            result = prepare(Job(args.inputs, args.out, *how))
+        for fitting in dict.fromkeys(fittings) if result["complete"] and result.get("images") else ():
+            rows = write_index(as_path(args.out), result, fitting)
+            console.print(f"Packed into {rows:,} rows of {fitting.seq_len:,} tokens.")
     except OSError as error:
         raise K3Error(
             f"{args.out} could not be written: {error}. The same command goes on from here."
         ) from error
     _show(result, args.out)
     if args.json:
-        print_json(
-            {key: result[key] for key in ("documents", "tokens", "skipped", "empty", "complete", "curation")}
-        )
+        keys = "documents", "tokens", "skipped", "empty", "complete", "curation"
+        print_json({key: result[key] for key in keys + ("images",) * bool(result.get("images"))})

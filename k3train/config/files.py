@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from k3train import storage
 from k3train.config.parse import key_types, parse, to_dict
 from k3train.config.schema import Config
+from k3train.config.vision import VisionConfig
 from k3train.errors import InputError
 
 FORMAT_VERSION = 1
@@ -66,6 +67,8 @@ def base_config(model: str) -> ConfigDict:
     """The defaults with the sizes of `configs/models/MODEL.yaml`: where each preset starts."""
     values = to_dict(Config())
     values["model"] |= _read_yaml(str(_presets() / "models" / f"{model}.yaml"))
+    if (vision := values["model"]["vision"]) is not None:
+        values["model"]["vision"] = to_dict(VisionConfig()) | vision
     # Types are left to `parse`, which is stricter than a ConfigDict and reports all errors at once.
     return ConfigDict(values, type_safe=False).lock()
 
@@ -92,6 +95,9 @@ def load_config(source: Any, overrides: Mapping[str, str] | None = None) -> Conf
     for given, other in itertools.permutations(("train.steps", "train.tokens")):
         if overrides.get(given, "None") not in ("None", "null"):  # It replaces the file's length.
             overrides.setdefault(other, "None")
+    for given, other, nothing in (("data.path", "data.sources", "[]"), ("data.sources", "data.path", "None")):
+        if overrides.get(given, "None") not in ("None", "null", "[]", "()"):  # It replaces the file's data.
+            overrides.setdefault(other, nothing)
     for path, text in overrides.items():
         *sections, name = path.split(".")
         section = values

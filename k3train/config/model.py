@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 
 from k3train.config.fields import key
+from k3train.config.vision import VisionConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,7 @@ class ModelConfig:
 
     mtp_layers: int = key(0, "Multi-token prediction layers. K3 was trained with one.", least=0, most=1)
     draft: bool = key(False, "The MTP layer reads three depths, as a draft model. Set by `objective: draft`.")
+    vision: VisionConfig | None = key(None, "The vision tower. Unset: a text model.")
 
     @functools.cached_property
     def layers(self) -> tuple[tuple[str, str], ...]:

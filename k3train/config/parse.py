@@ -65,6 +65,8 @@ def key_types(cls: type = Config, prefix: str = "") -> dict[str, Any]:
             found |= key_types(hint, f"{prefix}{name}.")
         else:
             found[prefix + name] = hint
+        if isinstance(hint, types.UnionType) and dataclasses.is_dataclass(optional := hint.__args__[0]):
+            found |= key_types(typing.cast(type, optional), f"{prefix}{name}.")
     return found
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3train.config.vision import VisionConfig
+
 
 class Batch(NamedTuple):
     """Arrays of shape [rows, seq_len]: NumPy's on the host, JAX's in the step."""
@@ -15,6 +17,35 @@ class Batch(NamedTuple):
     weights: Any  # float32: 0 for padding and for a target that is in the next document, or not scored
 
 
+class ImageBatch(NamedTuple):
+    """A `Batch` for a model with a vision tower. Pixels lie at the positions of the tokens that they make."""
+
+    inputs: Any
+    targets: Any
+    segment_ids: Any
+    weights: Any
+    pixels: Any  # uint8 [rows, seq_len, frames x 2 x 2 patches x 3 x 14 x 14]
+    grids: Any  # int32 [rows, seq_len, 4]: the item's frames, height and width, and the token's number in it
+
+
+def image_fields(vision: VisionConfig) -> list[tuple[int, str]]:
+    """The last axis and the type of `pixels` and of `grids`."""
+    return [(vision.init_pos_emb_time * vision.quad_size, "u1"), (4, "i4")]
+
+
+class Picture(NamedTuple):
+    """An image, or a chunk of video, as the tower takes it."""
+
+    start: int  # its first placeholder's place in the run
+    grid: tuple[int, int, int]  # frames, and height and width in patches
+    patches: np.ndarray  # uint8 [frames, height, width, 3, 14, 14]
+
+    def by_token(self) -> np.ndarray:
+        frames, height, width = self.grid
+        quads = self.patches.reshape(frames, height // 2, 2, width // 2, 2, -1).transpose(1, 3, 0, 2, 4, 5)
+        return quads.reshape(height * width // 4, -1)
+
+
 class Run(NamedTuple):
     """Consecutive tokens of a source, which may cover several documents."""
 
@@ -22,6 +53,7 @@ class Run(NamedTuple):
     last: np.ndarray  # bool: the token ends its document
     following: int | None  # the target of the final token, if its document goes on
     scored: np.ndarray | None = None  # bool: predicting the token counts in the loss. None: every one's does
+    pictures: Sequence[Picture] = ()
 
 
 def pack(rows: Sequence[Sequence[Run]], seq_len: int) -> Batch:
@@ -50,3 +82,21 @@ def pack(rows: Sequence[Sequence[Run]], seq_len: int) -> Batch:
                 targets[i, end] = run.following
         segment_ids[i, :size] = 1 + np.cumsum(last) - last
     return Batch(inputs, targets, segment_ids, weights)
+
+
+def pack_for(vision: VisionConfig | None, rows: Sequence[Sequence[Run]], seq_len: int) -> Any:
+    """`pack`, and for a model with a tower an `ImageBatch`."""
+    batch = pack(rows, seq_len)
+    if vision is None:
+        return batch
+    pixels, grids = (np.zeros((len(rows), seq_len, size), dtype) for size, dtype in image_fields(vision))
+    for i, runs in enumerate(rows):
+        before = 0
+        for run in runs:
+            for picture in run.pictures:
+                own = picture.by_token()
+                at = slice(before + picture.start, before + picture.start + len(own))
+                pixels[i, at, : own.shape[1]] = own
+                grids[i, at, :3], grids[i, at, 3] = picture.grid, np.arange(len(own))
+            before += len(run.tokens)
+    return ImageBatch(*batch, pixels, grids)

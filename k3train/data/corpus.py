@@ -90,7 +90,7 @@ class Corpus:
         start = Position(self.tokenizer.identity, self._config.held_out, batch_size, seq_len, seed, sources)
         if resume is not None:
             start = resume_position(Position.from_json(resume), start, self._config.allow_change, planned)
-        return Stream(self.ingredients, start)
+        return Stream(self.ingredients, start, self._run.model.vision if self._run else None)
 
     def held_out(self, *, seq_len: int, batch_size: int, batches: int) -> dict[str, HeldOut]:
         """The evaluation batches of each source that has any."""

@@ -6,6 +6,7 @@ as raw files and in a token store, however that was sharded and however often it
 
 import hashlib
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +20,19 @@ class Fingerprint(NamedTuple):
     value: int = 0
 
     @classmethod
-    def of(cls, tokens: np.ndarray, ends: np.ndarray) -> "Fingerprint":
-        """`ends` holds the position after each document."""
-        data, value = tokens.data, 0
-        for start, stop in itertools.pairwise([0, *ends.tolist()]):
-            value = (value * _BASE + int.from_bytes(hashlib.sha256(data[start:stop]).digest())) % _PRIME
+    def of(
+        cls, tokens: np.ndarray, ends: np.ndarray, files: Iterable[tuple[int, bytes]] = ()
+    ) -> "Fingerprint":
+        """`ends` holds the position after each document. Each of `files` comes with its document's."""
+        data = tokens.data
+        hashes = {
+            stop: hashlib.sha256(data[start:stop]) for start, stop in itertools.pairwise([0, *ends.tolist()])
+        }
+        for stop, file in files:
+            hashes[stop].update(file)
+        value = 0
+        for found in hashes.values():
+            value = (value * _BASE + int.from_bytes(found.digest())) % _PRIME
         return cls(len(ends), value)
 
     def then(self, other: "Fingerprint") -> "Fingerprint":

@@ -2,7 +2,7 @@
 
 import copy
 
-from k3train.data.batch import Batch, pack
+from k3train.data.batch import Batch, pack_for
 from k3train.data.source import Piece, Source, read_rows
 from k3train.data.spans import Spans
 from k3train.data.stream import ALL
@@ -34,4 +34,5 @@ class HeldOut:
     def batch(self, i: int, rows: slice = ALL) -> Batch:
         """The given rows of batch `i`. Rows past the end of the data are all padding."""
         numbers = range(i * self._batch_size, (i + 1) * self._batch_size)[rows]
-        return pack(read_rows([(self._source, self._row(row)) for row in numbers]), self._seq_len)
+        runs = read_rows([(self._source, self._row(row)) for row in numbers])
+        return pack_for(self._source.vision, runs, self._seq_len)

@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from k3train.data import records
 from k3train.data.decoding import DAMAGE
+from k3train.data.interleaved import Pending, has_media
 from k3train.data.records import Bad, Record
 
 _CHUNK = 2**16
@@ -27,12 +28,17 @@ def _text(value: Any, field: str, line: int) -> Record:
     return text if records.first_invalid(text) is None else records.not_unicode(f"line {line}")
 
 
+def _record(value: Any, field: str, line: int) -> Record | Pending:
+    text = _text(value, field, line)
+    return Pending(f"line {line}", value, text) if isinstance(value, dict) and has_media(value) else text
+
+
 def _malformed(line: int, error: Exception) -> Bad:
     reason = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
     return Bad(f"line {line}", f"not valid JSON ({reason}). Correct or remove the record.")
 
 
-def _lines(file: IO[str], field: str) -> Iterator[Record]:
+def _lines(file: IO[str], field: str) -> Iterator[Record | Pending]:
     number = 1
     try:
         while line := file.readline(records.MAX_RECORD + 1):
@@ -42,7 +48,7 @@ def _lines(file: IO[str], field: str) -> Iterator[Record]:
                     line = file.readline(_CHUNK)
             elif line := line.strip(_BLANK):
                 try:
-                    yield _text(json.loads(line), field, number)
+                    yield _record(json.loads(line), field, number)
                 except (ValueError, RecursionError) as error:
                     yield _malformed(number, error)
             number += 1
@@ -100,14 +106,14 @@ class _Scanner:
                 return value
 
 
-def _values(file: IO[str], field: str) -> Iterator[Record]:
+def _values(file: IO[str], field: str) -> Iterator[Record | Pending]:
     scanner = _Scanner(file)
     try:
         while scanner.peek():
             in_array = scanner.accept("[")
             while not (in_array and scanner.accept("]")):
                 line = scanner.line
-                yield _text(scanner.value(), field, line)
+                yield _record(scanner.value(), field, line)
                 if not in_array:
                     break
                 if not scanner.accept(",") and scanner.peek() != "]":
@@ -120,7 +126,7 @@ def _values(file: IO[str], field: str) -> Iterator[Record]:
         yield _malformed(scanner.line, error).ending_the_file()
 
 
-def read_json(file: IO[str], field: str, named_as_lines: bool) -> Iterator[Record]:
+def read_json(file: IO[str], field: str, named_as_lines: bool) -> Iterator[Record | Pending]:
     """The layout is found from the first line, since `.json` and `.jsonl` are both used for all of them."""
     first, is_whole, _ = file.read(4096).lstrip(_BLANK).partition("\n")
     file.seek(0)

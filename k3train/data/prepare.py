@@ -39,6 +39,7 @@ class Job:
     shard: int = 0
     shards: int = 1
     curation: Curation | None = None
+    text_only: bool = False
 
 
 def _digest(value: Any) -> str:
@@ -73,6 +74,7 @@ def new_manifest(job: Job, files: Sequence[InputFile], tokenizer: Tokenizer) -> 
             "text field": job.text_field,
             "number of shards": job.shards,
             "curation": job.curation and job.curation.identity(),
+            **({"use of --text-only": True} if job.text_only else {}),
         },
     }
 
@@ -88,7 +90,8 @@ def _claim(root: epath.Path, new: dict[str, Any]) -> dict[str, Any]:
     if old is None or old.get("released"):
         storage.write_atomically(root / store.MANIFEST, json.dumps(new, indent=2))
         return new
-    if changed := [name for name, value in new["settings"].items() if old["settings"][name] != value]:
+    before, now = old["settings"], new["settings"]
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise InputError(
             f"--out: {root} holds a token store with another {' and '.join(changed)}. Give a new folder, or "
             "delete this one first."
@@ -133,7 +136,9 @@ def _write_shard(
             files, text_field = curated.files, "text"
         with _progress_bar() as bar:
             task = bar.add_task("", total=sum(file.size for file in files), tokens=0)
-            batches = read_documents(files, text_field, skip_bad=job.skip_bad, start=writer.mark.cursor)
+            batches = read_documents(
+                files, text_field, skip_bad=job.skip_bad, start=writer.mark.cursor, images=not job.text_only
+            )
             writer.write(batches, tokenizer, lambda read, made: bar.update(task, completed=read, tokens=made))
         writer.finish(curated.cursor if curated else writer.mark.cursor, curated.stages if curated else [])
     if work.exists():
@@ -149,6 +154,7 @@ def _counts(marks: Sequence[Mark]) -> dict[str, Any]:
     return {
         "documents": sum(mark.fingerprint.documents for mark in marks),
         "tokens": sum(mark.tokens for mark in marks),
+        "images": sum(mark.images for mark in marks),
         "skipped": sum(mark.cursor.skipped for mark in marks),
         "empty": sum(mark.cursor.empty for mark in marks),
         "curation": stages,
@@ -180,6 +186,13 @@ def complete(root: epath.Path, manifest: dict[str, Any], marks: Sequence[Mark]) 
         "fingerprint": fingerprint.hex(),
         "shard_tokens": [m.tokens for m in marks],
     }
+    if manifest["images"]:
+        manifest |= {
+            "version": store.IMAGES_VERSION,
+            "frames": max(m.frames for m in marks),
+            "shard_images": [m.images for m in marks],
+            "shard_image_bytes": [m.image_bytes for m in marks],
+        }
     storage.write_atomically(root / store.MANIFEST, json.dumps(manifest, indent=2))
     return manifest
 

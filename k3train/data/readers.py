@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -11,8 +12,10 @@ from typing import IO, Any
 from k3train.data import records
 from k3train.data.decoding import DAMAGE, as_text, decompress, peek
 from k3train.data.files import InputFile
+from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media
 from k3train.data.json_records import read_json
 from k3train.data.records import Bad, Record
+from k3train.data.webdataset import read_tar
 
 # A longer text file becomes several documents, so that it streams. Each ends with a line.
 TEXT_DOCUMENT = 2**23
@@ -21,9 +24,24 @@ _FORMATS = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines"), "JSON Lines"),
     **dict.fromkeys(("parquet", "pq", "parq"), "Parquet"),
     **dict.fromkeys(("csv", "tsv"), "table"),
+    **dict.fromkeys(("tar", "tgz"), "WebDataset"),
     "json": "JSON",
 }
 _ARCHIVE = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
+
+logger = logging.getLogger(__name__)
+_warned: list[str] = []
+
+
+def warn_of_images(path: str) -> None:
+    """Once in a process."""
+    if not _warned:
+        _warned.append(path)
+        logger.warning(
+            "%s has images, and only its text is read. Images need model.vision, and are not kept by "
+            "--text-only or by curation.",
+            path,
+        )
 
 
 def format_of(path: str) -> str:
@@ -92,7 +110,15 @@ def _parquet_values(column: Any) -> list[object]:
         return column.cast("large_binary").to_pylist()
 
 
-def _read_parquet(file: IO[bytes], field: str) -> Iterator[Record]:
+def _parquet_records(batch: Any, field: str, first: int) -> Iterator[Record | Pending]:
+    columns = {name: _parquet_values(batch.column(name)) for name in batch.schema.names}
+    for row, values in enumerate(zip(*columns.values(), strict=True), first):
+        fields = dict(zip(columns, values, strict=True))
+        text = _parquet_text(fields.get(field), field, row)
+        yield Pending(f"row {row}", fields, text) if len(fields) > 1 and has_media(fields) else text
+
+
+def _read_parquet(file: IO[bytes], field: str, path: str, images: bool) -> Iterator[Record | Pending]:
     import pyarrow
     import pyarrow.parquet
 
@@ -102,16 +128,20 @@ def _read_parquet(file: IO[bytes], field: str) -> Iterator[Record]:
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
-        if field not in table.schema_arrow.names:
-            yield records.missing_field("", field, table.schema_arrow.names).ending_the_file()
+        names = table.schema_arrow.names
+        if (media := [name for name in FIELDS if name in names and name != field]) and not images:
+            warn_of_images(path)
+        texts = [field if field in names or not (images and media) else PARALLEL_TEXTS]
+        if texts[0] not in names:
+            yield records.missing_field("", field, names).ending_the_file()
             return
-        if table.schema_arrow.names.count(field) > 1:
+        if names.count(field) > 1:
             yield Bad("", f"several columns are named {field!r}. Rename all but one.", ends_file=True)
             return
-        for batch in table.iter_batches(batch_size=256, columns=[field], use_threads=False):
-            for value in _parquet_values(batch.column(field)):
-                yield _parquet_text(value, field, row)
-                row += 1
+        columns, size = (texts + media, 16) if images and media else (texts, 256)
+        for batch in table.iter_batches(batch_size=size, columns=columns, use_threads=False):
+            yield from _parquet_records(batch, field, row)
+            row += len(batch)
     except (pyarrow.ArrowException, *DAMAGE) as error:
         yield records.damaged(f"row {row}", error)
 
@@ -119,8 +149,8 @@ def _read_parquet(file: IO[bytes], field: str) -> Iterator[Record]:
 class Reader:
     """Iterates over a file's records. A file that cannot be read ends with a `Bad` one."""
 
-    def __init__(self, file: InputFile, text_field: str) -> None:
-        self._file, self._field = file, text_field
+    def __init__(self, file: InputFile, text_field: str, images: bool = False) -> None:
+        self._file, self._field, self._images = file, text_field, images
         self._raw: IO[bytes] | None = None
 
     def bytes_read(self) -> int:
@@ -129,7 +159,7 @@ class Reader:
             return 0
         return self._file.size if self._raw.closed else self._raw.tell()
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Record | Pending]:
         kind = format_of(self._file.path)
         try:
             with contextlib.ExitStack() as stack:
@@ -143,7 +173,9 @@ class Reader:
                         # Parquet is read from its end, and a compressed stream cannot seek cheaply.
                         packed, content = content, stack.enter_context(tempfile.TemporaryFile())
                         shutil.copyfileobj(packed, content)
-                    yield from _read_parquet(content, self._field)
+                    yield from _read_parquet(content, self._field, self._file.path, self._images)
+                elif kind == "WebDataset":
+                    yield from read_tar(content, self._field)
                 elif kind == "table":
                     advice = "Convert it to JSON Lines or Parquet, or name it .txt to train on it as it is."
                     yield Bad("", f"CSV and TSV are not read. {advice}", ends_file=True)

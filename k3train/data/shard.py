@@ -15,11 +15,13 @@ from k3train.data import store
 from k3train.data.documents import Cursor, Texts
 from k3train.data.files import InputFile
 from k3train.data.fingerprint import Fingerprint
+from k3train.data.media import COLUMNS, shift
 from k3train.data.tokenizers import Tokenizer
 from k3train.data.tokenizing import Tokenized, tokenize_batches
 from k3train.errors import InputError
 
 COMMIT_TOKENS = 2**23
+_COMMIT_BYTES = 2**27
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,9 @@ class Mark:
     done: bool = False
     curation: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     content: str = ""  # of a finished shard's files, for other machines to compare with their copies
+    images: int = 0  # a chunk of video counts as one
+    image_bytes: int = 0
+    frames: int = 0
 
 
 def stamps_of(plan: str, files: Sequence[InputFile]) -> list[str]:
@@ -95,9 +100,14 @@ class ShardWriter:
             store.write_at(self._folder / "tokens", old.tokens, part.tokens)
             store.write_at(self._folder / "ends", old.fingerprint.documents, part.ends + old.tokens)
             stamp = self._stamps[min(cursor.file, len(self._stamps) - 1)]
-            self._commit(
-                Mark(cursor, stamp, old.tokens + len(part.tokens), old.fingerprint.then(part.fingerprint))
-            )
+            mark = Mark(cursor, stamp, old.tokens + len(part.tokens), old.fingerprint.then(part.fingerprint))
+            table, files, frames = part.media
+            if len(table):
+                table = table + shift(old.tokens, old.image_bytes)
+                store.write_at(self._folder / "items", old.images * COLUMNS, table.ravel())
+                store.write_at(self._folder / "images", old.image_bytes, files)
+            counts = {"images": old.images + len(table), "image_bytes": old.image_bytes + len(files)}
+            self._commit(dataclasses.replace(mark, **counts, frames=max(old.frames, frames)))
 
         held: list[Tokenized] = []
         size = 0
@@ -105,7 +115,7 @@ class ShardWriter:
             held.append(tokenized)
             size += len(tokenized.tokens)
             report(batch.bytes_read, self.mark.tokens + size)
-            if size >= COMMIT_TOKENS:
+            if size >= COMMIT_TOKENS or sum(len(part.media.files) for part in held) >= _COMMIT_BYTES:
                 append(Tokenized.join(held), batch.cursor)
                 held, size = [], 0
         if held:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from k3train.config.vision import VisionConfig
 from k3train.data.batch import Run
 from k3train.data.spans import Spans
 from k3train.data.tokenizing import Tokenized
@@ -34,6 +35,7 @@ class Source:
     fingerprint: str  # of the content, never of the path
     edges: np.ndarray  # the first token of each block, and then the number of tokens
     has_answers = False  # its scored tokens are answers, so that evaluation gives an accuracy
+    vision: VisionConfig | None = None  # set if its runs have pictures
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each range of positions, its tokens and which of them end a document. Else replace `runs`."""
@@ -50,8 +52,8 @@ class Source:
         return runs
 
     def spread(self, count: int) -> np.ndarray:
-        """Marks `count` blocks, evenly spaced."""
-        marked = np.zeros(len(self.edges) - 1, bool)
+        """Marks `count` of the blocks that are not empty, evenly spaced."""
+        marked = np.zeros(np.count_nonzero(np.diff(self.edges)), bool)
         marked[((np.arange(count) + 0.5) * len(marked) / max(count, 1)).astype(np.int64)] = True
         return marked
 

@@ -6,6 +6,8 @@ files.json                 every input file
 blocks/                    the first token of each block
 shards/N/tokens/           documents end to end, with the separator after each
 shards/N/ends/             the position after each document
+shards/N/items/, images/   if there are images: the table and the files of `k3train.data.media`
+rows/                      if there are images: where rows start, for the configs that it was packed for
 shards/N/progress.json     where the making of this shard can restart
 """
 
@@ -26,6 +28,8 @@ from k3train.errors import InputError
 
 FORMAT = "k3train token store"
 VERSION = 1
+# A store that has images, which an older k3train would take for text.
+IMAGES_VERSION = 2
 MANIFEST = "manifest.json"
 
 # Arrays are Zarr v3: files of four million elements, each read in checksummed pages.
@@ -88,6 +92,14 @@ def open_array(path: epath.Path, context: ts.Context | None = None) -> ts.Tensor
     return ts.open({**_spec(path), "recheck_cached_data": False}, read=True, context=context).result()
 
 
+def cached_context() -> ts.Context:
+    return ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+
+
+def damaged(path: epath.Path, error: Exception) -> InputError:
+    return InputError(f"The token store {path} cannot be read: {_reason(error)}. Copy it again.")
+
+
 def read_manifest(root: epath.Path) -> dict[str, Any] | None:
     """The manifest, or None if `root` is not a token store."""
     path = root / MANIFEST
@@ -102,10 +114,10 @@ def read_manifest(root: epath.Path) -> dict[str, Any] | None:
         manifest = json.loads(content)
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Copy the token store again.") from error
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in (VERSION, IMAGES_VERSION):
         raise InputError(
-            f"{path} has format version {manifest.get('version')}, and this k3train reads version {VERSION}. "
-            "Upgrade k3train, or prepare the data again."
+            f"{path} has format version {manifest.get('version')}, and this k3train reads up to "
+            f"{IMAGES_VERSION}. Upgrade k3train, or prepare the data again."
         )
     return manifest
 
@@ -125,12 +137,12 @@ class TokenStore(Source):
         self._root, self._separator = root, tokenizer.eos_id
         self.documents, self.fingerprint = manifest["documents"], manifest["fingerprint"]
         self._starts = np.cumsum([0, *manifest["shard_tokens"]])
-        self._context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        self._context = cached_context()
         self._shard = functools.cache(self._open_shard)
         try:
             self.edges = open_array(root / "blocks").read().result()
         except ValueError as error:
-            raise self._damaged(error) from error
+            raise damaged(self._root, error) from error
         self._whole: np.ndarray | None = None
         if self._starts[-1] <= _READ_WHOLE:
             (self._whole,) = self._fetch([(0, self._starts[-1])])
@@ -139,9 +151,6 @@ class TokenStore(Source):
 
     def _open_shard(self, shard: int) -> ts.TensorStore:
         return open_array(shard_folder(self._root, shard) / "tokens", self._context)
-
-    def _damaged(self, error: Exception) -> InputError:
-        return InputError(f"The token store {self._root} cannot be read: {_reason(error)}. Copy it again.")
 
     def _request(self, start: int, stop: int) -> list[ts.Future]:
         futures = []
@@ -159,7 +168,7 @@ class TokenStore(Source):
             requests = [self._request(start, stop) for start, stop in ranges]
             return [np.concatenate([future.result() for future in futures]) for futures in requests]
         except (ValueError, IndexError) as error:
-            raise self._damaged(error) from error
+            raise damaged(self._root, error) from error
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(tokens, tokens == self._separator) for tokens in self._fetch(ranges)]

@@ -5,26 +5,31 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from k3train.data.batch import Batch, pack
+from k3train.config.vision import VisionConfig
+from k3train.data.batch import Batch, pack_for
 from k3train.data.mixture import Ingredient, Mixture
 from k3train.data.order import Order
 from k3train.data.position import Position
 from k3train.data.source import read_rows
+from k3train.data.tokenizing import usable_cores
 
 if TYPE_CHECKING:
     import grain
 
 ALL = slice(None)
 _ENDLESS = 2**40
+_MOST_DECODERS = 8
 
 
 class Stream:
     """Global batches, of which each host reads its own rows."""
 
-    def __init__(self, ingredients: Sequence[Ingredient], start: Position) -> None:
+    def __init__(
+        self, ingredients: Sequence[Ingredient], start: Position, vision: VisionConfig | None = None
+    ) -> None:
         self.batch_size, self.seq_len = start.batch_size, start.seq_len
         self.next_batch = start.next_batch  # where the checkpoint stood; 0 for a new run
-        self._start = start
+        self._start, self._vision = start, vision
         # Sorted by content, so that renaming or reordering sources changes no batch.
         self._ingredients = sorted(ingredients, key=lambda item: item.source.fingerprint)
         self._mixture = Mixture([item.share for item in self._ingredients])
@@ -47,7 +52,7 @@ class Stream:
     def batch(self, n: int, rows: slice = ALL) -> Batch:
         """The given rows of global batch `n`, counted from 0."""
         wanted = [(self._ingredients[i].source, self._orders[i].row(k)) for i, k in self._locate(n, rows)]
-        return pack(read_rows(wanted), self.seq_len)
+        return pack_for(self._vision, read_rows(wanted), self.seq_len)
 
     def row_sources(self, n: int, rows: slice = ALL) -> list[str]:
         """The name of each row's source."""
@@ -58,7 +63,11 @@ class Stream:
         import grain
 
         batches = grain.MapDataset.range(n, n + _ENDLESS).map(functools.partial(self.batch, rows=rows))
-        return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)))
+        # Pillow decodes and resizes without the interpreter's lock.
+        decoding = any(item.source.vision for item in self._ingredients)
+        threads = max(2, min(usable_cores(), _MOST_DECODERS) * decoding)
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(4, threads))
+        return iter(batches.to_iter_dataset(options))
 
     def advanced(self, n: int) -> Position:
         """Where the run stands once the batches before `n` are consumed."""

@@ -70,7 +70,8 @@ class Scorer:
         feed, step = Feed(NamedSharding(self._mesh, BATCH), batch_size, padded), self._step(batch_size)
 
         def own(index: int, rows: slice) -> Batch:
-            return Batch._make(np.pad(x, [(0, 0), (0, padded - length)]) for x in read(index, rows))
+            padding = [(0, 0), (0, padded - length), (0, 0)]
+            return jax.tree.map(lambda x: np.pad(x, padding[: x.ndim]), read(index, rows))
 
         placed = (feed.place([own(index, rows) for rows in feed.slices]) for index in range(batches))
         return run_batches(lambda batch: step(self._weights, batch, self._token_bytes), placed)

@@ -9,15 +9,18 @@ import numpy as np
 from k3train.checkpoint.load import open_source as open_run
 from k3train.checkpoint.record import read_record
 from k3train.config.schema import Config
+from k3train.config.vision import VisionConfig
 from k3train.data.corpus import Corpus
 from k3train.data.held_out import HeldOut
+from k3train.data.image_rows import Fitting, ImageRows
 from k3train.data.opening import open_source
 from k3train.data.position import Position
+from k3train.data.source import Source
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
-from k3train.trainer.evaluation import add_up, figures, mix
+from k3train.trainer.evaluation import accuracy_of, add_accuracy, add_up, figures, mix
 from k3train.trainer.scores import bucket_ends
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,11 @@ class Text:
     name: str
     rows: HeldOut
     share: float
-    fingerprint: str
+    source: Source
+
+    @property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint
 
 
 def _most_rows(max_tokens: int, seq_len: int) -> int:
@@ -42,17 +49,22 @@ def _most_rows(max_tokens: int, seq_len: int) -> int:
 
 
 def whole_source(
-    path: str, tokenizer: Tokenizer, text_field: str, seq_len: int, max_tokens: int | None
+    path: str,
+    tokenizer: Tokenizer,
+    text_field: str,
+    seq_len: int,
+    max_tokens: int | None,
+    vision: VisionConfig | None = None,
 ) -> list[Text]:
     if not path:
         raise InputError("--data: the path is empty.")
-    source = open_source(path, tokenizer, text_field)
+    source = open_source(path, tokenizer, text_field, fitting=Fitting(vision, seq_len) if vision else None)
     blocks, _ = source.split(0)
     if blocks.size < 2:
         raise InputError(f"{path} has no token to predict: a document's first is never scored.")
     most = blocks.size if max_tokens is None else _most_rows(max_tokens, seq_len)
     rows = HeldOut(source, blocks, seq_len=seq_len, batch_size=1, batches=most)
-    return [Text(path, rows, 1.0, source.fingerprint)]
+    return [Text(path, rows, 1.0, source)]
 
 
 def held_out_sources(
@@ -67,10 +79,17 @@ def held_out_sources(
     usual = max(seq_len, config.eval.batches * train.batch_size * train.seq_len)
     found = corpus.held_out(seq_len=seq_len, batch_size=1, batches=_most_rows(max_tokens or usual, seq_len))
     return [
-        Text(item.name, found[item.name], float(item.share), item.source.fingerprint)
+        Text(item.name, found[item.name], float(item.share), item.source)
         for item in corpus.ingredients
         if item.name in found
     ]
+
+
+def shuffle_images(texts: list[Text]) -> None:
+    if not (found := [text.source for text in texts if isinstance(text.source, ImageRows)]):
+        raise InputError("--shuffle-images: the data has no images.")
+    for source in found:
+        source.shuffled = True
 
 
 def check_unchanged(texts: list[Text], run: str) -> None:
@@ -96,22 +115,28 @@ def _by_position(mixed: np.ndarray, counts: np.ndarray, seq_len: int) -> list[di
 def score_texts(scorer: Scorer, texts: list[Text], seq_len: int, batch_size: int | None) -> dict[str, Any]:
     """The fields of `k3train eval --json`. Several sources are weighed by their shares, as in training."""
     size = scorer.fit(min(batch_size or default_batch_size(seq_len), max(text.rows.rows for text in texts)))
-    sums = {}
+    sums, accuracy = {}, {}
     for text in texts:
         rows = text.rows.in_batches_of(size)
-        own = add_up(tracked(scorer.run(rows.batch, len(rows), size, seq_len), len(rows), text.name))
-        if own[1].any():
+        results = list(tracked(scorer.run(rows.batch, len(rows), size, seq_len), len(rows), text.name))
+        if (own := add_up(results))[1].any():
             sums[text.name] = own
+            if text.source.has_answers and "answers" in results[0]:
+                accuracy[text.name] = accuracy_of(results)
     if not sums:
         names = ", ".join(text.name for text in texts)
         raise InputError(f"{names} has no token to predict: a document's first is never scored.")
-    mixed, total = mix(sums, {text.name: text.share for text in texts}), np.sum(list(sums.values()), axis=0)
+    shares = {text.name: text.share for text in texts}
+    mixed, total = mix(sums, shares), np.sum(list(sums.values()), axis=0)
     if not np.isfinite(total).all():
         log.warning("The loss is not finite.")
-    return figures(mixed) | {
+    overall = figures(mixed)
+    by_source = {name: figures(own) | {"tokens": int(own[1].sum())} for name, own in sums.items()}
+    add_accuracy(overall, by_source, accuracy, shares)
+    return overall | {
         "tokens": int(total[1].sum()),
         "bytes": int(total[2].sum()),
         "seq_len": seq_len,
         "by_position": _by_position(mixed, total[1], seq_len),
-        "sources": {name: figures(own) | {"tokens": int(own[1].sum())} for name, own in sums.items()},
+        "sources": by_source,
     }

@@ -4,6 +4,7 @@ On a mesh, every axis splits the rows. The weights stay sharded as in training, 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,16 +47,25 @@ def empty_cache(model: K3, rows: int, capacity: int) -> Past:
     return on_shards(local, model, (), ROWS)(model)
 
 
-def advance(model: K3, cache: Past, ids_BT: Array, count_B: Array) -> tuple[Array, Past]:
-    """Feeds each row the first `count` of its ids. Returns the logits `[B, V]` that follow the last."""
+def advance(
+    model: K3, cache: Past, ids_BT: Array, count_B: Array, embedded_BTD: Array | None = None
+) -> tuple[Array, Past]:
+    """Feeds each row the first `count` of its ids. Returns the logits `[B, V]` that follow the last.
 
-    def local(model: K3, cache: Past, ids_BT: Array, count_B: Array) -> tuple[Array, Past]:
-        features_BTD, cache = model.decode(ids_BT, jnp.arange(ids_BT.shape[1]) < count_B[:, None], cache)
+    `embedded` replaces the embedding of the ids.
+    """
+
+    def local(
+        model: K3, cache: Past, ids_BT: Array, count_B: Array, x_BTD: Array | None
+    ) -> tuple[Array, Past]:
+        real_BT = jnp.arange(ids_BT.shape[1]) < count_B[:, None]
+        features_BTD, cache = model.decode(ids_BT, real_BT, cache, embedded_BTD=x_BTD)
         last_B1D = jnp.take_along_axis(features_BTD, jnp.maximum(count_B - 1, 0)[:, None, None], axis=1)
         return model.logits(last_B1D)[:, 0], cache
 
-    return on_shards(local, model, (ROWS,) * 3, ROWS)(model, cache, *place(model, (ids_BT, count_B)))
+    inputs = place(model, (ids_BT, count_B, embedded_BTD))
+    return on_shards(local, model, (ROWS,) * 4, ROWS)(model, cache, *inputs)
 
 
-def place(model: K3, rows: tuple[Array, ...], spec: PartitionSpec = ROWS) -> tuple[Array, ...]:
+def place(model: K3, rows: tuple[Array | None, ...], spec: PartitionSpec = ROWS) -> tuple[Any, ...]:
     return rows if model.mesh is None else jax.reshard(rows, NamedSharding(model.mesh, spec))

@@ -16,8 +16,9 @@ from k3train.errors import InputError, K3Error
 from k3train.inference.cache import ROWS, advance, empty_cache, for_decoding, place
 from k3train.inference.sampling import BROKEN, sample
 from k3train.mesh import device_count
-from k3train.model.k3 import K3, on_shards
+from k3train.model.k3 import K3, embed_with_images, on_shards
 from k3train.model.setup import Past
+from k3train.model.splice import checked_images
 
 PREFILL_CHUNK = 512
 
@@ -38,9 +39,11 @@ def _stepper(structure: Any, vocab_size: int) -> Callable:
 
         return jax.vmap(one_row)(logits_BV, rows_B, length_B)
 
-    def step(leaves: list, cache: Past, ids_BT: Array, count_B: Array, *how: Any) -> tuple[Array, Past]:
+    def step(
+        leaves: list, cache: Past, ids_BT: Array, count_B: Array, *how: Any, embedded_BTD: Array | None = None
+    ) -> tuple[Array, Past]:
         model, whole = jax.tree.unflatten(structure, leaves), PartitionSpec()
-        logits_BV, cache = advance(model, cache, ids_BT, count_B)
+        logits_BV, cache = advance(model, cache, ids_BT, count_B, embedded_BTD)
         inputs = place(model, (logits_BV, jnp.arange(len(count_B)), cache.length_B))
         chosen_B = on_shards(choose, model, (ROWS,) * 3 + (whole,) * 3, ROWS)(model, *inputs, *how)
         return place(model, (chosen_B,), whole)[0], cache
@@ -74,6 +77,20 @@ def _checked_prompt(number: int, prompt: Any, vocabulary: int) -> np.ndarray:
     return ids
 
 
+def _embedded(model: K3, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any) -> Array | None:
+    """For prompts with images, what enters the stack. The images are padded, as the lengths are."""
+    real_BT = np.arange(ids_BT.shape[1]) < lengths_B[:, None]
+    try:
+        images = checked_images(model.cfg.vision, ids_BT[real_BT], *images)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    if not images:
+        return None
+    padded = (np.pad(x, [(0, _bucket(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in images)
+    x_BTD = embed_with_images(model, ids_BT, real_BT.astype(np.int32), *padded)
+    return place(model, (x_BTD,), PartitionSpec())[0]
+
+
 def stream(
     model: K3,
     prompts: Sequence[Sequence[int]],
@@ -84,6 +101,8 @@ def stream(
     stop_ids: Collection[int] = (),
     top_p: float = 1.0,
     vocab_size: int | None = None,
+    pixel_values: Any = None,
+    grid_thws: Any = None,
 ) -> Iterator[list[int | None]]:
     """As `generate`, a step at a time: each prompt's new id, or None once it has stopped."""
     check_sampling(max_tokens, temperature, top_p, seed)
@@ -105,7 +124,7 @@ def stream(
     for row, ids in zip(padded, checked, strict=False):
         row[: len(ids)] = ids
 
-    model = for_decoding(model)
+    x_BTD, model = _embedded(model, padded, lengths, pixel_values, grid_thws), for_decoding(model)
     cache = empty_cache(model, len(lengths), _bucket(longest + max_tokens - 1))
     leaves, structure = jax.tree.flatten(model)
     step = functools.partial(_stepper(structure, vocab_size or vocabulary), leaves)
@@ -115,7 +134,8 @@ def stream(
     new = np.zeros(len(lengths), np.int32)
     for start in range(0, longest, chunk):
         counts = np.clip(lengths - start, 0, chunk)
-        chosen, cache = step(cache, padded[:, start : start + chunk], counts, *how)
+        own_BTD = None if x_BTD is None else x_BTD[:, start : start + chunk]
+        chosen, cache = step(cache, padded[:, start : start + chunk], counts, *how, embedded_BTD=own_BTD)
         new = np.where(counts > 0, np.asarray(chosen), new)
     running = lengths > 0
     for left in reversed(range(max_tokens)):
@@ -142,6 +162,8 @@ def generate(
     stop_ids: Collection[int] = (),
     top_p: float = 1.0,
     vocab_size: int | None = None,
+    pixel_values: Any = None,
+    grid_thws: Any = None,
 ) -> list[list[int]]:
     """The ids that follow each prompt. With many processes, all must make the same call.
 
@@ -152,6 +174,7 @@ def generate(
         stop_ids: A prompt stops at any of these, which is left out of its result.
         top_p: Samples only from the likeliest tokens whose probabilities add up to this.
         vocab_size: Never gives an id from this one up; for a tokenizer with fewer ids than the model.
+        pixel_values, grid_thws: The images of all the prompts in turn, as for the model's own call.
     """
     prompts = list(prompts)
     steps = list(
@@ -164,6 +187,8 @@ def generate(
             stop_ids=stop_ids,
             top_p=top_p,
             vocab_size=vocab_size,
+            pixel_values=pixel_values,
+            grid_thws=grid_thws,
         )
     )
     return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]

@@ -11,13 +11,13 @@ from k3train.params import ParamSpec, variables
 
 
 def _sizes(cfg: ModelConfig) -> Iterator[tuple[str, ParamSpec | None, int, int]]:
-    """Each Variable's path, spec and size, and how much of it one token uses."""
+    """Each Variable's path, spec and size, and how much of it one token of text uses."""
     for path, node in variables(K3(cfg)).items():
         spec, size = node.spec if isinstance(node, nnx.Param) else None, math.prod(node.get_value().shape)
         used = (
             size // cfg.num_experts * cfg.num_experts_per_token if spec and "experts" in spec.axes else size
         )
-        yield path, spec, size, 0 if path == "embed_tokens" else used
+        yield path, spec, size, 0 if path.startswith(("embed_tokens", "vision.")) else used
 
 
 def total_params(cfg: ModelConfig) -> int:
@@ -26,7 +26,7 @@ def total_params(cfg: ModelConfig) -> int:
 
 
 def active_params(cfg: ModelConfig) -> int:
-    """What one token uses, without the input embedding."""
+    """What one token uses, without the input embedding and the vision tower."""
     return sum(used for *_, used in _sizes(cfg))
 
 
@@ -44,3 +44,21 @@ def flops_per_token(cfg: ModelConfig, seq_len: int) -> float:
     )
     recurrence = len(cfg.layers_of("kda")) * cfg.kda_num_heads * 3 * cfg.kda_head_dim**2
     return 6 * (weights + attention + recurrence)
+
+
+def vision_params(cfg: ModelConfig) -> int:
+    """The tower's and the projector's."""
+    return sum(size for path, _, size, _ in _sizes(cfg) if path.startswith("vision."))
+
+
+def flops_per_patch(cfg: ModelConfig) -> float:
+    """What the tower and the projector add, counted as for a token, without attention.
+
+    That adds `12 * qkv_hidden_size` in each block, for each patch of the same image.
+    """
+    sizes = {path: size for path, spec, size, _ in _sizes(cfg) if spec and len(spec.shape) > 1}
+    tower, projector = (
+        sum(size for path, size in sizes.items() if path.startswith(prefixes))
+        for prefixes in (("vision.tower.proj", "vision.tower.blocks."), "vision.projector.")
+    )
+    return 6 * (tower + projector / 4)

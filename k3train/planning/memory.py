@@ -12,6 +12,7 @@ from k3train.config.schema import Config
 from k3train.mesh import ROW_AXES, device_count
 from k3train.model.k3 import K3
 from k3train.model.setup import Setup
+from k3train.model.splice import spread_of
 from k3train.model.stage_plan import plan_stages
 from k3train.parallel.moonep import most_loans
 from k3train.parallel.pipeline import Schedule
@@ -73,6 +74,23 @@ def _saved(config: Config, width: int) -> float:
     return ticks * tick + 4 * schedule.per_stage * mesh.stage * row
 
 
+def _vision(config: Config, tokens: int, width: int) -> tuple[int, int]:
+    """Bytes that images keep through a step, and those of a pass of the tower. A microbatch has `tokens`."""
+    if not (cfg := config.model.vision):
+        return 0, 0
+    mesh, train, frames = config.mesh, config.train, cfg.init_pos_emb_time
+    own, length = tokens * Schedule(mesh, train.microbatches).per_stage, train.seq_len // mesh.context
+    spread = spread_of(Setup(mesh=mesh), own // length, length, frames, cfg.max_patches)
+    merged, pixels = 4 * cfg.vt_hidden_size, frames * cfg.quad_size
+    kept = pixels * (tokens * train.microbatches + own) + own * merged * width
+    block = 4 * (4 * cfg.vt_hidden_size + 2 * cfg.vt_intermediate_size + 6 * cfg.qkv_hidden_size) * width
+    block = block * spread.share + 4 * 4 * cfg.qkv_hidden_size * width * 2 * spread.reach
+    share = {"none": 1, "matmuls": 0.5, "full": 0}[config.compute.remat]
+    saved = cfg.vt_num_hidden_layers * (share * block + spread.share * merged * width)
+    sent = min(spread.devices * spread.share, own * frames) * (cfg.quad_size + 8 * merged)
+    return kept, int(saved + 2 * block + sent + 8 * own * merged)
+
+
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     """The weights and the optimiser are exact. `config.mesh.data` must be set."""
     cfg, mesh, train = config.model, config.mesh, config.train
@@ -102,10 +120,11 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     bank = 3 * tokens * (cfg.num_blocks + 1) * cfg.hidden_size * width
     # Fitted to compiles of K3. Outside a pipeline it has many more traced sub-layers, whose buffers overlap.
     overlap = 0.8 if mesh.stage > 1 else 1.4
+    images, tower = _vision(config, tokens, width)
     return {
         "weights": weights,
         "optimizer": 0 if config.compute.offload_optimizer else moments,
         "gradients": copies * weights,
-        "activations": int(tokens * _saved(config, width)),
-        "workspace": int(overlap * (weights + bank + max(sublayer, head))) + rounded,
+        "activations": int(tokens * _saved(config, width)) + images,
+        "workspace": int(overlap * (weights + bank + max(sublayer, head, tower))) + rounded,
     }

@@ -47,6 +47,21 @@ def figures(sums: np.ndarray) -> dict[str, float]:
     return {"loss": loss / targets, "bits_per_byte": loss / math.log(2) / size if size else math.nan}
 
 
+def accuracy_of(results: list[dict[str, np.ndarray]]) -> float:
+    wrong, answers = (sum(int(each[key]) for each in results) for key in ("wrong", "answers"))
+    return 1 - wrong / answers
+
+
+def add_accuracy(
+    overall: dict, by_source: dict, accuracy: Mapping[str, float], shares: Mapping[str, float]
+) -> None:
+    """Overall, of the sources that have answers."""
+    for name, right in accuracy.items():
+        by_source[name]["accuracy"] = right
+    if accuracy:
+        overall["accuracy"] = float(np.average([*accuracy.values()], weights=[shares[x] for x in accuracy]))
+
+
 def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) -> dict[str, Any]:
     """The fields of a row of `metrics.jsonl`. The overall figures weigh the sources as the mixture does."""
     config = program.config
@@ -64,14 +79,10 @@ def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) ->
         if (own := add_up(results))[1].any():
             sums[name] = own
             if among:
-                wrong, answers = (sum(int(each[key]) for each in results) for key in ("wrong", "answers"))
-                accuracy[name] = 1 - wrong / answers
+                accuracy[name] = accuracy_of(results)
     if not sums:
         return {}
     shares = {name: float(item.share) for name, item in ingredients.items()}
     overall, by_source = figures(mix(sums, shares)), {name: figures(own) for name, own in sums.items()}
-    for name, right in accuracy.items():
-        by_source[name]["accuracy"] = right
-    if accuracy:
-        overall["accuracy"] = float(np.average([*accuracy.values()], weights=[shares[x] for x in accuracy]))
+    add_accuracy(overall, by_source, accuracy, shares)
     return {f"eval_{name}": x for name, x in overall.items()} | {"eval_sources": by_source}

@@ -28,8 +28,13 @@ class Feed:
 
     def place(self, parts: Sequence[Batch]) -> Batch:
         """The global batch, from this host's `slices` of it."""
-        shards = (functools.partial(self._shard, np.concatenate(field)) for field in zip(*parts, strict=True))
-        return Batch._make(jax.make_array_from_callback(self._shape, self._sharding, x) for x in shards)
+
+        def whole(*pieces: np.ndarray) -> jax.Array:
+            own = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+            shard = functools.partial(self._shard, own)
+            return jax.make_array_from_callback(self._shape + own.shape[2:], self._sharding, shard)
+
+        return jax.tree.map(whole, *parts)
 
     def batches(self, stream: Stream, skipped: Collection[int]) -> Generator[tuple[int, Batch], None, None]:
         """The stream's batches with their numbers, from its position on. Close it when done."""

@@ -15,6 +15,12 @@ def step_figures(report: Report) -> dict[str, Any]:
     loads = [
         (x.max(-1) / x.mean(-1).clip(1e-9)).max() for name, x in report.items() if name.endswith(".load")
     ]
+    images = {}
+    if "vision.quads" in report:
+        images = {
+            "image_patches": 4 * int(report["vision.quads"]),
+            "tower_passes": int(report["vision.passes"]),
+        }
     return {
         "loss": float(report["loss"]),
         **{name.removeprefix("terms."): float(x) for name, x in report.items() if name.startswith("terms.")},
@@ -23,6 +29,7 @@ def step_figures(report: Report) -> dict[str, Any]:
         "expert_load_max": float(np.max(loads)) if loads else None,
         "batch_hash": "".join(f"{half:08x}" for half in report["batch_hash"].tolist()),
         "skipped_steps": int(report["skipped"]),
+        **images,
     }
 
 

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
-from k3train.data.batch import Batch
+from k3train.data.batch import Batch, ImageBatch, image_fields
 from k3train.mesh import BATCH, build_mesh, fit_config
 from k3train.model.k3 import K3
 from k3train.model.kernels import check_backends, for_training
@@ -122,6 +122,12 @@ class Program:
         rate = jax.ShapeDtypeStruct((), jnp.float32)
         kind = self.objective.batch_type
         batch = kind(ids, ids, ids, *[weights] * (len(kind._fields) - len(kind._field_defaults) - 3))
+        if kind is Batch and (vision := self.config.model.vision):
+            images = (
+                jax.ShapeDtypeStruct((*shape, size), dtype, sharding=self.batch_sharding)
+                for size, dtype in image_fields(vision)
+            )
+            batch = ImageBatch(*batch, *images)
         return self.train_step.trace(self.abstract_state, batch, rate)
 
     def lower(self) -> jax.stages.Lowered:

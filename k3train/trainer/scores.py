@@ -69,7 +69,7 @@ def score_rows(
     With it come the counts of `answers`, and of those that are `wrong`.
     """
     mesh, counted_BT = model.setup.mesh, rows.weights > 0
-    features_BTD, _ = model.features(rows.inputs, rows.segment_ids)
+    features_BTD, _ = model.features(rows.inputs, rows.segment_ids, embedded_BTD=model.embed_images(rows)[0])
     loss_BT = jnp.where(counted_BT, -model.log_probs(features_BTD, rows.targets) * rows.weights, 0)
 
     ends = bucket_ends(rows.inputs.shape[1] * mesh.context)

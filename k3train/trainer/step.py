@@ -111,6 +111,9 @@ def train_step(
     params = optax.apply_updates(old_params, updates)
     if cfg.qk_clip is not None:
         params = qk_clip(params, param_specs, stats, cfg.qk_clip)
+    # Else weight decay would wear the tower away in a run, or a stage, that has only text.
+    for path in (path for path in params if path.startswith("vision.")):
+        params[path] = jnp.where(stats.get("vision.quads", 0) > 0, params[path], old_params[path])
     biases = next_biases(cfg, old_biases, stats, model.cfg.num_experts_per_token)
 
     finite = jnp.isfinite(stats["loss"]) & jnp.isfinite(norm)

@@ -1,7 +1,5 @@
 """The exporter's plan, against a listing of the release that shares no code with it."""
 
-import math
-
 import pytest
 
 from k3train.checkpoint.export_plan import plan, shards, total_bytes
@@ -11,10 +9,6 @@ from tests.toys import config
 from tests.vectors import REFERENCE
 
 RELEASED_TENSORS, RELEASED_BYTES = 497_220, 1_560_860_324_864
-# All BF16: the tower's ends, its blocks, and the projector.
-VISION = [(1024, 3, 14, 14), (64, 64, 1024), (1024,)]
-VISION += 27 * [(1024,), (1024,), (4608, 1024), (1024, 1536), (4096, 1024), (1024, 4096)]
-VISION += [(4096, 4096), (7168, 4096), (7168,)]
 WIDTHS = {"U8": 1, "BF16": 2, "F32": 4}
 
 
@@ -82,8 +76,29 @@ def released_layer(number):
     return found
 
 
-def test_the_plan_for_the_released_config_is_the_released_text_model():
-    want = listed(
+def released_vision():
+    found = listed(
+        "vision_tower.",
+        ("patch_embed.proj", (1024, 3, 14, 14)),
+        ("patch_embed.pos_emb", (64, 64, 1024)),
+        ("encoder.final_layernorm", (1024,)),
+    )
+    for number in range(27):
+        found |= listed(
+            f"vision_tower.encoder.blocks.{number}.",
+            ("norm0 norm1", (1024,)),
+            ("wqkv", (4608, 1024)),
+            ("wo", (1024, 1536)),
+            ("mlp.fc0", (4096, 1024)),
+            ("mlp.fc1", (1024, 4096)),
+        )
+    return found | listed(
+        "mm_projector.", ("proj.0", (4096, 4096)), ("proj.2", (7168, 4096)), ("post_norm", (7168,))
+    )
+
+
+def test_the_plan_for_the_released_config_is_the_release():
+    want = released_vision() | listed(
         "language_model.",
         ("model.embed_tokens lm_head", (163840, 7168)),
         ("model.norm model.output_attn_res_norm", (7168,)),
@@ -93,9 +108,9 @@ def test_the_plan_for_the_released_config_is_the_released_text_model():
         want |= released_layer(number)
     planned = plan(read_model_config(REFERENCE / "k3-config.json"), "mxfp4")
     got = {name: (dtype, shape) for stored in planned.values() for name, dtype, shape in stored}
-    assert len(got) == RELEASED_TENSORS - len(VISION)
+    assert len(got) == RELEASED_TENSORS
     assert sorted(name for name in got | want if got.get(name) != want.get(name))[:5] == []
-    assert total_bytes(planned) == RELEASED_BYTES - 2 * sum(map(math.prod, VISION))
+    assert total_bytes(planned) == RELEASED_BYTES
 
 
 def test_shards_keep_to_their_size_and_align_every_tensor():

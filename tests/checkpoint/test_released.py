@@ -54,7 +54,7 @@ def test_bfloat16_shards_with_an_index(tmp_path):
 
 
 def test_the_released_config_is_the_k3_preset():
-    assert read_model_config(REFERENCE / "k3-config.json") == config("k3").model
+    assert read_model_config(REFERENCE / "k3-config.json", tower=False) == config("k3").model
 
 
 @pytest.mark.parametrize(

@@ -250,7 +250,7 @@ def test_the_batch_command_follows_a_runs_skips_and_changes(inputs, tmp_path, ca
     data = Corpus(DataConfig(path=str(inputs), allow_change=True), 272)
     before = data.stream(batch_size=8, seq_len=16, seed=0)
     after = data.stream(batch_size=8, seq_len=32, seed=0, resume=before.position(4))
-    progress = {"data": after.position(10), "detours": {"skipped_batches": [5, 6]}}
+    progress = {"step": 8, "data": after.position(10), "detours": {"skipped_batches": [5, 6]}}
     record = storage.as_path(tmp_path) / "run" / "checkpoints" / "8" / RECORD
     storage.write_atomically(record, json.dumps(Record({}, progress, {}, "").to_json()))
     keys = {"data.path": inputs, "train.batch_size": 8, "train.seq_len": 32, "train.seed": 0}

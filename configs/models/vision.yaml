@@ -1,0 +1,30 @@
+# Learns to name handwritten digits in minutes on a laptop.
+vocab_size: 272
+hidden_size: 64
+num_hidden_layers: 2
+attn_res_block_size: 2
+kda_num_heads: 2
+kda_head_dim: 32
+num_attention_heads: 2
+q_lora_rank: 32
+kv_lora_rank: 32
+qk_nope_head_dim: 16
+qk_rope_head_dim: 16
+v_head_dim: 32
+intermediate_size: 128
+num_experts: 8
+num_experts_per_token: 2
+routed_expert_hidden_size: 32
+moe_intermediate_size: 64
+num_shared_experts: 1
+vision:
+  vt_hidden_size: 64
+  vt_num_hidden_layers: 2
+  vt_num_attention_heads: 2
+  qkv_hidden_size: 64
+  vt_intermediate_size: 128
+  init_pos_emb_height: 8
+  init_pos_emb_width: 8
+  init_pos_emb_time: 1
+  media_placeholder_token_id: 268
+  max_patches: 64

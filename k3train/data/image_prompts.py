@@ -1,0 +1,33 @@
+"""A prompt with images, in the form that `generate` takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from k3train.config.vision import VisionConfig
+from k3train.data.image_rows import Fitting, ImageRows
+from k3train.data.interleaved import Pending, beside, load
+from k3train.data.records import Bad
+from k3train.data.source import MemorySource
+from k3train.data.tokenizers import Tokenizer
+from k3train.data.tokenizing import tokenize
+from k3train.errors import InputError
+
+_NO_LIMIT = 2**31
+
+
+def with_images(
+    texts: Sequence[str], files: dict[str, Any], tokenizer: Tokenizer, vision: VisionConfig
+) -> tuple[list[list[int]], dict[str, np.ndarray]]:
+    """Each text's ids, and all their `pixel_values` and `grid_thws`. `files` has `images` and `videos`."""
+    prompts, pictures = [], []
+    for text in texts:
+        if isinstance(document := load(Pending("", files, text), beside(".")), Bad):
+            raise InputError(document.problem[0].upper() + document.problem[1:])
+        data = tokenize([document], tokenizer)
+        run = ImageRows(MemorySource(data, tokenizer.eos_id), data.media, Fitting(vision, _NO_LIMIT)).row(0)
+        prompts.append(run.tokens[:-1].tolist())
+        pictures += run.pictures
+    pixels = np.concatenate([x.patches.reshape(-1, *x.patches.shape[3:]) for x in pictures])
+    return prompts, {"pixel_values": pixels, "grid_thws": np.array([x.grid for x in pictures])}

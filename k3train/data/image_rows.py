@@ -1,0 +1,131 @@
+"""Packs documents with images into rows. An item is never cut, nor is a document with one that fits a row."""
+
+import bisect
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from k3train.config.vision import VisionConfig
+from k3train.data import images
+from k3train.data.batch import Picture, Run
+from k3train.data.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media
+from k3train.data.rows import RowSource
+from k3train.data.source import Piece, Source
+from k3train.errors import InputError
+
+# Any change to the rows needs a new one.
+_VERSION = 1
+_ITEMS_AT_ONCE = 2**18
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitting:
+    """What the rows of a source with images depend on."""
+
+    vision: VisionConfig
+    seq_len: int
+
+    @property
+    def name(self) -> str:
+        return f"v{_VERSION}-{self.seq_len}-{self.vision.patch_size}-{self.vision.max_patches}"
+
+    def size(self, item: Any) -> tuple[int, int]:
+        """In pixels. An item leaves a quarter of a row, so that some of its text is seen with it."""
+        room = self.seq_len - (around := int(item[END] - item[BEGIN]) - 1)
+        if room < 1:
+            raise InputError(
+                f"train.seq_len: {self.seq_len} cannot hold an image and the {around} ids around it."
+            )
+        most = min(max(1, room * 3 // 4), self.vision.max_patches // (4 * int(item[FRAMES])))
+        return images.fitted_size(int(item[WIDTH]), int(item[HEIGHT]), self.vision.patch_size, most)
+
+    def tokens(self, table: np.ndarray) -> np.ndarray:
+        kinds = table.copy()
+        kinds[:, END] -= table[:, BEGIN]
+        kinds[:, [BEGIN, FIRST, STOP]] = 0
+        # As bytes, which NumPy sorts several times faster than rows.
+        keys = np.ascontiguousarray(kinds[:, : FRAMES + 1]).view(f"V{8 * (FRAMES + 1)}").ravel()
+        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+        grids = (images.grid_of(self.size(item), self.vision.patch_size) for item in kinds[first].tolist())
+        return np.array([math.prod(grid) // 4 for grid in grids], np.int64)[which]
+
+
+def _by_whole_documents(table: Any) -> Iterator[np.ndarray]:
+    held = table[:0]
+    for start in range(0, len(table), _ITEMS_AT_ONCE):
+        part = np.concatenate([held, table[start : start + _ITEMS_AT_ONCE]])
+        part, held = np.split(part, [part[:, FIRST].searchsorted(part[-1, FIRST])])
+        yield from [part] * bool(len(part))
+    yield held
+
+
+def row_starts(table: Any, size: int, fitting: Fitting) -> np.ndarray:
+    """`[rows + 1, 2]`: each row's first stored token and first item. `size` is the number of stored tokens.
+
+    It reads the table alone, and works in the positions that tokens have once placeholders are expanded.
+    """
+    found, length, start, grown, items = [np.zeros((1, 2), np.int64)], fitting.seq_len, 0, np.zeros(1, int), 0
+    for part in _by_whole_documents(table):
+        grown = grown[-1] + np.cumsum([0, *(fitting.tokens(part) - 1)])
+        begin, end = part[:, BEGIN] + grown[:-1], part[:, END] + grown[1:]
+        first, stop = (
+            part[:, column] + grown[part[:, FIRST].searchsorted(part[:, FIRST], side)]
+            for column, side in ((FIRST, "left"), (STOP, "right"))
+        )
+        # The stretches that must stay in one row.
+        lows, highs = np.where(stop - first <= length, [first, stop], [begin, end]).tolist()
+        cuts = []
+        while start + length < highs[-1]:
+            cuts.append(start := min(start + length, lows[bisect.bisect_right(highs, start + length)]))
+        passed = end.searchsorted(cuts, "right")
+        found.append(np.column_stack([np.array(cuts, np.int64) - grown[passed], items + passed]))
+        items += len(part)
+    rest = np.append(np.arange(start + length - grown[-1], size, length), size)
+    return np.concatenate([*found, np.column_stack([rest, np.full_like(rest, items)])])
+
+
+class ImageRows(RowSource):
+    """`starts` is what `row_starts` gives, if it has been stored. Images are decoded as each row is read."""
+
+    shuffled = False  # each item gives way to one drawn at random, to show what the model takes from them
+
+    def __init__(self, text: Source, media: Media, fitting: Fitting, starts: Any = None) -> None:
+        if media.frames > (most := fitting.vision.init_pos_emb_time):
+            raise InputError(
+                f"model.vision.init_pos_emb_time: is {most}, but the data has videos. Set it to "
+                f"{media.frames}."
+            )
+        images.pillow()
+        self._text, self._media, self._fitting, self.vision = text, media, fitting, fitting.vision
+        self._starts = row_starts(media.table, text.edges[-1], fitting) if starts is None else starts
+        self.documents = text.documents
+        self.fingerprint = hashlib.sha256(f"{text.fingerprint} {fitting.name}".encode()).hexdigest()[:32]
+        super().__init__(len(self._starts) - 1, fitting.seq_len)
+
+    def _patches(self, number: int, item: np.ndarray) -> np.ndarray:
+        shown = item
+        if self.shuffled:
+            other = int(np.random.default_rng(number).integers(len(self._media.table)))
+            (shown,) = self._media.table[other : other + 1]
+        frames = [images.decode(file)[0] for file in self._media.read(shown)] * item[FRAMES]
+        return images.patches(
+            frames[: item[FRAMES]], self._fitting.size(item), self._fitting.vision.patch_size
+        )
+
+    def row(self, number: int) -> Run:
+        (start, first), (stop, last) = self._starts[number : number + 2].tolist()
+        (run,) = self._text.runs([Piece(start, stop, int(self._text.edges[-1]))])
+        repeats, scored, pictures = np.ones(stop - start, int), np.ones(stop - start, bool), []
+        for index, item in enumerate(self._media.table[first:last], first):
+            patches, placeholder = self._patches(index, item), item[END] - 2 - start
+            frames, height, width = patches.shape[:3]
+            pictures.append(Picture(int(repeats[:placeholder].sum()), (frames, height, width), patches))
+            repeats[placeholder], scored[placeholder] = height * width // 4, False
+            if self.has_answers:  # They are what follows a document's last item.
+                scored[max(item[FIRST] - start, 0) : item[END] - start] = False
+        tokens, ends, scored = (np.repeat(x, repeats) for x in (run.tokens, run.last, scored))
+        return Run(tokens, ends, run.following, scored, pictures)

@@ -1,0 +1,143 @@
+"""Records that have images or videos among their text, whichever format they came from."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from k3train import storage
+from k3train.data import images, records
+from k3train.data.images import Unreadable
+from k3train.data.records import Bad
+
+FIELDS = ("image", "images", "video", "videos")
+# Text and images in two lists of one length, with a null in one wherever the other has an entry.
+PARALLEL_TEXTS = "texts"
+CHUNK_FRAMES = 4
+
+Read = Callable[[str], bytes]
+
+
+class Item(NamedTuple):
+    """An image, or a chunk of video: what the tower attends within."""
+
+    kind: str
+    width: int
+    height: int
+    frames: tuple[bytes, ...]  # each a whole image file
+
+
+@dataclasses.dataclass(frozen=True)
+class Interleaved:
+    parts: tuple[str | Item, ...]
+
+    def __len__(self) -> int:
+        """Characters and bytes."""
+        return sum(len(x) if isinstance(x, str) else sum(map(len, x.frames)) for x in self.parts)
+
+
+class Pending(NamedTuple):
+    """A record whose images have not been read yet."""
+
+    place: str
+    fields: Mapping[str, Any]
+    text: str | Bad  # what the record is without them
+    read: Read | None = None  # from a name to bytes. None: a file beside the record's own
+
+
+def has_media(fields: Mapping[str, Any]) -> bool:
+    return any(fields.get(name) not in (None, "", []) for name in FIELDS)
+
+
+def beside(folder: str) -> Read:
+    def read(name: str) -> bytes:
+        name = name.removeprefix("file://")
+        if re.match(r"\w+://|data:", name) and not storage.is_bucket(name):
+            raise Unreadable("is a URL. Download it, and give its path.")
+        path = storage.as_path(name) if storage.is_bucket(name) else storage.as_path(folder) / name
+        try:
+            return path.read_bytes()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError) as error:
+            raise Unreadable(f"is missing: there is no file {path}. Correct the path.") from error
+        except OSError as error:
+            raise Unreadable(f"cannot be read: {error.strerror or error}.") from error
+
+    return read
+
+
+def _frames(value: Any, kind: str, number: int, read: Read) -> list[tuple[tuple[int, int], bytes]]:
+    """The size and the file of each frame. All are decoded now, so that training never meets a bad one."""
+    if kind == "video" and isinstance(value, list):
+        return [frame for i, x in enumerate(value, 1) for frame in _frames(x, "frame", i, read)]
+    if isinstance(value, dict):  # As Hugging Face's datasets store an image.
+        value = value.get("bytes") or value.get("path")
+    try:
+        if not isinstance(value, str | bytes):
+            raise Unreadable("is neither a path nor a file's bytes.")
+        data = read(value) if isinstance(value, str) else value
+        frames = images.decode(data, every_frame=kind == "video")
+    except Unreadable as error:
+        raise Unreadable(
+            f"{kind} {repr(value[:200]) if isinstance(value, str) else number} {error}"
+        ) from error
+    return [(frame.size, images.as_png(frame) if len(frames) > 1 else data) for frame in frames]
+
+
+def _items(value: Any, kind: str, number: int, read: Read) -> list[Item]:
+    frames = _frames(value, kind, number, read)
+    if len({size for size, _ in frames}) != 1 or len(frames) > images.MAX_FRAMES:
+        raise Unreadable(f"video {number} must have 1 to {images.MAX_FRAMES} frames, all of one size.")
+    chunks = (frames[start : start + CHUNK_FRAMES] for start in range(0, len(frames), CHUNK_FRAMES))
+    return [Item(kind, *chunk[0][0], tuple(data for _, data in chunk)) for chunk in chunks]
+
+
+def _listed(fields: Mapping[str, Any], kind: str) -> list[Any]:
+    found = []
+    for name in (kind, f"{kind}s"):
+        value = fields.get(name)
+        found += value if isinstance(value, list) and name != "video" else [value]
+    return [value for value in found if value not in (None, "", [])]
+
+
+def _marked(text: str, fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
+    """Each goes at its `<image>` or `<video>` in the text; with no such marks, before the text."""
+    waiting = {}
+    for kind in ("image", "video"):
+        values, marks = _listed(fields, kind), text.count(mark := f"<{kind}>")
+        if values and marks and marks != len(values):
+            raise Unreadable(
+                f"the text has {marks} {mark} marks for {len(values)} {kind}s. Give one for each."
+            )
+        found = [_items(value, kind, number, read) for number, value in enumerate(values, 1)]
+        if values and marks:
+            waiting[mark] = iter(found)
+        else:
+            yield from (item for items in found for item in items)
+    for part in re.split(f"({'|'.join(waiting)})", text) if waiting else [text]:
+        yield from next(waiting[part]) if part in waiting else [part]
+
+
+def _parallel(texts: list[Any], values: Any, read: Read) -> Iterator[str | Item]:
+    if not isinstance(values, list) or len(values) != len(texts):
+        raise Unreadable(f"{PARALLEL_TEXTS!r} and 'images' must be lists of one length.")
+    for number, (text, value) in enumerate(zip(texts, values, strict=True), 1):
+        if not isinstance(text, str | None) or records.first_invalid(text or "") is not None:
+            raise Unreadable(f"entry {number} of {PARALLEL_TEXTS!r} must be Unicode text or null.")
+        yield from [] if value is None else _items(value, "image", number, read)
+        yield text or ""
+
+
+def load(record: Pending, read: Read) -> Interleaved | str | Bad:
+    fields, read = record.fields, record.read or read
+    if isinstance(record.text, str):
+        parts = _marked(record.text, fields, read)
+    elif isinstance(fields.get(PARALLEL_TEXTS), list):
+        parts = _parallel(fields[PARALLEL_TEXTS], fields.get("images"), read)
+    else:
+        return record.text
+    try:
+        found = tuple(parts)
+    except Unreadable as error:
+        return Bad(record.place, str(error))
+    texts = [part for part in found if isinstance(part, str)]
+    return "".join(texts) if len(texts) == len(found) else Interleaved(found)

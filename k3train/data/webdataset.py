@@ -1,0 +1,89 @@
+"""WebDataset: a tar file in which neighbours whose names differ only after the first dot are one record."""
+
+import itertools
+import json
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from k3train.data import records
+from k3train.data.decoding import DAMAGE
+from k3train.data.images import Unreadable
+from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media
+from k3train.data.records import Bad
+
+# With those that Pillow cannot read, which must be refused and not passed over.
+_IMAGE = re.compile(r"(.*\.)?(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|p[bgpn]m|hei[cf]|jxl|svg)", re.I)
+_VIDEO = re.compile(r"(.*\.)?(mp4|m4v|mov|webm|mkv|avi)", re.I)
+
+
+class _Header(tarfile.TarInfo):
+    """`tarfile` takes a cut or damaged header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from error
+
+
+def _members(file: IO[bytes]) -> Iterator[tuple[str, str, bytes | None]]:
+    """Each file's key, the rest of its name, and its content, which a link lacks."""
+    with tarfile.open(fileobj=file, mode="r|", tarinfo=_Header) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+            folder, slash, name = member.name.rpartition("/")
+            if not member.isdir() and not name.startswith("."):
+                key, _, ending = name.partition(".")
+                content = archive.extractfile(member) if member.isfile() else None
+                yield folder + slash + key, ending, content.read() if content else None
+
+
+def _in_number_order(ending: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", ending))]
+
+
+def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
+    place, lower = f"sample {key}", {ending.lower(): content for ending, content in files.items()}
+    if None in files.values():
+        return Bad(place, "one of its files is a link. Make the archive with tar --dereference.")
+    try:
+        fields = {**json.loads(lower.get("json", b"{}"))}
+        text = lower["txt"].decode("utf-8-sig") if "txt" in lower else fields.get(field)
+    except UnicodeDecodeError:
+        return records.not_unicode(place)
+    except (ValueError, TypeError, RecursionError):
+        return Bad(place, "its .json file is not a JSON object. Correct or remove it.")
+    if not isinstance(text, str):
+        problem = f"it has no .txt file, nor a .json file with the field {field!r}. A sample's files must"
+        text = Bad(place, f"{problem} follow each other, as tar --sort=name puts them.")
+    elif records.first_invalid(text) is not None:
+        text = records.not_unicode(place)
+
+    def read(name: str) -> bytes:
+        if (ending := name.rpartition("/")[2].removeprefix(key.rpartition("/")[2] + ".")) not in files:
+            raise Unreadable("is missing from the sample.")
+        return files[ending]
+
+    # A .json file often records where its image came from. Only a list, or a video, names the sample's files.
+    named = {name: fields.get(name) for name in (*FIELDS[1:], PARALLEL_TEXTS)}
+    if not has_media(named):
+        endings = [f"{key}.{ending}" for ending in sorted(files, key=_in_number_order)]
+        named = {
+            "images": [*filter(_IMAGE.fullmatch, endings)],
+            "videos": [*filter(_VIDEO.fullmatch, endings)],
+        }
+    return Pending(place, named, text, read) if has_media(named) else text
+
+
+def read_tar(file: IO[bytes], field: str) -> Iterator[Pending | str | Bad]:
+    key = ""
+    try:
+        for key, members in itertools.groupby(_members(file), lambda member: member[0]):
+            yield _record(key, {ending: content for _, ending, content in members}, field)
+    except (tarfile.TarError, *DAMAGE) as error:
+        yield records.damaged(key and f"sample {key}", error)

@@ -1,0 +1,146 @@
+"""MoonViT-V2 and its projector.
+
+Patches come in quads `Q`: the 2 x 2 of one frame that go into one token. Each quad has a `grid`: its item's
+frames, height and width in patches, and the token's number in the item. Nothing else says where a patch is.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from k3train.config.vision import VisionConfig
+from k3train.model.layers import cheap, rms_norm
+from k3train.model.remat import rematerialized
+from k3train.model.setup import Setup
+from k3train.ops.backends import backend
+from k3train.ops.matmul import project
+from k3train.parallel.spread import Spread
+from k3train.parallel.weights import gather_weights
+from k3train.params import ParamSpec, matrix, param, stack, vector
+
+# The release builds the tower's norms with PyTorch's default.
+EPS = 2.0**-23
+_STD, _BASE = 0.02, 10_000.0
+_FIRST_FILLER = 2**30
+
+
+def coordinates(grids: Array) -> tuple[Array, Array]:
+    """`[..., 4]`: the rows and the columns of a quad's patches."""
+    down, across = jnp.divmod(grids[..., 3:], jnp.maximum(grids[..., 2:3] // 2, 1))
+    return 2 * down + jnp.array([0, 0, 1, 1]), 2 * across + jnp.array([0, 1, 0, 1])
+
+
+def _bilinear(index: Array, count: Array, size: int) -> Array:
+    """`[..., size]`: how place `index` of `count` reads a table's axis. There is no antialiasing."""
+    source = jnp.clip((index + 0.5) * size / jnp.maximum(count, 1) - 0.5, 0, size - 1)
+    return jnp.maximum(1 - jnp.abs(source[..., None] - jnp.arange(size)), 0)
+
+
+def _frequencies(count: int) -> Array:
+    return _BASE ** (-jnp.arange(count) / count)
+
+
+def _rotate(x_Q4HK: Array, grids_Q4: Array) -> Array:
+    """2D RoPE: adjacent channels are pairs, which turn by the column and by the row alternately."""
+    places = jnp.stack(coordinates(grids_Q4)[::-1], axis=-1)[:, :, None, None]
+    angles = (places * _frequencies(x_Q4HK.shape[-1] // 4)[:, None]).reshape(len(grids_Q4), 4, 1, -1)
+    a, b, cos, sin = x_Q4HK[..., ::2], x_Q4HK[..., 1::2], jnp.cos(angles), jnp.sin(angles)
+    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1)
+    return turned.reshape(x_Q4HK.shape).astype(x_Q4HK.dtype)
+
+
+def _as_they_are(_: Any, keys_and_values: tuple[Array, Array]) -> tuple[Array, Array]:
+    return keys_and_values
+
+
+def _attend(q: Array, k: Array, v: Array, items_Q: Array, setup: Setup, spread: Spread) -> Array:
+    """Each patch sees all those of its item, some of which may be on the neighbouring devices."""
+    ids_Q4 = jnp.broadcast_to(items_Q[:, None], q.shape[:2])
+    arrays = q, ids_Q4, *map(spread.with_neighbours, (k, v, ids_Q4))
+    q_BTHK, ids_BT, k_BSHK, v_BSHV, ids_BS = (x.reshape(1, -1, *x.shape[2:]) for x in arrays)
+    impl = setup.compute.attention
+    block = 4 * spread.block if impl in ("auto", "xla") else None
+    # Queries that are placed after every key see them all.
+    after = ids_BS.shape[1]
+    o_BTHV, _ = backend("attention", impl)(
+        q_BTHK, (k_BSHK, v_BSHV), _as_they_are, (), ids_BT, ids_BS, after, block
+    )
+    return o_BTHV.reshape(len(q), 4, -1).astype(q.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(self, cfg: VisionConfig) -> None:
+        width, inner, heads = cfg.vt_hidden_size, cfg.vt_intermediate_size, cfg.vt_num_attention_heads
+        self.norm0, self.norm1 = (vector(1.0, embed=width) for _ in range(2))
+        self.wqkv = matrix(_STD, embed=width, heads=3 * heads, channel=cfg.qkv_hidden_size // heads)
+        self.wo = matrix(_STD, inner=cfg.qkv_hidden_size, embed=width)
+        self.fc0 = matrix((2 / width) ** 0.5, embed=width, inner=inner)
+        self.fc1 = matrix((2 / inner) ** 0.5, inner=inner, embed=width)
+
+    def __call__(self, x_Q4D: Array, grids_Q4: Array, items_Q: Array, setup: Setup, spread: Spread) -> Array:
+        q, k, v = jnp.split(project(rms_norm(x_Q4D, self.norm0[...], EPS), self.wqkv[...]), 3, axis=2)
+        mixed = _attend(_rotate(q, grids_Q4), _rotate(k, grids_Q4), v, items_Q, setup, spread)
+        x_Q4D += project(mixed, self.wo[...])
+        inner = cheap(jax.nn.gelu)(project(rms_norm(x_Q4D, self.norm1[...], EPS), self.fc0[...]))
+        return x_Q4D + project(inner, self.fc1[...])
+
+
+def _run_block(setup: Setup, spread: Spread, x_Q4D: Array, block: Block, *where: Array) -> Array:
+    return gather_weights(block, setup.mesh, setup.dtype)(x_Q4D, where[0], where[1], setup, spread)
+
+
+class Tower(nnx.Module):
+    def __init__(self, cfg: VisionConfig) -> None:
+        width, table = cfg.vt_hidden_size, (cfg.init_pos_emb_height, cfg.init_pos_emb_width)
+        self.proj = param(ParamSpec((cfg.quad_size // 4, width), ("inner", "embed"), "normal", _STD))
+        self.pos_emb = param(ParamSpec((*table, width), ("row", "column", "embed"), "normal", 1.0))
+        self.blocks = stack(Block(cfg), cfg.vt_num_hidden_layers)
+        self.final_layernorm = vector(1.0, embed=width)
+
+    def embed(self, pixels_QI: Array, grids_Q4: Array, frame_Q: Array, setup: Setup) -> Array:
+        """`pixels` are bytes, or already from -1 to 1."""
+        proj, table = (x[...] for x in gather_weights((self.proj, self.pos_emb), setup.mesh, setup.dtype))
+        if pixels_QI.dtype == jnp.uint8:
+            pixels_QI = pixels_QI / 127.5 - 1
+        x_Q4D = project(pixels_QI.reshape(len(pixels_QI), 4, -1).astype(setup.dtype), proj)
+        rows, columns = coordinates(grids_Q4)
+        down = _bilinear(rows, grids_Q4[:, 1:2], table.shape[0])
+        across = _bilinear(columns, grids_Q4[:, 2:3], table.shape[1])
+        weights = (down[..., None] * across[..., None, :]).reshape(*rows.shape, -1).astype(setup.dtype)
+        angles = frame_Q[:, None] * _frequencies(x_Q4D.shape[-1] // 2)
+        time_QD = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1) * (grids_Q4[:, :1] > 1)
+        x_Q4D += project(weights, table.reshape(-1, table.shape[-1]))
+        return x_Q4D + time_QD[:, None].astype(setup.dtype)
+
+    def __call__(
+        self, pixels_QI: Array, grids_Q4: Array, frame_Q: Array, items_Q: Array, setup: Setup, spread: Spread
+    ) -> Array:
+        """Each quad's four outputs side by side. Item ids rise along the quads, and then are 0 for filler."""
+        # Attention skips the blocks whose ranges of ids do not meet, so filler gets rising ids too.
+        filler_Q = _FIRST_FILLER + spread.rank() * len(items_Q) + jnp.arange(len(items_Q))
+        items_Q = jnp.where(items_Q > 0, items_Q, filler_Q)
+        run = rematerialized(functools.partial(_run_block, setup, spread), setup.compute)
+        x_Q4D, _ = jax.lax.scan(
+            lambda x, block: (run(x, block, grids_Q4, items_Q), None),
+            self.embed(pixels_QI, grids_Q4, frame_Q, setup),
+            self.blocks,
+            unroll=not setup.compute.scan_layers,
+        )
+        gain = gather_weights(self.final_layernorm, setup.mesh, setup.dtype)
+        return rms_norm(x_Q4D, gain[...], EPS).reshape(len(x_Q4D), -1)
+
+
+class Projector(nnx.Module):
+    def __init__(self, cfg: VisionConfig, text_width: int) -> None:
+        self.eps, merged = cfg.projector_ln_eps, 4 * cfg.vt_hidden_size
+        self.proj0 = matrix((2 / merged) ** 0.5, embed=merged, inner=merged)
+        self.proj2 = matrix((2 / merged) ** 0.5, inner=merged, embed=text_width)
+        self.post_norm = vector(1.0, embed=text_width)
+
+    def __call__(self, merged: Array) -> Array:
+        inner = jax.nn.gelu(project(merged, self.proj0[...]), approximate=False)
+        return rms_norm(project(inner, self.proj2[...]), self.post_norm[...], self.eps)
