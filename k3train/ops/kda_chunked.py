@@ -19,24 +19,24 @@ _MOST_CHUNKS_IN_A_RUN = 16
 
 
 class _Runs(NamedTuple):
-    """Cuts `[B, T, H, K]` into runs of `count` chunks, as `kda_chunk` takes them: `[count * B * H, C, K]`."""
+    """Cuts `[B, T, H, K]` into runs of chunks, as `kda_chunk` takes them: `[chunks * B * H, C, K]`."""
 
-    count: int
+    chunks: int
     chunk: int
 
     def starts(self, length: int) -> Array:
-        return jnp.arange(0, length, self.count * self.chunk)
+        return jnp.arange(0, length, self.chunks * self.chunk)
 
     def take(self, x_BTHK: Array, start: Array) -> Array:
         x = jax.lax.dynamic_slice_in_dim(
-            x_BTHK, start, self.count * self.chunk, 1, allow_negative_indices=False
+            x_BTHK, start, self.chunks * self.chunk, 1, allow_negative_indices=False
         )
         x_BNCHK = x.reshape(len(x), *self, *x.shape[2:])
         return x_BNCHK.transpose(1, 0, 3, 2, 4).reshape(-1, self.chunk, x.shape[-1])
 
     def put(self, x_BTHK: Array, start: Array, run: Array) -> Array:
         rows, _, heads, size = x_BTHK.shape
-        x_NBHCK = run.reshape(self.count, rows, heads, self.chunk, size).astype(x_BTHK.dtype)
+        x_NBHCK = run.reshape(self.chunks, rows, heads, self.chunk, size).astype(x_BTHK.dtype)
         x = x_NBHCK.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, size)
         return jax.lax.dynamic_update_slice_in_dim(x_BTHK, x, start, 1, allow_negative_indices=False)
 
@@ -62,7 +62,8 @@ def _backward(runs: _Runs, _: DTypeLike, kept: Any, cotangents: tuple[Array, Arr
 
     def step(carry: tuple[list[Array], Array], run: tuple[Array, kda_chunk.Saved]) -> Any:
         start, saved = run
-        d_state, found = kda_chunk.backward(carry[1], *(runs.take(x, start) for x in (do, *inputs)), saved)
+        d_out, q, k, beta, document = (runs.take(x, start) for x in (do, *inputs))
+        d_state, found = kda_chunk.backward(carry[1], d_out, q, k, beta, document, saved)
         return ([runs.put(x, start, piece) for x, piece in zip(carry[0], found, strict=True)], d_state), None
 
     zeros = []
