@@ -14,13 +14,12 @@ from flax import nnx
 from jax import Array
 
 from k3train.config.vision import VisionConfig
-from k3train.mesh import active
 from k3train.model.layers import cheap
 from k3train.model.setup import Setup
 from k3train.model.vision import Projector, Tower, coordinates
-from k3train.parallel.spread import Job, Spread, line_up, sums_by_token
+from k3train.parallel.spread import Spread, sums_by_token
 from k3train.parallel.weights import gather_weights
-from k3train.stats import Stats, Sum
+from k3train.stats import Max, Stats, Sum
 
 
 def spread_of(setup: Setup, rows: int, length: int, frames: int, most_patches: int) -> Spread:
@@ -37,20 +36,20 @@ class Vision(nnx.Module):
         self, pixels_BTI: Array, grids_BT4: Array, setup: Setup, most_patches: int
     ) -> tuple[Array, Array]:
         """The tower's output for each token, averaged over the frames; and the passes that it took."""
-        (rows, length, _), size = grids_BT4.shape, self.cfg.quad_size
-        slots, (frames_BT, height, width, token) = (
-            pixels_BTI.shape[-1] // size,
-            jnp.unstack(grids_BT4, axis=2),
-        )
+        (rows, length, _), (frames_BT, height, width, token) = grids_BT4.shape, jnp.unstack(grids_BT4, axis=2)
+        quads_BTFI = pixels_BTI.reshape(rows, length, -1, self.cfg.quad_size)
+        slots, shapes_BT3 = quads_BTFI.shape[2], jnp.stack([frames_BT, height * width // 4, token], axis=-1)
         spread = spread_of(setup, rows, length, slots, most_patches)
-        queue = line_up(spread, frames_BT, frames_BT * (height * width // 4 - token), slots)
-        job = Job(spread, lambda tower, *share: tower(*share, setup, spread), 4 * self.cfg.vt_hidden_size)
-        inputs = pixels_BTI.reshape(-1, size), grids_BT4.reshape(-1, 4)
-        sums, passes = sums_by_token(job, self.tower, *inputs, queue)
+
+        def work(tower: Tower, *quads: Any) -> Array:
+            return tower(*quads, setup=setup, tile=spread.block)
+
+        tower = gather_weights(self.tower, setup.mesh, setup.dtype)
+        sums, passes = sums_by_token(spread, work, tower, quads_BTFI, grids_BT4, shapes_BT3)
         # The loader never makes an item that the buffers cannot hold. Any other must not pass unnoticed.
         fits_BT = (frames_BT <= slots) & (frames_BT * height * width <= 4 * spread.largest)
         scale_BT = jnp.where(fits_BT, 1 / jnp.maximum(frames_BT, 1), jnp.nan)
-        return (sums.reshape(rows, length, -1) * scale_BT[..., None]).astype(setup.dtype), passes
+        return (sums * scale_BT[..., None]).astype(setup.dtype), passes
 
     def __call__(
         self, text_BTD: Array, pixels_BTI: Array, grids_BT4: Array, setup: Setup, most_patches: int
@@ -61,8 +60,10 @@ class Vision(nnx.Module):
 
         merged_BTI, passes = self.merged(pixels_BTI, grids_BT4, setup, most_patches)
         x_BTD = jnp.where(grids_BT4[..., :1] > 0, projected(self.projector, merged_BTI), text_BTD)
-        is_first = jax.lax.axis_index(axes) == 0 if (axes := active(setup.mesh)) else True
-        return x_BTD, {"vision.quads": Sum(grids_BT4[..., 0].sum()), "vision.passes": Sum(passes * is_first)}
+        return x_BTD, {
+            "vision.quads": Sum(grids_BT4[..., 0].sum()),
+            "vision.passes": Max(passes.astype(jnp.float32)),
+        }
 
 
 def placeholder_numbers(

@@ -4,7 +4,6 @@ Patches come in quads `Q`: the 2 x 2 of one frame that go into one token. Each q
 frames, height and width in patches, and the token's number in the item. Nothing else says where a patch is.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -18,8 +17,6 @@ from k3train.model.remat import rematerialized
 from k3train.model.setup import Setup
 from k3train.ops.backends import backend
 from k3train.ops.matmul import project
-from k3train.parallel.spread import Spread
-from k3train.parallel.weights import gather_weights
 from k3train.params import ParamSpec, matrix, param, stack, vector
 
 # The release builds the tower's norms with PyTorch's default.
@@ -57,17 +54,15 @@ def _as_they_are(_: Any, keys_and_values: tuple[Array, Array]) -> tuple[Array, A
     return keys_and_values
 
 
-def _attend(q: Array, k: Array, v: Array, items_Q: Array, setup: Setup, spread: Spread) -> Array:
-    """Each patch sees all those of its item, some of which may be on the neighbouring devices."""
-    ids_Q4 = jnp.broadcast_to(items_Q[:, None], q.shape[:2])
-    arrays = q, ids_Q4, *map(spread.with_neighbours, (k, v, ids_Q4))
-    q_BTHK, ids_BT, k_BSHK, v_BSHV, ids_BS = (x.reshape(1, -1, *x.shape[2:]) for x in arrays)
-    impl = setup.compute.attention
-    block = 4 * spread.block if impl in ("auto", "xla") else None
+def _attend(q: Array, k: Array, v: Array, items_Q: Array, setup: Setup, tile: int) -> Array:
+    """Each patch sees all those of its item. XLA's backend takes `tile` quads at a time."""
+    q_BTHK, k_BSHK, v_BSHV = (x.reshape(1, -1, *x.shape[2:]) for x in (q, k, v))
+    ids_BT, impl = items_Q.repeat(4)[None], setup.compute.attention
+    block = 4 * tile if impl in ("auto", "xla") else None
     # Queries that are placed after every key see them all.
-    after = ids_BS.shape[1]
+    after = ids_BT.shape[1]
     o_BTHV, _ = backend("attention", impl)(
-        q_BTHK, (k_BSHK, v_BSHV), _as_they_are, (), ids_BT, ids_BS, after, block
+        q_BTHK, (k_BSHK, v_BSHV), _as_they_are, (), ids_BT, ids_BT, after, block
     )
     return o_BTHV.reshape(len(q), 4, -1).astype(q.dtype)
 
@@ -81,19 +76,17 @@ class Block(nnx.Module):
         self.fc0 = matrix((2 / width) ** 0.5, embed=width, inner=inner)
         self.fc1 = matrix((2 / inner) ** 0.5, inner=inner, embed=width)
 
-    def __call__(self, x_Q4D: Array, grids_Q4: Array, items_Q: Array, setup: Setup, spread: Spread) -> Array:
+    def __call__(self, x_Q4D: Array, grids_Q4: Array, items_Q: Array, setup: Setup, tile: int) -> Array:
         q, k, v = jnp.split(project(rms_norm(x_Q4D, self.norm0[...], EPS), self.wqkv[...]), 3, axis=2)
-        mixed = _attend(_rotate(q, grids_Q4), _rotate(k, grids_Q4), v, items_Q, setup, spread)
+        mixed = _attend(_rotate(q, grids_Q4), _rotate(k, grids_Q4), v, items_Q, setup, tile)
         x_Q4D += project(mixed, self.wo[...])
         inner = cheap(jax.nn.gelu)(project(rms_norm(x_Q4D, self.norm1[...], EPS), self.fc0[...]))
         return x_Q4D + project(inner, self.fc1[...])
 
 
-def _run_block(setup: Setup, spread: Spread, x_Q4D: Array, block: Block, *where: Array) -> Array:
-    return gather_weights(block, setup.mesh, setup.dtype)(x_Q4D, where[0], where[1], setup, spread)
-
-
 class Tower(nnx.Module):
+    """Its methods need its weights whole."""
+
     def __init__(self, cfg: VisionConfig) -> None:
         width, table = cfg.vt_hidden_size, (cfg.init_pos_emb_height, cfg.init_pos_emb_width)
         self.proj = param(ParamSpec((cfg.quad_size // 4, width), ("inner", "embed"), "normal", _STD))
@@ -103,7 +96,7 @@ class Tower(nnx.Module):
 
     def embed(self, pixels_QI: Array, grids_Q4: Array, frame_Q: Array, setup: Setup) -> Array:
         """`pixels` are bytes, or already from -1 to 1."""
-        proj, table = (x[...] for x in gather_weights((self.proj, self.pos_emb), setup.mesh, setup.dtype))
+        proj, table = self.proj[...], self.pos_emb[...]
         if pixels_QI.dtype == jnp.uint8:
             pixels_QI = pixels_QI / 127.5 - 1
         x_Q4D = project(pixels_QI.reshape(len(pixels_QI), 4, -1).astype(setup.dtype), proj)
@@ -117,21 +110,19 @@ class Tower(nnx.Module):
         return x_Q4D + time_QD[:, None].astype(setup.dtype)
 
     def __call__(
-        self, pixels_QI: Array, grids_Q4: Array, frame_Q: Array, items_Q: Array, setup: Setup, spread: Spread
+        self, pixels_QI: Array, grids_Q4: Array, frame_Q: Array, items_Q: Array, *, setup: Setup, tile: int
     ) -> Array:
         """Each quad's four outputs side by side. Item ids rise along the quads, and then are 0 for filler."""
         # Attention skips the blocks whose ranges of ids do not meet, so filler gets rising ids too.
-        filler_Q = _FIRST_FILLER + spread.rank() * len(items_Q) + jnp.arange(len(items_Q))
-        items_Q = jnp.where(items_Q > 0, items_Q, filler_Q)
-        run = rematerialized(functools.partial(_run_block, setup, spread), setup.compute)
+        items_Q = jnp.where(items_Q > 0, items_Q, _FIRST_FILLER + jnp.arange(len(items_Q)))
+        run = rematerialized(lambda x, block, *where: block(x, *where, setup, tile), setup.compute)
         x_Q4D, _ = jax.lax.scan(
             lambda x, block: (run(x, block, grids_Q4, items_Q), None),
             self.embed(pixels_QI, grids_Q4, frame_Q, setup),
             self.blocks,
             unroll=not setup.compute.scan_layers,
         )
-        gain = gather_weights(self.final_layernorm, setup.mesh, setup.dtype)
-        return rms_norm(x_Q4D, gain[...], EPS).reshape(len(x_Q4D), -1)
+        return rms_norm(x_Q4D, self.final_layernorm[...], EPS).reshape(len(x_Q4D), -1)
 
 
 class Projector(nnx.Module):

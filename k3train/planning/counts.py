@@ -1,5 +1,6 @@
 """Parameters and FLOPs, counted from the model's own shapes."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -46,6 +47,7 @@ def flops_per_token(cfg: ModelConfig, seq_len: int) -> float:
     return 6 * (weights + attention + recurrence)
 
 
+@functools.cache
 def vision_params(cfg: ModelConfig) -> int:
     """The tower's and the projector's."""
     return sum(size for path, _, size, _ in _sizes(cfg) if path.startswith("vision."))

@@ -17,6 +17,7 @@ from k3train.model.stage_plan import plan_stages
 from k3train.parallel.moonep import most_loans
 from k3train.parallel.pipeline import Schedule
 from k3train.params import variables
+from k3train.planning.counts import vision_params
 
 
 @functools.cache
@@ -83,12 +84,12 @@ def _vision(config: Config, tokens: int, width: int) -> tuple[int, int]:
     spread = spread_of(Setup(mesh=mesh), own // length, length, frames, cfg.max_patches)
     merged, pixels = 4 * cfg.vt_hidden_size, frames * cfg.quad_size
     kept = pixels * (tokens * train.microbatches + own) + own * merged * width
-    block = 4 * (4 * cfg.vt_hidden_size + 2 * cfg.vt_intermediate_size + 6 * cfg.qkv_hidden_size) * width
-    block = block * spread.share + 4 * 4 * cfg.qkv_hidden_size * width * 2 * spread.reach
+    block = spread.size * (4 * merged + 8 * cfg.vt_intermediate_size + 24 * cfg.qkv_hidden_size) * width
     share = {"none": 1, "matmuls": 0.5, "full": 0}[config.compute.remat]
-    saved = cfg.vt_num_hidden_layers * (share * block + spread.share * merged * width)
-    sent = min(spread.devices * spread.share, own * frames) * (cfg.quad_size + 8 * merged)
-    return kept, int(saved + 2 * block + sent + 8 * own * merged)
+    saved = cfg.vt_num_hidden_layers * (share * block + spread.size * merged * width)
+    sent = 2 * (own * frames + spread.largest) * (cfg.quad_size + merged * width)
+    whole = 4 * vision_params(config.model)
+    return kept + whole, int(2 * whole + saved + 2 * block + sent + 8 * own * merged)
 
 
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:

@@ -16,7 +16,7 @@ from k3train.checkpoint.export import export
 from k3train.checkpoint.released_config import read_model_config
 from k3train.errors import InputError
 from k3train.model.layers import rms_norm
-from k3train.model.splice import at_positions, spread_of
+from k3train.model.splice import at_positions
 from k3train.model.vision import EPS
 from k3train.planning.counts import active_params, flops_per_patch, total_params, vision_params
 from tests.checkpoint.sources import stored
@@ -50,12 +50,12 @@ def test_every_stage_of_the_tower(model):
 
     @jax.jit
     def stages(vision):
-        tower, spread = vision.tower, spread_of(model.setup, 1, 14, 4, len(PIXELS))
+        tower = vision.tower
         x = tower.embed(PIXELS[order].reshape(len(order), -1), grids, frames, model.setup)
         found = {"patch_embed_out": x}
         for i in range(2):
             block = jax.tree.map(lambda weight, i=i: weight[i], tower.blocks)
-            found[f"blocks.{i}.out"] = x = block(x, grids, items, model.setup, spread)
+            found[f"blocks.{i}.out"] = x = block(x, grids, items, model.setup, tile=4)
         found["encoder_out"] = rms_norm(x, tower.final_layernorm[...], EPS)
         placed = at_positions(vision.cfg, number, jnp.asarray(PIXELS), jnp.asarray(GRIDS))
         merged = vision.merged(*placed, model.setup, len(PIXELS))[0][0]
@@ -104,7 +104,7 @@ def test_the_same_on_a_mesh():
 
 def test_the_gradient_of_the_pixels_is_the_slope_of_the_loss(model):
     slope = run(model, IDS, PIXELS, GRIDS)[3]
-    step = 0.02 * slope / np.linalg.norm(slope)
+    step = 1e-3 * slope / np.linalg.norm(slope)
     above, below = (run(model, IDS, PIXELS + side * step, GRIDS)[0] for side in (1, -1))
     assert error(above - below, 2 * (slope * step).sum()) < 0.02
 
