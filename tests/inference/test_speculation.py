@@ -117,7 +117,7 @@ def fit(drawn, p):
     return stats.chisquare(counts, expected)[1]
 
 
-@pytest.mark.parametrize("top_p", [None, 0.8])
+@pytest.mark.parametrize("top_p", [pytest.param(None, marks=pytest.mark.long), 0.8])
 def test_the_rule_turns_guesses_into_the_models_samples(top_p):
     logits, guessed = np.float32(np.random.default_rng(1).normal(size=(2, 3, 5)))
 
@@ -135,6 +135,7 @@ def test_the_rule_turns_guesses_into_the_models_samples(top_p):
     assert (count > 0).mean() == pytest.approx(np.minimum(p[0], q[0]).sum(), abs=0.01)
 
 
+@pytest.mark.long
 def test_sampled_texts_have_the_models_probabilities(model):
     """Every text of five tokens from three ids, which takes up to four rounds."""
     plain, prompt = Plain(CFG, jax.device_get(values(model)), ()), PROMPTS[2]

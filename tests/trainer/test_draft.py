@@ -163,6 +163,7 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
+@pytest.mark.long
 def test_a_long_quantised_step_has_no_large_array_and_no_backward_pass_of_the_target():
     sizes = {"train__seq_len": 8192, "train__batch_size": 1, "model__vocab_size": 8192, "draft__unroll": 7}
     step = program(**sizes, qat__start_step=1, compute__dtype="bfloat16").trace()
