@@ -167,10 +167,11 @@ def talk(args: argparse.Namespace, tokenizer: "Tokenizer", opening: dict[str, An
     from k3train.data.xtml import render
     from k3train.trainer import hosts
 
-    shown, messages, samples = hosts.is_leader() and not args.json, list(opening["messages"]), []
+    shown, samples, options = hosts.is_leader() and not args.json, [], dict(opening)
+    messages = list(options.pop("messages"))
 
     def answer(histories: list[list[dict[str, Any]]]) -> None:
-        prompts = [render(tokenizer, **opening | {"messages": each}, prefix=True).ids for each in histories]
+        prompts = [render(tokenizer, each, prefix=True, **options).ids for each in histories]
         steps = sampler([ids.tolist() for ids in prompts])
         steps = list(steps) if len(histories) > 1 else steps
         for row, history in enumerate(histories):

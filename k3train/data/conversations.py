@@ -35,7 +35,7 @@ def best_fit(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
     rooms: list[int] = []  # its keys, in order
     for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
         if (at := bisect.bisect_left(rooms, lengths[item])) == len(rooms):
-            room, row = seq_len, []
+            room, row = seq_len, list[int]()
             rows.append(row)
         else:
             room, row = rooms[at], rows_by_room[rooms[at]].pop()
