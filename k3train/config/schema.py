@@ -20,6 +20,7 @@ from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
+from k3train.config.posttrain import DistillConfig, RlConfig
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, RecoveryConfig, TrainConfig
 
@@ -28,7 +29,7 @@ from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, Reco
 class Config:
     """Everything that defines a run."""
 
-    objective: Literal["pretrain", "sft", "draft"] = key("pretrain", "What is minimised.")
+    objective: Literal["pretrain", "sft", "rl", "distill", "draft"] = key("pretrain", "What is minimised.")
     stages: tuple[StageConfig, ...] = key((), "A curriculum: stages that differ in length, data or mesh.")
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
@@ -36,6 +37,8 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig()
     cooldown: CooldownConfig = CooldownConfig()
     qat: QatConfig = QatConfig()
+    rl: RlConfig = RlConfig()
+    distill: DistillConfig = DistillConfig()
     draft: DraftConfig = DraftConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
@@ -62,6 +65,11 @@ class Config:
     def last_step(self) -> int:
         return self.train.stop_step or self.steps
 
+    @property
+    def samples(self) -> bool:
+        """Whether it trains on its own rollouts."""
+        return self.objective in ("rl", "distill")
+
     def stage_of(self, step: int) -> int:
         """Counted from 0."""
         return sum(span.last < step for span in self.spans[:-1])
@@ -84,6 +92,7 @@ class Config:
     def problems(self) -> Iterator[str]:
         yield from (length := list(length_problems(self.train, self.stages))) or self._step_problems()
         yield from self._model_problems()
+        yield from self._objective_problems()
         if not self.stages:
             yield from self.layout_problems()
         for index in range(0 if length else len(self.stages)):
@@ -121,10 +130,31 @@ class Config:
             yield from mx_problems(model)
         if hasattr(vision := getattr(model, "vision", None), "problems_with"):
             yield from vision.problems_with(self)  # type: ignore[union-attr]
-        if self.objective == "draft" and not model.draft:
-            yield "model.draft: must be true when the objective is draft, with model.mtp_layers 1"
-        if self.objective != "draft" and model.draft:
-            yield "model.draft: is only for the objective draft"
+
+    def _objective_problems(self) -> Iterator[str]:
+        objective, rl = self.objective, self.rl
+        for name, needed, given, only in (
+            ("model.draft", objective == "draft", self.model.draft, "draft"),
+            ("rl.environment", objective == "rl", rl.environment, "rl"),
+            ("distill.teachers", objective == "distill", self.distill.teachers, "distill"),
+        ):
+            if needed != bool(given):
+                yield f"{name}: {'must be set for' if needed else 'is only for'} the objective {only}"
+        if rl.budget and objective != "rl":
+            yield "rl.budget: is only for the objective rl"
+        if not self.samples:
+            return
+        for name, given in (
+            ("stages", self.stages),
+            ("data.path", self.data.path),
+            ("data.sources", self.data.sources),
+        ):
+            if given:
+                yield f"{name}: has no effect on the objective {objective}, which makes its own data"
+        if self.train.batch_size % rl.group_size:
+            yield f"rl.group_size: {rl.group_size} must divide train.batch_size ({self.train.batch_size})"
+        if objective == "rl" and rl.group_size == 1:
+            yield "rl.group_size: a lone response has no advantage over its group. Make it at least 2."
 
     def layout_problems(self) -> Iterator[str]:
         """Those of the batch and the mesh, for a config with no stages."""

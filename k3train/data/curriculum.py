@@ -8,16 +8,26 @@ from k3train.data.stream import Stream
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 
 
+def own_tokenizer(config: Config) -> Tokenizer:
+    """For a run that inherits none from a checkpoint."""
+    return load_tokenizer("bytes" if config.data.tokenizer == "auto" else config.data.tokenizer)
+
+
 class Curriculum:
     """Opens all the stages' sources at once, so that a fault in the last one is not found weeks later."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None = None) -> None:
-        self._config, self.tokenizer = config, tokenizer or load_tokenizer(config.data.tokenizer)
+        self._config, self.tokenizer = config, tokenizer or own_tokenizer(config)
         self.stages = [config.stage(index) for index in range(len(config.spans))]
         opened: dict = {}
         self.corpora = [
             Corpus(stage.data, stage.model.vocab_size, self.tokenizer, stage, opened) for stage in self.stages
         ]
+
+    @property
+    def content(self) -> dict[str, str]:
+        """Each source's fingerprint."""
+        return {item.name: item.source.fingerprint for each in self.corpora for item in each.ingredients}
 
     def _open(self, index: int, position: dict[str, Any] | None, planned: bool = False) -> Stream:
         cfg = self.stages[index].train

@@ -2,10 +2,13 @@
 
 from k3train.config.schema import Config
 from k3train.objectives.base import Objective
+from k3train.objectives.policy import Policy
 from k3train.objectives.pretrain import NextToken
 
 
 def objective_for(config: Config) -> Objective:
+    if config.samples:
+        return Policy(config.rl, config.distill.reward_limit if config.objective == "distill" else None)
     if config.objective == "draft":
         from k3train.objectives.draft import Draft
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -13,16 +12,27 @@ from k3train.console import console
 from k3train.trainer.dashboards import Sink
 
 _LINE_SECONDS = 10.0
+_SHARED = {
+    "loss": "loss {:.4f}",
+    "mtp_loss": "MTP loss {:.4f}",
+    "reward": "reward {:.3f}",
+    "response_length": "{:.1f} tokens a response",
+    "teacher_kl": "KL to the teachers {:.4f}",
+    "acceptance_rate": "acceptance {:.1%}",
+}
+_HELD_OUT = _SHARED | {"bits_per_byte": "{:.4f} bits per byte", "accuracy": "accuracy {:.1%}"}
+_STEP = _SHARED | {"tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.1%}"}
 
 log = logging.getLogger(__name__)
 
 
+def _text(figures: dict[str, Any], forms: dict[str, str], prefix: str = "") -> str:
+    known = {name: figures.get(prefix + name) for name in forms}
+    return ", ".join(forms[name].format(x) for name, x in known.items() if x is not None)
+
+
 def held_out_text(figures: dict[str, Any]) -> str:
-    loss, bits = (
-        math.nan if figures[name] is None else figures[name] for name in ("eval_loss", "eval_bits_per_byte")
-    )
-    accuracy = f", accuracy {figures['eval_accuracy']:.1%}" if "eval_accuracy" in figures else ""
-    return f"held-out loss {loss:.4f}, {bits:.4f} bits per byte{accuracy}"
+    return "held-out " + _text(figures, _HELD_OUT, "eval_")
 
 
 @contextlib.contextmanager
@@ -42,12 +52,12 @@ def progress_bar(done: int, last: int) -> Iterator[Sink]:
     def show(row: dict[str, Any]) -> None:
         nonlocal next_line
         step = row["step"]
-        figures = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s, MFU {row['mfu']:.1%}"
+        figures = _text(row, _STEP)
         bar.update(task, completed=step, description=figures)
         if bar.disable and (time.monotonic() > next_line or step == last):
             log.info(f"Step {step}/{last}: {figures}")
             next_line = time.monotonic() + _LINE_SECONDS
-        if "eval_loss" in row and step < last:
+        if "eval_sources" in row and step < last:
             log.info(f"Step {step}: {held_out_text(row)}")
 
     with bar:

@@ -19,11 +19,13 @@ from k3train.config.parse import differences, to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.console import console
-from k3train.data.curriculum import Curriculum
+from k3train.data.curriculum import Curriculum, own_tokenizer
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.mesh import fit_config
+from k3train.posttrain.tasks import Tasks
 from k3train.trainer.stages import naming_stage, stage_text
+from k3train.trainer.supply import describe_tasks
 
 Src = str | os.PathLike | None
 
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 class Inputs:
     config: Config
     """With the model section of `init_from`, if there is one."""
-    data: Curriculum
+    data: Curriculum | Tasks
     init_from: str | None
     branch: epath.Path | None = None
     """Another run's checkpoint, to go on from while the workdir has none."""
@@ -48,10 +50,13 @@ class Inputs:
             "--init-from": self.init_from,
             "--branch-from": self.branch and str(self.branch),
             "tokenizer": self.data.tokenizer.identity,
-            "content of": {
-                item.name: item.source.fingerprint for each in self.data.corpora for item in each.ingredients
-            },
+            "content of": self.data.content,
         }
+
+
+def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None) -> Inputs:
+    data = Tasks(config, tokenizer, init_from) if config.samples else Curriculum(config, tokenizer)
+    return Inputs(config, data, init_from)
 
 
 def _read(step: epath.Path) -> tuple[Record, Tokenizer]:
@@ -67,13 +72,14 @@ def _newest(workdir: epath.Path) -> tuple[Record, Tokenizer] | None:
 
 
 def _refuse_changes(config: Config, record: Record, workdir: epath.Path) -> None:
-    def fixed(model: Any, optimizer: str) -> dict[str, Any]:
-        return {"model": to_dict(model.simplified()), "optimizer": {"name": optimizer}}
+    def fixed(model: Any, keys: dict[str, Any]) -> dict[str, Any]:
+        # The optimiser holds moments only for what is trained.
+        mtp = "trained" if model.mtp_layers and keys["train"].get("mtp_weight") else "left out"
+        kept = {"objective": keys["objective"], "optimizer.name": keys["optimizer"]["name"]}
+        return kept | {"model": to_dict(model.simplified()), "the MTP layer (train.mtp_weight)": mtp}
 
-    old = fixed(record.model, record.config["optimizer"]["name"])
-    if changes := "".join(
-        f"\n  {line}" for line in differences(old, fixed(config.model, config.optimizer.name))
-    ):
+    old, new = fixed(record.model, record.config), fixed(config.model, to_dict(config))
+    if changes := "".join(f"\n  {line}" for line in differences(old, new)):
         raise InputError(
             f"{workdir} holds a run that cannot go on with these changes:{changes}\nUndo them, resume with "
             f"--config {workdir / 'config.yaml'}, or use a new workdir."
@@ -118,13 +124,13 @@ def _resumed(
     config = _cooling_from(config, record.config.get("cooldown", {}).get("start_step"))
     _warn_if_rounding_changes(str(workdir), record.qat, config.qat, record.progress["step"] + 1)
     try:
-        tokenizer = load_tokenizer(config.data.tokenizer)
+        tokenizer = saved if config.data.tokenizer == "auto" else load_tokenizer(config.data.tokenizer)
     except InputError as error:
         if config.data.tokenizer != record.config["data"]["tokenizer"]:
             raise
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
-    return Inputs(config, Curriculum(config, tokenizer), record.progress["init_from"])
+    return _with_data(config, tokenizer, record.progress["init_from"])
 
 
 def _branched(config: Config, branch_from: str) -> Inputs:
@@ -144,7 +150,7 @@ def _branched(config: Config, branch_from: str) -> Inputs:
 
 
 def _fresh(config: Config, init_from: str | None) -> Inputs:
-    config, tokenizer = _cooling_from(config, None), load_tokenizer(config.data.tokenizer)
+    config, tokenizer = _cooling_from(config, None), own_tokenizer(config)
     if init_from is not None:
         source = open_source(init_from)
         if config.model.mtp_layers > (model := source.model_config()).mtp_layers:
@@ -152,13 +158,19 @@ def _fresh(config: Config, init_from: str | None) -> Inputs:
         mtp_layers = max(model.mtp_layers, config.model.mtp_layers)
         model = dataclasses.replace(model, mtp_layers=mtp_layers, draft=config.model.draft)
         config = load_config(dataclasses.replace(config, model=model))
-        if (theirs := source.tokenizer()) and theirs.identity != tokenizer.identity:
+        if (theirs := source.tokenizer()) and config.data.tokenizer == "auto":
+            tokenizer = theirs
+        elif not theirs and config.data.tokenizer == "auto":
+            raise InputError(
+                f"data.tokenizer: {init_from} holds none. Name the one that it was trained with."
+            )
+        elif theirs and theirs.identity != tokenizer.identity:
             raise InputError(
                 f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
         _warn_if_rounding_changes(init_from, source.qat(), config.qat, 1)
-    return Inputs(config, Curriculum(config, tokenizer), init_from)
+    return _with_data(config, tokenizer, init_from)
 
 
 def _absolute(src: Src) -> str | None:
@@ -193,10 +205,16 @@ def check(config: Config, init_from: Src, devices: int | None, workdir: str | No
             fit_config(config.stage(index), devices or 1)
     local = storage.as_path(workdir) if workdir and not storage.is_bucket(workdir) else None
     inputs = open_inputs(config, init_from, local, branch_from)
-    for index, span in enumerate(inputs.config.spans):
-        stream = inputs.data.stream(batch=span.first - 1)
-        stream.batch(span.first - 1, slice(1))
-        if inputs.config.stages:
-            log.info(stage_text(inputs.config, index))
-        console.print(inputs.data.corpora[index].describe(stream, span.last - span.first + 1))
+    config, data = inputs.config, inputs.data
+    for index, span in enumerate(config.spans):
+        if config.stages:
+            log.info(stage_text(config, index))
+        if isinstance(data, Tasks):
+            console.print(
+                describe_tasks(data, config.steps * config.train.batch_size // config.rl.group_size)
+            )
+        else:
+            stream = data.stream(batch=span.first - 1)
+            stream.batch(span.first - 1, slice(1))
+            console.print(data.corpora[index].describe(stream, span.last - span.first + 1))
     log.info("The config and the data are in order.")

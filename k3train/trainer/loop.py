@@ -28,8 +28,6 @@ from k3train.params import variables
 from k3train.trainer import hosts, journal, resume
 from k3train.trainer.capacity import check_capacity
 from k3train.trainer.display import held_out_text
-from k3train.trainer.evaluation import evaluate
-from k3train.trainer.feed import Feed
 from k3train.trainer.inputs import Inputs, open_inputs
 from k3train.trainer.monitor import Monitor
 from k3train.trainer.preemption import catching_signals, stop_requested
@@ -39,6 +37,7 @@ from k3train.trainer.rollback import roll_back
 from k3train.trainer.runtime import configure_runtime, split_cpu
 from k3train.trainer.stages import naming_stage, stage_text
 from k3train.trainer.state import TrainState
+from k3train.trainer.supply import open_supply
 from k3train.trainer.watchdog import Watchdog
 from k3train.trainer.workdir import Workdir, open_workdir
 
@@ -137,8 +136,10 @@ class _Run:
             raise self.preempted()
         self.compile(self.progress.step + 1)
         with self.watchdog.allowing("Compiling"):
-            self.monitor = Monitor(self.stage, self.program, self.workdir, self.progress)
-        self.batches = self.feed.batches(self.stream, set(self.progress.detours.skipped_batches))
+            self.monitor = Monitor(
+                self.inputs.data.stages[self.index], self.program, self.workdir, self.progress
+            )
+        self.batches = self.supply.batches(set(self.progress.detours.skipped_batches), lambda: self.state)
         with self.saver, self.monitor, contextlib.closing(self.batches):
             self.take_steps()
             with self.watchdog.allowing("Saving"), hosts.together():
@@ -174,7 +175,7 @@ class _Run:
         if progress.step >= self.last and not damage:
             return False
         may_differ = self.config.data.allow_change or progress.step + 1 == self.span.first
-        if may_differ and self.stream.position(self.stream.next_batch) != progress.data:
+        if may_differ and self.supply.position(self.supply.next_batch) != progress.data:
             progress.health = Health()  # Other data has other losses.
         progress.init_from = inputs.init_from
         self.state: TrainState = state or self.initial_state()
@@ -197,13 +198,11 @@ class _Run:
     def enter_stage(self, progress: resume.Progress) -> None:
         """Takes up the stage of the step that follows `progress`."""
         self.progress, self.index = progress, self.config.stage_of(progress.step + 1)
-        self.stage, self.corpus = self.inputs.data.stages[self.index], self.inputs.data.corpora[self.index]
         self.program, self.span = self.programs(self.index), self.config.spans[self.index]
         self.last = min(self.span.last, self.config.last_step)
-        self.feed = Feed(self.program.batch_sharding, self.stage.train.batch_size, self.stage.train.seq_len)
         self.ask_hosts = hosts.ballot(self.program.mesh)
         with hosts.together():
-            self.stream = self.inputs.data.stream(progress.step, progress.data)
+            self.supply = open_supply(self.inputs.data, self.index, self.program, progress)
 
     def announce(self, branch: epath.Path | None) -> None:
         inputs, workdir, progress = self.inputs, self.workdir, self.progress
@@ -218,8 +217,8 @@ class _Run:
         if self.config.stages:
             workdir.event(progress.step, "stage", stage_text(self.config, self.index))
         if hosts.is_leader():
-            console.print(self.corpus.describe(self.stream, self.span.last - progress.step))
-        if ahead := sum(number >= self.stream.next_batch for number in progress.detours.skipped_batches):
+            console.print(self.supply.describe(self.span.last - progress.step))
+        if ahead := sum(number >= self.supply.next_batch for number in progress.detours.skipped_batches):
             log.info(f"{ahead} of the coming batches will be skipped, as a rollback decided.")
 
     def initial_state(self) -> TrainState:
@@ -248,7 +247,7 @@ class _Run:
             # An evaluation could outlast the time that a signal leaves for saving.
             if evaluating and (step == self.last or not self.stopping):
                 with self.watchdog.allowing("Evaluating"):
-                    figures = evaluate(self.corpus, self.program.at(step), self.feed, self.state)
+                    figures = self.supply.evaluate(step, self.state)
                 row, self.progress.held_out = row | figures, journal.strict(figures)
             self.monitor.write(row)
             if saving or self.stopping or step == self.last:
@@ -279,6 +278,7 @@ class _Run:
         progress.step, progress.tokens = progress.step + 1, progress.tokens + int(report["tokens"])
         progress.held_out, self.next_batch = {}, started.batch + 1
         row = self.monitor.row(report, started.rate, started.data_wait, started.ended)
+        row |= self.supply.figures(started.batch)
 
         health.observe(self.config, progress.step, report)
         if not report["finite"]:
@@ -300,7 +300,7 @@ class _Run:
     def save(self) -> None:
         with self.watchdog.allowing("Saving"):
             self.workdir.flush()
-            self.progress.data = self.stream.position(self.next_batch)
+            self.progress.data = self.supply.position(self.next_batch)
             self.saver.save(self.progress.step, resume.stored(self.state), dataclasses.asdict(self.progress))
 
     def preempted(self) -> Preempted:

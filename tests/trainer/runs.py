@@ -69,7 +69,9 @@ class TracedOnce(Program):
     def _compiled(self, options):
         config = self.config
         shape = config.train.batch_size, config.train.seq_len, jax.process_count(), jax.process_index()
-        name = digest([to_dict(config.model), to_dict(self.setup.mesh), config.optimizer.name, shape])
+        name = digest(
+            [to_dict(config.model), to_dict(self.setup.mesh), config.optimizer.name, shape, config.objective]
+        )
         path = pathlib.Path(os.environ["K3_TEST_STEPS"]) / name
         if not path.exists():
             # A program from JAX's compile cache cannot be serialised again. An idle option makes it miss.
@@ -87,7 +89,12 @@ def speed_up(patch):
     programs = {}
 
     def program(config, devices):
-        key = config.model, config.mesh, dataclasses.replace(config.train, steps=1, stop_step=None)
+        key = (
+            config.objective,
+            config.model,
+            config.mesh,
+            dataclasses.replace(config.train, steps=1, stop_step=None),
+        )
         found = programs.setdefault((key, tuple(devices or ())), TracedOnce(config, devices))
         found.config = config
         return found
@@ -114,8 +121,8 @@ def column(workdir, name):
 
 def untimed(workdir):
     """What must not depend on where a run was stopped. The step that it stops at has further figures."""
-    extra = (*TIMED, "layers", "eval_loss", "eval_bits_per_byte", "eval_sources")
-    return [{name: x for name, x in row.items() if name not in extra} for row in rows(workdir)]
+    extra = (*TIMED, "layers", "eval_")
+    return [{name: x for name, x in row.items() if not name.startswith(extra)} for row in rows(workdir)]
 
 
 def events(workdir):

@@ -105,11 +105,11 @@ def test_a_failed_read_is_not_damage(tmp_path, monkeypatch, cause, kind):
             read_record(tmp_path)
 
 
-def test_a_signal_saves_without_evaluating(monkeypatch):
-    monkeypatch.delattr(loop, "evaluate")
+def test_a_signal_saves_without_evaluating():
     run = mock.MagicMock(config=CONFIG, progress=resume.Progress(), last=20, stopping=True)
     loop._Run.take_steps(run)
     run.save.assert_called_once()
+    run.supply.evaluate.assert_not_called()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

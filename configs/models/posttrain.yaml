@@ -1,0 +1,22 @@
+# Small enough to be post-trained on a laptop, with an MTP layer for the draft model.
+vocab_size: 320
+hidden_size: 64
+num_hidden_layers: 3
+full_attn_layers: [2]
+attn_res_block_size: 1
+kda_num_heads: 2
+kda_head_dim: 32
+num_attention_heads: 4
+q_lora_rank: 48
+kv_lora_rank: 48
+qk_nope_head_dim: 16
+qk_rope_head_dim: 8
+v_head_dim: 16
+intermediate_size: 128
+num_experts: 8
+num_experts_per_token: 2
+routed_expert_hidden_size: 32
+moe_intermediate_size: 32
+num_shared_experts: 2
+mtp_layers: 1
+initializer_range: 0.05

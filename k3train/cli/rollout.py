@@ -1,0 +1,102 @@
+"""Score a chat model on an environment's held-out problems, sampling as RL does."""
+
+import argparse
+import contextlib
+import functools
+import math
+from typing import Any, get_args
+
+from k3train.cli import arguments
+from k3train.config.posttrain import Effort, RlConfig
+from k3train.errors import InputError
+
+EXAMPLE = "k3train rollout runs/posttrain/distill --environment sums --effort low --show 3"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    add, count = parser.add_argument, {"type": arguments.positive, "metavar": "N"}
+    add("--environment", required=True, metavar="E", help="a shipped environment's name, or a Python file")
+    add("--effort", choices=get_args(Effort))
+    add("--no-thinking", action="store_true", help="instruct mode")
+    add("--teacher", metavar="SRC", help="also estimate the KL to this model, a token")
+    add("--temperature", type=float, default=1.0, metavar="T", help="default: 1; 0 takes the likeliest token")
+    add("--limit", **count, help="most problems (default: all)")
+    add("--samples", **count, default=1, help="responses to each problem (default: 1)")
+    add("--seq-len", **count, default=1024, help="most tokens of a prompt and its response (default: 1024)")
+    add("--batch-size", **count, default=64, help="responses that decode together (default: 64)")
+    add("--seed", type=int, default=0, metavar="N")
+    add("--show", **count, help="print this many responses")
+    arguments.add_json(parser)
+    arguments.add_processes(parser)
+
+
+def _try_out(args: argparse.Namespace) -> dict[str, Any]:
+    from k3train.posttrain import responses
+    from k3train.posttrain.environment import open_environment
+    from k3train.posttrain.partners import Partners
+    from k3train.posttrain.rollouts import Sampler
+    from k3train.posttrain.tasks import Task, check_partner
+    from k3train.posttrain.workers import Workers
+    from k3train.trainer import hosts
+    from k3train.trainer.supply import on_leader
+
+    with hosts.together():
+        tokenizer, cfg = arguments.read_tokenizer(args), RlConfig()
+        task = Task(
+            open_environment(args.environment), tokenizer, not args.no_thinking, args.effort, args.teacher
+        )
+        if not task.environment.problems["test"]:
+            raise InputError(f"{task.environment.path}: problems('test') gives none.")
+        task.check(args.seq_len, "--seq-len")
+        if args.teacher:
+            check_partner("--teacher", args.teacher, tokenizer)
+    model = arguments.read_weights(args)
+    with contextlib.closing(Workers(cfg.workers, cfg.timeout)) as workers:
+        sampler = Sampler(
+            cfg, tokenizer, args.batch_size, args.seq_len, functools.partial(on_leader, workers)
+        )
+        groups = responses.try_out(
+            sampler, model, task, args.limit, args.samples, args.temperature, args.seed
+        )
+    found = {"responses": len(groups) * args.samples, **responses.figures(groups)}
+    if args.teacher:
+        scores = responses.teacher_scores(groups, Partners(model, False).fetch, args.seq_len, args.batch_size)
+        found["teacher_kl"] = responses.kl_to_teacher(groups, scores)
+    shown = [(group, rollout) for group in groups for rollout in group.rollouts][: args.show or 0]
+    found["shown"] = [
+        {
+            "prompt": group.problem["prompt"],
+            "text": tokenizer.decode(x.ids),
+            "status": x.status,
+            "score": x.score,
+        }
+        for group, x in shown
+    ]
+    return found
+
+
+def run(args: argparse.Namespace) -> None:
+    arguments.check_processes(args)
+    if not 0 <= args.temperature < math.inf:
+        raise InputError(f"--temperature: must be finite and at least 0, got {args.temperature}")
+    if args.teacher and args.temperature != 1:
+        raise InputError(
+            "--teacher: the KL is estimated from samples at temperature 1. Leave --temperature out."
+        )
+
+    from k3train.trainer import hosts
+    from k3train.trainer.cluster import joined
+    from k3train.trainer.runtime import configure_runtime
+
+    configure_runtime(args.cpu_devices)
+    with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
+        found = _try_out(args)
+        if not hosts.is_leader():
+            return None
+    if args.json:
+        return arguments.print_json(found)
+    for each in found.pop("shown"):
+        print(f"--- {each['prompt']!r}: {each['status']}, score {each['score']:g} ---\n{each['text']!r}")
+    rows = [(name.replace("_", " "), f"{x:,.4g}") for name, x in found.items() if x is not None]
+    return arguments.print_table((args.environment, ""), rows)

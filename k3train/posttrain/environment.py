@@ -1,0 +1,98 @@
+"""Reads and checks an environment: a Python file of problems, tools and a verifier or a judge."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import json
+import pathlib
+import sys
+import traceback
+import types
+from typing import Any
+
+from k3train.config.files import _presets as presets_folder
+from k3train.errors import InputError
+
+Problem = dict[str, Any]
+SPLITS = ("train", "test")
+
+
+def find(name: str) -> pathlib.Path:
+    shipped = {path.stem: path for path in sorted((presets_folder() / "environments").glob("*.py"))}
+    path = shipped.get(name, pathlib.Path(name))
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"The environment {name} is neither a Python file nor one of {', '.join(shipped)}.")
+    return path.absolute()
+
+
+def run_file(path: pathlib.Path) -> types.ModuleType:
+    """As a module that can import its neighbours."""
+    spec: Any = importlib.util.spec_from_file_location(f"k3train_environment_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def describe_error(error: BaseException, path: pathlib.Path) -> str:
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+    ]
+    return f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    """What the trainer's own process knows. The file's other functions run only in workers."""
+
+    path: pathlib.Path
+    problems: dict[str, list[Problem]]
+    """By split."""
+    tools: list[dict[str, Any]]
+    verifies: bool
+    judges: bool
+    agentic: bool
+    """Its budget counts all sampled tokens, and not only the thinking."""
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps([self.problems, self.tools], sort_keys=True).encode()).hexdigest()[
+            :16
+        ]
+
+
+def _read(path: pathlib.Path) -> Environment:
+    module = run_file(path)
+    has = {
+        name: callable(getattr(module, name, None)) for name in ("problems", "verify", "judge", "run_tool")
+    }
+    tools = list(getattr(module, "TOOLS", ()))
+    for good, problem in (
+        (has["problems"], "it defines no problems(split)"),
+        (
+            has["verify"] or has["judge"],
+            "it defines neither verify(problem, replies) nor judge(problem, a, b)",
+        ),
+        (has["run_tool"] == bool(tools), "it must define both TOOLS and run_tool, or neither"),
+    ):
+        if not good:
+            raise InputError(f"{path}: {problem}.")
+    # Through JSON, as they will travel to the workers.
+    problems, tools = json.loads(
+        json.dumps([{split: list(module.problems(split)) for split in SPLITS}, tools])
+    )
+    if not problems["train"]:
+        raise InputError(f"{path}: problems('train') gives none.")
+    agentic = bool(getattr(module, "AGENTIC", tools))
+    return Environment(path, problems, tools, has["verify"], has["judge"], agentic)
+
+
+def open_environment(name: str) -> Environment:
+    path = find(name)
+    try:
+        return _read(path)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(describe_error(error, path)) from error

@@ -1,0 +1,79 @@
+"""Teachers and the reference model, which visit the devices one at a time; and their scores for responses."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from k3train.checkpoint.host import on_host
+from k3train.checkpoint.load import Source, open_source
+from k3train.config.model import ModelConfig
+from k3train.config.qat import QatConfig
+from k3train.data.batch import Batch
+from k3train.errors import InputError
+from k3train.mesh import ROW_AXES, device_count
+from k3train.model.k3 import K3, on_shards
+from k3train.params import fill
+
+_SPLIT = PartitionSpec((*ROW_AXES, "stage"), "context")
+
+
+def for_sampling(like: K3, cfg: ModelConfig, qat: QatConfig | None) -> K3:
+    """An empty model on the mesh of `like`. Those of equal sizes and rules share their compiled programs."""
+    qat = qat and dataclasses.replace(qat, start_step=0)
+    return K3(cfg, dataclasses.replace(like.setup, microbatches=1, balance_bins=None, qat=qat), like.mesh)
+
+
+def _moved(model: K3, memory: str) -> K3:
+    return jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind(memory)), model)
+
+
+class Partners:
+    def __init__(self, like: K3, keep_on_host: bool) -> None:
+        self._like, self._keep_on_host = like, keep_on_host
+        self._kept: dict[str, K3] = {}
+
+    def _read(self, source: Source) -> K3:
+        model = for_sampling(self._like, source.model_config(), source.qat())
+        if problems := list(model.setup.mesh.problems_with(model.cfg)):
+            raise InputError(f"{source.path} does not fit this run's mesh: {'; '.join(problems)}")
+        return fill(model, source.weights(model))
+
+    def fetch(self, src: str) -> K3:
+        """It stays on the devices only as long as the caller holds it."""
+        if src in self._kept:
+            return _moved(self._kept[src], "device")
+        model = open_source(src).from_newest(self._read)
+        if self._keep_on_host:
+            self._kept[src] = _moved(model, "pinned_host")
+        return model
+
+
+@jax.jit
+def _log_probs(model: K3, ids_BT: Array, targets_BT: Array, segment_ids_BT: Array) -> Array:
+    def local(model: K3, ids_BT: Array, targets_BT: Array, segment_ids_BT: Array) -> Array:
+        model = model.arranged()
+        return model.log_probs(model.features(ids_BT, segment_ids_BT)[0], targets_BT)
+
+    return on_shards(local, model, (_SPLIT,) * 3, _SPLIT)(model, ids_BT, targets_BT, segment_ids_BT)
+
+
+def log_probs(model: K3, batch: Batch, at_once: int) -> np.ndarray:
+    """Of the targets of a batch that every host holds whole, about `at_once` rows at a time."""
+    devices, rows = device_count(model.setup.mesh, (*ROW_AXES, "stage")), len(batch.inputs)
+    at_once, found = math.ceil(at_once / devices) * devices, []
+    fields = [
+        np.pad(x, [(0, -rows % at_once), (0, 0)]) for x in (batch.inputs, batch.targets, batch.segment_ids)
+    ]
+    assert model.mesh is not None
+    for start in range(0, rows, at_once):
+        pieces = (x[start : start + at_once] for x in fields)
+        placed = (
+            jax.make_array_from_callback(x.shape, NamedSharding(model.mesh, _SPLIT), x.__getitem__)
+            for x in pieces
+        )
+        found.append(_log_probs(model, *placed))
+    return np.concatenate([on_host(x) for x in found])[:rows]

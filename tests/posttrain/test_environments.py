@@ -1,0 +1,98 @@
+"""Users' environments: reading them, and surviving their code."""
+
+import contextlib
+import textwrap
+
+import pytest
+
+from k3train.data.tokenizers import ByteTokenizer
+from k3train.errors import InputError
+from k3train.posttrain.environment import open_environment
+from k3train.posttrain.tasks import Task
+from k3train.posttrain.workers import Call, Workers
+
+GOOD = "def problems(split): return [{'prompt': 'hi'}]\ndef verify(problem, replies): return 1\n"
+
+
+def write(folder, text):
+    (folder / "mine.py").write_text(textwrap.dedent(text))
+    return str(folder / "mine.py")
+
+
+def test_a_call_that_goes_wrong_costs_only_itself(tmp_path):
+    (tmp_path / "neighbour.py").write_text("HALF = 0.5")
+    path = write(
+        tmp_path,
+        """
+        import os, re, sys
+        import neighbour
+
+        def verify(how):
+            print("chatter")
+            if how == "raise": {}["missing"]
+            if how == "spin": re.match("(a+)+$", "a" * 99 + "b")
+            if how == "exit": sys.exit(3)
+            if how == "crash": os._exit(1)
+            if how == "read": return len(sys.stdin.read())
+            return {"fine": neighbour.HALF, "nan": float("nan"), "large": 2, "none": None}[how]
+        """,
+    )
+    troubles = ["raise", "spin", "exit", "crash", "nan", "large", "none"]
+    calls = [Call(path, "verify", [how]) for trouble in troubles for how in (trouble, "fine", "read")]
+    with contextlib.closing(Workers(2, 3)) as workers:
+        results = workers.run(calls)
+    assert results[1::3] == [(0.5, None)] * 7 and results[2::3] == [(0.0, None)] * 7
+    errors = dict(zip(troubles, (result.error for result in results[::3]), strict=True))
+    assert all(errors.values())
+    assert "line 7: KeyError" in errors["raise"] and "took more than 3 s" in errors["spin"]
+    assert "ended its process" in errors["crash"] and "from 0 to 1" in errors["large"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "defines no problems"),
+        ("def problems(split): return []", "neither verify"),
+        (GOOD + "TOOLS = [{'name': 'x'}]", "both TOOLS and run_tool"),
+        (GOOD + "def problems(split): return []", "gives none"),
+        (GOOD + "1 / 0", "line 3: ZeroDivisionError"),
+        (GOOD + "def problems(split): return [{'prompt': 'a', 'x': {1}}]", "not JSON serializable"),
+        (GOOD + "def problems(split): return ['hi']", "problem 0 of 'train' has a bad prompt"),
+        (GOOD + "def problems(split): return [{'prompt': [{'content': 'a'}]}]", "has a bad prompt"),
+        (GOOD + "def problems(split): return [{'prompt': 'a' * 99}]", r"no room in train.seq_len \(128\)"),
+    ],
+)
+def test_a_bad_environment_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        Task(open_environment(write(tmp_path, text)), ByteTokenizer()).check(128, "train.seq_len")
+
+
+def test_an_unknown_name_lists_the_shipped_ones():
+    with pytest.raises(InputError, match="one of lookup, sorting, sums"):
+        open_environment("summs")
+
+
+@pytest.mark.parametrize("name", ["sums", "sorting", "lookup"])
+def test_shipped_environments_hold_problems_out_and_verify(name):
+    environment = open_environment(name)
+    train, test = ({problem["prompt"] for problem in each} for each in environment.problems.values())
+    assert len(train) >= 2000 and len(test) == 400 and not train & test
+    problem, path = environment.problems["test"][7], str(environment.path)
+    given = problem["prompt"].split()[1]
+    with contextlib.closing(Workers(1, 30)) as workers:
+        if name == "lookup":
+            asked = [Call(path, "run_tool", [problem, [], "get", {"key": key}]) for key in (given, "zzz")]
+            answer, missing = (result.value for result in workers.run(asked))
+            assert missing == "no such key"
+        else:
+            answer = str(sum(map(int, given[::2]))) if name == "sums" else "".join(sorted(given))
+        scores = workers.run(
+            [Call(path, "verify", [problem, [{"content": x}]]) for x in (answer, answer + "1")]
+        )
+    assert [score.value for score in scores] == [1, 0]
+
+
+def test_the_policy_sees_nothing_but_the_prompt():
+    task = Task(open_environment("lookup"), ByteTokenizer())
+    problem = task.environment.problems["train"][0]
+    assert task.prompt(problem) == task.prompt({"prompt": problem["prompt"], "answer": "other"})
