@@ -1,8 +1,8 @@
 """Writes the post-training chain's tokenizer, base corpus and conversations: posttrain_data.py FOLDER
 
-All come from the shipped environments' training problems. The conversations are those of a careless
-demonstrator, who guesses more often than not and otherwise works the problem out up to three times over. So
-SFT teaches every behaviour, and RL has something to choose between.
+All but held_out.jsonl come from the shipped environments' training problems. The conversations are those of a
+careless demonstrator, who guesses more often than not and otherwise works the problem out up to three times
+over. So SFT teaches every behaviour, and RL has something to choose between.
 """
 
 import json
@@ -15,7 +15,7 @@ import tokenizers
 from k3train.data.tokenizers import K3_SPECIALS
 from k3train.posttrain.environment import open_environment
 
-CONVERSATIONS, DOCUMENTS, GUESSES = 12_000, 30_000, 0.55
+CONVERSATIONS, DOCUMENTS, GUESSES = 24_000, 60_000, 0.55
 # As single tokens, these make a conversation a third as long as it is in bytes.
 WORDS = [
     *("message", " role", " type", " tool", " index", " key", '="', "system", "user", "assistant", "think"),
@@ -88,6 +88,13 @@ def main(folder: pathlib.Path) -> None:
     ):
         records = (make(*draw(list(environments))) for _ in range(count))
         (folder / f"{file}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    openings = [
+        {"messages": [{"role": "user", "content": each.problems["test"][index]["prompt"]}]}
+        | {"tools": each.tools, "reasoning_effort": "max"}
+        for index in range(100)
+        for each in environments.values()
+    ]
+    (folder / "held_out.jsonl").write_text("".join(json.dumps(record) + "\n" for record in openings))
 
 
 if __name__ == "__main__":

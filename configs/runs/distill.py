@@ -16,12 +16,12 @@ TEACHERS = [
 def get_config() -> ConfigDict:
     config = files.get_config("rl")
     config.objective = "distill"
-    config.train.steps = 60
+    config.train.steps = 120
     config.rl.update(environment=None, group_size=1)
     config.distill.teachers = [
         {"path": f"runs/posttrain/{run}", "environment": environment, "effort": effort}
         for run, environment, effort in TEACHERS
     ]
-    config.optimizer.peak_lr = 1e-3
-    config.eval.every = config.checkpoint.every = 30
+    config.optimizer.peak_lr = 2e-3
+    config.eval.every = config.checkpoint.every = 60
     return config

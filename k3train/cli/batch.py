@@ -101,6 +101,11 @@ def run(args: argparse.Namespace) -> None:
     if not first <= number <= _MOST_STEPS:
         raise InputError(f"--{unit} must be from {first} to {_MOST_STEPS:,}.")
     config, n = read_config(args), number - first
+    if config.samples:
+        raise InputError(
+            f"The objective {config.objective} trains on its own rollouts, which are not kept. "
+            "`k3train rollout --show N` prints a checkpoint's responses."
+        )
     saved: dict[str, Any] = {"step": 0, "data": None}
     if args.workdir:
         n, saved = _follow_run(args.workdir, args.step, n)

@@ -134,6 +134,11 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
             tasks = open_tasks(args.tasks, args.task_dir, args.shots)
         elif args.data is not None:
             texts = whole_source(args.data, tokenizer, field, seq_len, args.max_tokens, vision)
+        elif config and config.samples:
+            raise InputError(
+                f"The objective {config.objective} holds out problems, not text. Score them with "
+                "`k3train rollout`, or give --data."
+            )
         elif config:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=vision))
             texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens)

@@ -19,6 +19,7 @@ COMMANDS = (
     "report",
     "sweep",
     "generate",
+    "rollout",
     "plan",
     "verify",
     "bench",

@@ -73,7 +73,7 @@ def _pairs(flag: str, texts: list[str]) -> dict[str, str]:
 
 def grid_fields(args: argparse.Namespace) -> dict[str, Any]:
     """The flags, as a grid file would hold them."""
-    from k3train.config.files import _override_value as read
+    from k3train.config.files import override_value as read
 
     fields = {name: getattr(args, name) for name in ("repeat", "widen", "metric", "init_from", "fit")}
     for name in ("seeds", "budgets", "hold_out"):

@@ -30,7 +30,8 @@ class DataConfig:
     tokenizer: str = key(
         "bytes",
         "`bytes`; a `tokenizer.json` or K3's `tiktoken.model`, or a folder that holds one; a token store, "
-        "for the tokenizer that made it; or a name on the Hugging Face hub.",
+        "for the tokenizer that made it; a name on the Hugging Face hub; or `auto`, for that of "
+        "`--init-from`, and `bytes` without one.",
     )
     format: Literal["auto", "text", "chat"] = key(
         "auto",

@@ -52,7 +52,7 @@ class _Dumper(yaml.SafeDumper):
     yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 
 
-def _presets() -> pathlib.Path:
+def presets_folder() -> pathlib.Path:
     try:
         return pathlib.Path(str(importlib.resources.files("k3train.presets")))
     except ModuleNotFoundError:  # A checkout on the path, not installed.
@@ -60,13 +60,13 @@ def _presets() -> pathlib.Path:
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in (_presets() / "runs").glob("*.py"))
+    return sorted(path.stem for path in (presets_folder() / "runs").glob("*.py"))
 
 
 def base_config(model: str) -> ConfigDict:
     """The defaults with the sizes of `configs/models/MODEL.yaml`: where each preset starts."""
     values = to_dict(Config())
-    values["model"] |= _read_yaml(str(_presets() / "models" / f"{model}.yaml"))
+    values["model"] |= read_yaml(str(presets_folder() / "models" / f"{model}.yaml"))
     if (vision := values["model"]["vision"]) is not None:
         values["model"]["vision"] = to_dict(VisionConfig()) | vision
     # Types are left to `parse`, which is stricter than a ConfigDict and reports all errors at once.
@@ -77,7 +77,7 @@ def get_config(preset: str) -> ConfigDict:
     """A preset as a locked ConfigDict: where a config file of your own starts."""
     if preset not in preset_names():
         raise InputError(f"no preset is called {preset!r}; the presets are {', '.join(preset_names())}")
-    return runpy.run_path(str(_presets() / "runs" / f"{preset}.py"))["get_config"]()
+    return runpy.run_path(str(presets_folder() / "runs" / f"{preset}.py"))["get_config"]()
 
 
 def load_config(source: Any, overrides: Mapping[str, str] | None = None) -> Config:
@@ -104,7 +104,7 @@ def load_config(source: Any, overrides: Mapping[str, str] | None = None) -> Conf
         for part in sections:
             section[part] = dict(section[part]) if isinstance(section.get(part), dict) else {}
             section = section[part]
-        section[name] = _override_value(path, text)
+        section[name] = override_value(path, text)
     return parse(Config, values)
 
 
@@ -112,7 +112,7 @@ def to_yaml(config: Config) -> str:
     return yaml.dump({"format_version": FORMAT_VERSION, **to_dict(config)}, Dumper=_Dumper, sort_keys=False)
 
 
-def _override_value(path: str, text: str) -> Any:
+def override_value(path: str, text: str) -> Any:
     hint = key_types().get(path)
     if text in ("None", "null"):
         return None
@@ -130,7 +130,7 @@ def _read(source: str) -> dict[str, Any]:
     if script := re.fullmatch(r"(.*?\.py)(?::(.*))?", source, re.DOTALL):
         return _read_python(script[1], script[2])
     if source.lower().endswith((".yaml", ".yml", ".json")):
-        return _read_yaml(source)
+        return read_yaml(source)
     if source in preset_names():
         return get_config(source).to_dict()
     raise InputError(
@@ -157,7 +157,7 @@ def _read_python(path: str, argument: str | None) -> dict[str, Any]:
     return config.to_dict() if isinstance(config, ConfigDict) else config
 
 
-def _read_yaml(path: str) -> dict[str, Any]:
+def read_yaml(path: str) -> dict[str, Any]:
     file = storage.as_path(path)
     try:
         values = yaml.load(file.read_bytes(), _Loader)

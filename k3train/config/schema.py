@@ -128,8 +128,6 @@ class Config:
             yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
         if self.qat.start_step is not None:
             yield from mx_problems(model)
-        if hasattr(vision := getattr(model, "vision", None), "problems_with"):
-            yield from vision.problems_with(self)  # type: ignore[union-attr]
 
     def _objective_problems(self) -> Iterator[str]:
         objective, rl = self.objective, self.rl

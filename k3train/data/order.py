@@ -30,7 +30,7 @@ class Leg(NamedTuple):
     seed: int
 
 
-def _permutation(size: int, *key: int) -> np.ndarray:
+def permutation(size: int, *key: int) -> np.ndarray:
     # NumPy keeps a bit generator's output the same in every release, but not `Generator.permutation`'s.
     return np.argsort(np.random.PCG64([part % 2**64 for part in key]).random_raw(size), kind="stable")
 
@@ -42,7 +42,7 @@ class _Lanes:
         self.first, self.stop = first, stop
         self.count = min(math.isqrt(stop - first - 1) + 1, MAX_LANES)
         self.sizes = self._turns(stop)
-        places = _permutation(self.count, seed, epoch, 1)
+        places = permutation(self.count, seed, epoch, 1)
         self.starts = np.empty(self.count, np.int64)
         self.starts[places] = first + np.cumsum(self.sizes[places]) - self.sizes[places]
 
@@ -107,7 +107,7 @@ class Order:
         self._rows = _Rows(unread, blocks.size, seq_len, seed)
 
     def _shuffle(self, epoch: int) -> Spans:
-        return self._blocks.take(_permutation(len(self._blocks), self._tape_seed, epoch, 0))
+        return self._blocks.take(permutation(len(self._blocks), self._tape_seed, epoch, 0))
 
     def row(self, k: int) -> list[Piece]:
         size = self._blocks.size

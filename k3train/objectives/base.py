@@ -36,5 +36,9 @@ class Objective(abc.ABC):
     def trains(self, path: str) -> bool:
         """Whether the Variable at `path` may change."""
 
+    def stand_in(self, text: Batch) -> Any:
+        """A batch of its own kind from a batch of text, for timing and checking the step alone."""
+        return text
+
     def trained(self, by_path: dict[str, Any]) -> dict[str, Any]:
         return {path: x for path, x in by_path.items() if self.trains(path)}

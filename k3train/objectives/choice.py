@@ -2,15 +2,15 @@
 
 from k3train.config.schema import Config
 from k3train.objectives.base import Objective
+from k3train.objectives.draft import Draft
 from k3train.objectives.policy import Policy
 from k3train.objectives.pretrain import NextToken
 
 
 def objective_for(config: Config) -> Objective:
     if config.samples:
-        return Policy(config.rl, config.distill.reward_limit if config.objective == "distill" else None)
+        limit = config.distill.reward_limit if config.objective == "distill" else None
+        return Policy(config.rl, config.model.vocab_size, limit)
     if config.objective == "draft":
-        from k3train.objectives.draft import Draft
-
         return Draft(config)
     return NextToken(config.train.mtp_weight * config.model.mtp_layers)

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from k3train.config.execution import MeshConfig
 from k3train.config.posttrain import RlConfig
+from k3train.data.batch import Batch
 from k3train.model.k3 import K3
 from k3train.objectives.base import Objective, Term
 from k3train.stats import Stats
@@ -37,6 +39,7 @@ def policy_losses(cfg: RlConfig, log_ratio: Array, advantage: Array) -> Array:
 @dataclasses.dataclass(frozen=True)
 class Policy(Objective):
     cfg: RlConfig
+    vocab_size: int
     reward_limit: float | None = None
     """Set for distillation."""
 
@@ -58,6 +61,12 @@ class Policy(Objective):
             found["teacher_kl"] = jax.lax.stop_gradient(log_probs_BT - batch.signal)
             advantage_BT = jnp.clip(-found["teacher_kl"], -self.reward_limit, self.reward_limit)
         return found | {"policy_loss": policy_losses(self.cfg, log_ratio_BT, advantage_BT)}, stats
+
+    def stand_in(self, text: Batch) -> Responses:
+        """As if a fresh model had sampled the text, to mixed effect."""
+        old_log_probs = np.full(text.weights.shape, -math.log(self.vocab_size), np.float32)
+        signal = np.cos(text.targets, dtype=np.float32) + old_log_probs * (self.reward_limit is not None)
+        return Responses(*text[:4], old_log_probs, signal)
 
     def trains(self, path: str) -> bool:
         return path.startswith(("stack.", "read.", "embed_tokens", "lm_head"))

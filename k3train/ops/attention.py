@@ -4,6 +4,7 @@ Keys arrive in any compact form, such as MLA's latent, and are expanded one bloc
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -136,7 +137,9 @@ def blockwise_attention(
     sees those up to itself that have its segment id.
     """
     length = q_BTHK.shape[1]
-    block = block or min(length, 128 if length <= 512 else 256 if length <= 2048 else 512)
+    if not block:  # Even ones, so that little of the last is padding.
+        count = math.ceil(length / (128 if length <= 512 else 256 if length <= 2048 else 512))
+        block = length if count == 1 else 16 * math.ceil(length / count / 16)
     cut = functools.partial(split_blocks, size=block, axis=1)
     mask = _Mask(cut(query_ids_BT), cut(key_ids_BS), jnp.asarray(query_offset))
     out, peak = _attend(expand, cut(q_BTHK).swapaxes(2, 3), jax.tree.map(cut, keys), weights, mask)

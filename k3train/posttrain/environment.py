@@ -11,7 +11,7 @@ import traceback
 import types
 from typing import Any
 
-from k3train.config.files import _presets as presets_folder
+from k3train.config.files import presets_folder
 from k3train.errors import InputError
 
 Problem = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 from k3train.checkpoint.load import open_source
 from k3train.config.schema import Config
 from k3train.data import xtml
-from k3train.data.order import _permutation as permutation
+from k3train.data.order import permutation
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
 from k3train.posttrain.environment import Environment, Problem, open_environment

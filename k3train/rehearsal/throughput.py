@@ -43,7 +43,8 @@ def measure_throughput(config: Config, steps: int, started: float) -> dict[str, 
     log.info(f"Timing {steps} steps, after {_WARM_UP_STEPS} to warm up.")
     for number in range(_WARM_UP_STEPS + steps):
         rate = np.float32(learning_rate(config, min(number + 1, config.steps)))
-        state, report = jax.block_until_ready(step(state, program.put(stream.batch(number)), rate))
+        batch = program.put(program.objective.stand_in(stream.batch(number)))
+        state, report = jax.block_until_ready(step(state, batch, rate))
         ends.append(time.perf_counter())
         if not report["finite"]:
             raise K3Error(f"step {number + 1} was not finite, so its time means nothing")

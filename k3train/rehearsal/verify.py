@@ -94,7 +94,7 @@ def verify(config: Config) -> Verdict:
     )
     sharded = Program(config).with_kernels()
     single, stream = _on_one_device(sharded.config), Curriculum(config).stream()
-    batches = [_cut_up(stream.batch(number), number) for number in range(STEPS)]
+    batches = [sharded.objective.stand_in(_cut_up(stream.batch(number), number)) for number in range(STEPS)]
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
     got, want = (follow(program, program.initial_state(), batches) for program in (sharded, single))
     log.info("Training an unbroken run, and one that stops and resumes.")

@@ -13,7 +13,7 @@ import yaml
 
 from k3train import storage
 from k3train.checkpoint.record import digest
-from k3train.config.files import _read_yaml, load_config, to_yaml
+from k3train.config.files import load_config, read_yaml, to_yaml
 from k3train.config.parse import differences, to_dict
 from k3train.config.schema import Config
 from k3train.errors import InputError
@@ -92,7 +92,7 @@ class Sweep:
     def _stored_or(self, file: str | None) -> Grid:
         if file is None and (self.path / GRID).exists():
             log.info(f"Using the grid in {(file := str(self.path / GRID))}.")
-        return Grid() if file is None else Grid().updated(_read_yaml(file), f"{file}: ")
+        return Grid() if file is None else Grid().updated(read_yaml(file), f"{file}: ")
 
     def _completed(self, grid: Grid) -> Grid:
         if not any(arm.tune or arm.place or RATE in arm.settings for arm in grid.expand()):

@@ -292,7 +292,7 @@ class _Run:
             self.monitor.write(row)
             self.watchdog.expect_slow("Rolling back")
             self.saver.wait()
-            roll_back(self.workdir, self.config.recovery, progress, started.batch)
+            roll_back(self.workdir, self.config, progress, started.batch)
             del self.state
             raise _Resume
         return row

@@ -5,7 +5,7 @@ import shlex
 
 from k3train.checkpoint.record import Damaged, read_record
 from k3train.checkpoint.steps import UNDONE, set_aside, whole_steps
-from k3train.config.run import RecoveryConfig
+from k3train.config.schema import Config
 from k3train.errors import Diverged
 from k3train.trainer import hosts
 from k3train.trainer.recovery import Detours, last_good_step
@@ -29,13 +29,13 @@ def _hint(workdir: Workdir, target: int, batch: int) -> str:
     return f"`{shlex.join(words)}` shows the first."
 
 
-def roll_back(workdir: Workdir, cfg: RecoveryConfig, progress: Progress, batch: int) -> None:
+def roll_back(workdir: Workdir, config: Config, progress: Progress, batch: int) -> None:
     """After this, a resume skips the bad batches, of which `batch` is the last. Raises if that is no use."""
     step, health, before = progress.step, progress.health, progress.detours
     first_bad = step - health.bad_steps + 1
     saved = hosts.gather(whole_steps(workdir.checkpoints) if hosts.is_leader() else None)[0]
     target, attempts = last_good_step(saved, first_bad), before.attempts_at(first_bad)
-    hopeless = attempts >= cfg.max_rollbacks
+    hopeless = attempts >= config.recovery.max_rollbacks
     kept = f"The last good checkpoint is step {target}" if target else "There is no good checkpoint"
     verdict = f"{health.cause} {attempts} rollbacks did not help. {kept}; try a lower optimizer.peak_lr."
     with hosts.together():
@@ -52,6 +52,7 @@ def roll_back(workdir: Workdir, cfg: RecoveryConfig, progress: Progress, batch: 
                 write_detours(workdir, after, target)
                 new = sorted(set(after.skipped_batches) - set(before.skipped_batches))
                 plan = f"Rolling back to step {target}, and skipping batches {new[0]} to {new[-1]}."
-                workdir.event(step, "rollback", f"{health.cause} {plan} {_hint(workdir, target, new[0])}")
+                hint = "" if config.samples else f" {_hint(workdir, target, new[0])}"
+                workdir.event(step, "rollback", f"{health.cause} {plan}{hint}")
     if hopeless:
         raise Diverged(verdict)

@@ -40,7 +40,7 @@ def trouble(workdir, saved, detours=None):
     for step in range(1, 10):
         workdir.write_metrics({"step": step})
     progress = resume.Progress(step=9, health=Health(bad_steps=3), detours=detours or Detours())
-    roll_back(workdir, CONFIG.recovery, progress, 8)
+    roll_back(workdir, CONFIG, progress, 8)
 
 
 def test_later_steps_outlive_a_target_that_cannot_be_read(workdir):
