@@ -15,18 +15,21 @@ EXAMPLE = "k3train rollout runs/posttrain/distill --environment sums --effort lo
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
-    add, count = parser.add_argument, {"type": arguments.positive, "metavar": "N"}
+    add, count = (
+        parser.add_argument,
+        functools.partial(parser.add_argument, type=arguments.positive, metavar="N"),
+    )
     add("--environment", required=True, metavar="E", help="a shipped environment's name, or a Python file")
     add("--effort", choices=get_args(Effort))
     add("--no-thinking", action="store_true", help="instruct mode")
     add("--teacher", metavar="SRC", help="also estimate the KL to this model, a token")
     add("--temperature", type=float, default=1.0, metavar="T", help="default: 1; 0 takes the likeliest token")
-    add("--limit", **count, help="most problems (default: all)")
-    add("--samples", **count, default=1, help="responses to each problem (default: 1)")
-    add("--seq-len", **count, default=1024, help="most tokens of a prompt and its response (default: 1024)")
-    add("--batch-size", **count, default=64, help="responses that decode together (default: 64)")
+    count("--limit", help="most problems (default: all)")
+    count("--samples", default=1, help="responses to each problem (default: 1)")
+    count("--seq-len", default=1024, help="most tokens of a prompt and its response (default: 1024)")
+    count("--batch-size", default=64, help="responses that decode together (default: 64)")
     add("--seed", type=int, default=0, metavar="N")
-    add("--show", **count, help="print this many responses")
+    count("--show", help="print this many responses")
     arguments.add_json(parser)
     arguments.add_processes(parser)
 

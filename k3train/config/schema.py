@@ -142,12 +142,9 @@ class Config:
             yield "rl.budget: is only for the objective rl"
         if not self.samples:
             return
-        for name, given in (
-            ("stages", self.stages),
-            ("data.path", self.data.path),
-            ("data.sources", self.data.sources),
-        ):
-            if given:
+        unused = {"stages": self.stages, "data.path": self.data.path, "data.sources": self.data.sources}
+        for name, value in unused.items():
+            if value:
                 yield f"{name}: has no effect on the objective {objective}, which makes its own data"
         if self.train.batch_size % rl.group_size:
             yield f"rl.group_size: {rl.group_size} must divide train.batch_size ({self.train.batch_size})"

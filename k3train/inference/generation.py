@@ -23,7 +23,7 @@ from k3train.model.splice import checked_images
 PREFILL_CHUNK = 512
 
 
-def _bucket(length: int) -> int:
+def bucket(length: int) -> int:
     """Lengths are rounded up to a power of two, so that few shapes are ever compiled."""
     return max(16, 1 << (length - 1).bit_length())
 
@@ -51,7 +51,7 @@ def _stepper(structure: Any, vocab_size: int) -> Callable:
     return jax.jit(step, donate_argnums=1)
 
 
-def _is_whole(number: Any, least: int, below: float = math.inf) -> bool:
+def is_whole(number: Any, least: int, below: float = math.inf) -> bool:
     return (
         isinstance(number, numbers.Integral) and not isinstance(number, bool) and least <= int(number) < below
     )
@@ -59,10 +59,10 @@ def _is_whole(number: Any, least: int, below: float = math.inf) -> bool:
 
 def check_sampling(max_tokens: int, temperature: float, top_p: float, seed: int) -> None:
     for good, problem in (
-        (_is_whole(max_tokens, 0, 2**24), f"max_tokens must be from 0 to 2**24 - 1, got {max_tokens!r}"),
+        (is_whole(max_tokens, 0, 2**24), f"max_tokens must be from 0 to 2**24 - 1, got {max_tokens!r}"),
         (0 <= temperature < math.inf, f"temperature must be finite and at least 0, got {temperature!r}"),
         (0 < top_p <= 1, f"top_p must be above 0 and at most 1, got {top_p!r}"),
-        (_is_whole(seed, 0, 2**32), f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}"),
+        (is_whole(seed, 0, 2**32), f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}"),
     ):
         if not good:
             raise InputError(problem)
@@ -86,7 +86,7 @@ def _embedded(model: K3, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any
         raise InputError(str(error)) from error
     if not images:
         return None
-    padded = (np.pad(x, [(0, _bucket(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in images)
+    padded = (np.pad(x, [(0, bucket(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in images)
     x_BTD = embed_with_images(model, ids_BT, real_BT.astype(np.int32), *padded)
     return place(model, (x_BTD,), PartitionSpec())[0]
 
@@ -107,10 +107,10 @@ def stream(
     """As `generate`, a step at a time: each prompt's new id, or None once it has stopped."""
     check_sampling(max_tokens, temperature, top_p, seed)
     vocabulary = model.cfg.vocab_size
-    if vocab_size is not None and not _is_whole(vocab_size, 1):
+    if vocab_size is not None and not is_whole(vocab_size, 1):
         raise InputError(f"vocab_size must be a positive integer, got {vocab_size!r}")
     stops = np.asarray(list(stop_ids)).tolist() if isinstance(stop_ids, Iterable) else [None]
-    if not all(_is_whole(stop, 0) for stop in stops):
+    if not all(is_whole(stop, 0) for stop in stops):
         raise InputError(f"stop_ids must be a list of token ids, got {stop_ids!r}")
     checked = [_checked_prompt(number, prompt, vocabulary) for number, prompt in enumerate(prompts)]
     if not checked or not max_tokens:
@@ -119,13 +119,13 @@ def stream(
     spare = -len(checked) % device_count(model.setup.mesh)
     lengths = np.array([len(ids) for ids in checked] + [0] * spare, np.int32)
     longest = int(lengths.max())
-    chunk = min(PREFILL_CHUNK, _bucket(longest))
+    chunk = min(PREFILL_CHUNK, bucket(longest))
     padded = np.zeros((len(lengths), longest + -longest % chunk), np.int32)
     for row, ids in zip(padded, checked, strict=False):
         row[: len(ids)] = ids
 
     x_BTD, model = _embedded(model, padded, lengths, pixel_values, grid_thws), for_decoding(model)
-    cache = empty_cache(model, len(lengths), _bucket(longest + max_tokens - 1))
+    cache = empty_cache(model, len(lengths), bucket(longest + max_tokens - 1))
     leaves, structure = jax.tree.flatten(model)
     step = functools.partial(_stepper(structure, vocab_size or vocabulary), leaves)
     heat = np.float32(max(temperature, 1e-20)) if temperature else None

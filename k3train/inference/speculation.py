@@ -58,7 +58,7 @@ def _compiled(structure: Any, function: Callable, **sizes: int) -> Callable:
 
 
 def check_draft(model: K3, draft_tokens: int) -> None:
-    if not generation._is_whole(draft_tokens, 1, MOST_GUESSES + 1):
+    if not generation.is_whole(draft_tokens, 1, MOST_GUESSES + 1):
         raise InputError(f"draft_tokens must be an integer from 1 to {MOST_GUESSES}, got {draft_tokens!r}")
     if not model.cfg.mtp_layers:
         raise InputError(
@@ -95,14 +95,14 @@ def speculate(
     spare = -len(prompts) % device_count(model.setup.mesh)
     lengths = np.array([len(ids) for ids in prompts] + [0] * spare, np.int32)
     longest = int(lengths.max())
-    chunk = min(generation.PREFILL_CHUNK, generation._bucket(longest))
+    chunk = min(generation.PREFILL_CHUNK, generation.bucket(longest))
     padded = np.zeros((len(lengths), longest + -longest % chunk + 1), np.int32)
-    for row, ids in zip(padded, prompts, strict=False):
-        row[: len(ids)] = ids
+    for row, ids in enumerate(prompts):
+        padded[row, : len(ids)] = ids
 
     model = for_decoding(model)
     # Guesses may fall past the cache's end, but only those after the last token that is wanted.
-    state = _empty_state(model, len(lengths), generation._bucket(longest + max_tokens - 1))
+    state = _empty_state(model, len(lengths), generation.bucket(longest + max_tokens - 1))
     (leaves, structure), among = jax.tree.flatten(model), vocab_size or model.cfg.vocab_size
     prefill = _compiled(structure, read, vocab_size=among)
     advance = _compiled(structure, one_round, vocab_size=among, guesses=draft_tokens)

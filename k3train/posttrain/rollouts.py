@@ -115,7 +115,7 @@ class Sampler:
                 break
             ended: dict[Any, Sample] = {sample.name: sample for sample in self.engine.step()}
             for name, sample in ended.items():
-                self._end_turn(*pairs[name], sample)
+                self._end_turn(sample, *pairs[name])
             self._use_tools([pairs[name] for name in ended if pairs[name][1].status == "running"])
             ready = [name for name in ended if pairs[name][1].status == "running"]
         paused: list[Any] = self.engine.pause()
@@ -127,7 +127,7 @@ class Sampler:
         room = self._seq_len - len(group.prompt) - len(rollout.ids)
         return min(room, self.cfg.max_tokens - rollout.length) if self.cfg.max_tokens else room
 
-    def _end_turn(self, group: Group, rollout: Rollout, sample: Sample) -> None:
+    def _end_turn(self, sample: Sample, group: Group, rollout: Rollout) -> None:
         """Leaves the rollout running only if it calls tools."""
         _extend(rollout, sample.ids, sample.log_probs)
         turn, thinking = rollout.ids[rollout.turn_start :], group.task.thinking

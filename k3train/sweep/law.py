@@ -97,8 +97,8 @@ class Law:
 
     def predict(self, size: float, tokens: float) -> Estimate:
         """The interval is for one more arm, so it holds that arm's own scatter too."""
-        fixed = {("N",): (self.tokens, tokens), ("D",): (self.sizes, size)}
-        fitted, given = fixed.get(self.variables, (self.tokens / self.sizes, tokens / size))
+        fixed = {"N": (self.tokens, tokens), "D": (self.sizes, size)}
+        fitted, given = fixed.get(" ".join(self.variables), (self.tokens / self.sizes, tokens / size))
         if len(self.variables) == 1 and not fitted.min() / 1.25 <= given <= fitted.max() * 1.25:
             raise Undetermined(f"{self.formula} says nothing of it, as {self.reason}")
         return _estimate(self.at(np.array([size]), np.array([tokens]))[:, 0] * np.exp(self.noise))

@@ -27,20 +27,20 @@ def welch(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
 
 
 def _arm(sweep: Sweep, arm: Arm, tuning: Tuning) -> Row:
-    runs = []
+    runs: list[Row] = []
     for values, seed in tuning.runs:
         outcome = sweep.outcome(point := sweep.point(arm, values, seed))
         state = "waiting" if outcome is None else "diverged" if outcome.value is None else "finished"
         found = {"state": state, "value": outcome and outcome.value, "tokens": outcome and outcome.tokens}
         runs.append({"tuned": values, "seed": seed, **found, "workdir": str(sweep.runs / point.name)})
-    values = [run["value"] for run in runs if run["tuned"] == tuning.best and run["state"] == "finished"]
+    best = [run["value"] for run in runs if run["tuned"] == tuning.best and run["state"] == "finished"]
     return {
         "name": arm.name,
         "best": tuning.best,
         "on_edge": [key for key, *_ in tuning.edges()],
-        "values": values,
-        "mean": statistics.fmean(values) if values else None,
-        "deviation": statistics.stdev(values) if len(values) > 1 else None,
+        "values": best,
+        "mean": statistics.fmean(best) if best else None,
+        "deviation": statistics.stdev(best) if len(best) > 1 else None,
         "runs": runs,
     }
 

@@ -14,7 +14,7 @@ def _number(value: float | None, form: str = ".4f") -> str:
 
 def _interval(estimate: Row | None, form: str = ".4f") -> str:
     if estimate is None or estimate["low"] is None:
-        return _number(estimate and estimate["value"], form)
+        return _number(estimate["value"] if estimate else None, form)
     return f"{estimate['value']:{form}} ({estimate['low']:{form}} to {estimate['high']:{form}})"
 
 

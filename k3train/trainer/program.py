@@ -145,8 +145,8 @@ class Program:
             self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(build)
         return self._compiling
 
-    def put(self, batch: Batch) -> Batch:
-        """A whole batch, placed on the mesh."""
+    def put(self, batch: Any) -> Any:
+        """A whole batch of the objective's kind, placed on the mesh."""
         return jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, self.batch_sharding, x.__getitem__), batch
         )

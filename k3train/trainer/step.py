@@ -95,9 +95,8 @@ def train_step(
     """One update of `state`, and what the host logs about it. `model` gives the structure only."""
     cfg, objective = config.optimizer, objective_for(config)
     grads, stats = gradients(objective, fill(model, state.params | state.biases), batch)
-    param_specs, grads, old_params, old_biases = map(
-        objective.trained, (specs(model), grads, state.params, state.biases)
-    )
+    param_specs, grads = objective.trained(specs(model)), objective.trained(grads)
+    old_params, old_biases = objective.trained(state.params), objective.trained(state.biases)
     squares = {path: jnp.square(x).sum(range(-len(param_specs[path].shape), 0)) for path, x in grads.items()}
     norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
     if cfg.clip_norm is not None:
