@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="sample within this much of the probability")
     add("--seed", type=int, default=0, metavar="N")
     add("--stop", action="append", default=[], metavar="TOKEN", help="a special token, or one token's text")
+    add("--draft", type=arguments.positive, metavar="K", help="guesses by the MTP layer for each pass")
     arguments.add_json(parser)
     chat.add_arguments(parser)
     arguments.add_processes(parser)
@@ -49,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
 
     from k3train.checkpoint.load import open_source
     from k3train.data.xtml import marks_of
-    from k3train.inference.generation import check_sampling, generate, stream
+    from k3train.inference.generation import generate, stream
+    from k3train.inference.prompts import check_sampling
     from k3train.trainer import hosts
     from k3train.trainer.cluster import joined
     from k3train.trainer.runtime import configure_runtime
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--prompt: is empty. The model never learns a document's first token, so give one.")
     how["stop_ids"] = {tokenizer.eos_id, *(_stop_id(tokenizer, text) for text in args.stop)}
     how["stop_ids"] |= open_source(args.src).end_ids()
-    how["vocab_size"] = tokenizer.vocab_size
+    how |= {"vocab_size": tokenizer.vocab_size, "draft_tokens": args.draft}
     if args.chat:
         how["stop_ids"].add(marks_of(tokenizer).end)
         opening = chat.read_opening(args, tokenizer)

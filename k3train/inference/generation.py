@@ -1,9 +1,7 @@
 """Generation: prompts are read a chunk at a time, and then each new token costs one cached step."""
 
 import functools
-import math
-import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,18 +12,12 @@ from jax.sharding import PartitionSpec
 
 from k3train.errors import InputError, K3Error
 from k3train.inference.cache import ROWS, advance, empty_cache, for_decoding, place
+from k3train.inference.prompts import bucket, check_sampling, checked_stops, pad_prompts
 from k3train.inference.sampling import BROKEN, sample
-from k3train.mesh import device_count
+from k3train.inference.speculation import speculate
 from k3train.model.k3 import K3, embed_with_images, on_shards
 from k3train.model.setup import Past
 from k3train.model.splice import checked_images
-
-PREFILL_CHUNK = 512
-
-
-def bucket(length: int) -> int:
-    """Lengths are rounded up to a power of two, so that few shapes are ever compiled."""
-    return max(16, 1 << (length - 1).bit_length())
 
 
 @functools.lru_cache(16)
@@ -49,32 +41,6 @@ def _stepper(structure: Any, vocab_size: int) -> Callable:
         return place(model, (chosen_B,), whole)[0], cache
 
     return jax.jit(step, donate_argnums=1)
-
-
-def is_whole(number: Any, least: int, below: float = math.inf) -> bool:
-    return (
-        isinstance(number, numbers.Integral) and not isinstance(number, bool) and least <= int(number) < below
-    )
-
-
-def check_sampling(max_tokens: int, temperature: float, top_p: float, seed: int) -> None:
-    for good, problem in (
-        (is_whole(max_tokens, 0, 2**24), f"max_tokens must be from 0 to 2**24 - 1, got {max_tokens!r}"),
-        (0 <= temperature < math.inf, f"temperature must be finite and at least 0, got {temperature!r}"),
-        (0 < top_p <= 1, f"top_p must be above 0 and at most 1, got {top_p!r}"),
-        (is_whole(seed, 0, 2**32), f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}"),
-    ):
-        if not good:
-            raise InputError(problem)
-
-
-def _checked_prompt(number: int, prompt: Any, vocabulary: int) -> np.ndarray:
-    ids = np.asarray(prompt)
-    if ids.ndim != 1 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
-        raise InputError(f"prompts[{number}] must be a list of at least one token id, got {prompt!r:.60}")
-    if ids.min() < 0 or ids.max() >= vocabulary:
-        raise InputError(f"prompts[{number}] must hold ids from 0 to {vocabulary - 1}")
-    return ids
 
 
 def _embedded(model: K3, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any) -> Array | None:
@@ -103,31 +69,27 @@ def stream(
     vocab_size: int | None = None,
     pixel_values: Any = None,
     grid_thws: Any = None,
+    draft_tokens: int | None = None,
 ) -> Iterator[list[int | None]]:
     """As `generate`, a step at a time: each prompt's new id, or None once it has stopped."""
-    check_sampling(max_tokens, temperature, top_p, seed)
-    vocabulary = model.cfg.vocab_size
-    if vocab_size is not None and not is_whole(vocab_size, 1):
-        raise InputError(f"vocab_size must be a positive integer, got {vocab_size!r}")
-    stops = np.asarray(list(stop_ids)).tolist() if isinstance(stop_ids, Iterable) else [None]
-    if not all(is_whole(stop, 0) for stop in stops):
-        raise InputError(f"stop_ids must be a list of token ids, got {stop_ids!r}")
-    checked = [_checked_prompt(number, prompt, vocabulary) for number, prompt in enumerate(prompts)]
-    if not checked or not max_tokens:
+    if draft_tokens is not None:
+        if pixel_values is not None:
+            raise InputError("draft_tokens: speculative decoding takes no images")
+        options: Any = {"temperature": temperature, "seed": seed, "top_p": top_p, "vocab_size": vocab_size}
+        yield from speculate(
+            model, prompts, draft_tokens=draft_tokens, max_tokens=max_tokens, stop_ids=stop_ids, **options
+        )
         return
-
-    spare = -len(checked) % device_count(model.setup.mesh)
-    lengths = np.array([len(ids) for ids in checked] + [0] * spare, np.int32)
-    longest = int(lengths.max())
-    chunk = min(PREFILL_CHUNK, bucket(longest))
-    padded = np.zeros((len(lengths), longest + -longest % chunk), np.int32)
-    for row, ids in zip(padded, checked, strict=False):
-        row[: len(ids)] = ids
+    check_sampling(max_tokens, temperature, top_p, seed)
+    stops, (padded, lengths, chunk) = checked_stops(stop_ids, vocab_size), pad_prompts(model, prompts)
+    count, longest = np.count_nonzero(lengths), int(lengths.max(initial=0))
+    if not count or not max_tokens:
+        return
 
     x_BTD, model = _embedded(model, padded, lengths, pixel_values, grid_thws), for_decoding(model)
     cache = empty_cache(model, len(lengths), bucket(longest + max_tokens - 1))
     leaves, structure = jax.tree.flatten(model)
-    step = functools.partial(_stepper(structure, vocab_size or vocabulary), leaves)
+    step = functools.partial(_stepper(structure, vocab_size or model.cfg.vocab_size), leaves)
     heat = np.float32(max(temperature, 1e-20)) if temperature else None
     how = np.uint32(seed), heat, np.float32(top_p) if top_p < 1 else None
 
@@ -146,9 +108,7 @@ def stream(
             return
         if left:  # The devices work on the next token while the caller has this one.
             chosen, cache = step(cache, (new * running)[:, None], running.astype(np.int32), *how)
-        yield [
-            int(token) if live else None for token, live in zip(new, running[: len(checked)], strict=False)
-        ]
+        yield [int(token) if live else None for token, live in zip(new, running[:count], strict=False)]
         new = np.asarray(chosen)
 
 
@@ -164,6 +124,7 @@ def generate(
     vocab_size: int | None = None,
     pixel_values: Any = None,
     grid_thws: Any = None,
+    draft_tokens: int | None = None,
 ) -> list[list[int]]:
     """The ids that follow each prompt. With many processes, all must make the same call.
 
@@ -175,6 +136,7 @@ def generate(
         top_p: Samples only from the likeliest tokens whose probabilities add up to this.
         vocab_size: Never gives an id from this one up; for a tokenizer with fewer ids than the model.
         pixel_values, grid_thws: The images of all the prompts in turn, as for the model's own call.
+        draft_tokens: Guesses by the MTP layer for each pass of the model. The distribution is the same.
     """
     prompts = list(prompts)
     steps = list(
@@ -189,6 +151,7 @@ def generate(
             vocab_size=vocab_size,
             pixel_values=pixel_values,
             grid_thws=grid_thws,
+            draft_tokens=draft_tokens,
         )
     )
     return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from k3train.errors import InputError, K3Error
-from k3train.inference import generation
 from k3train.inference.cache import ROWS, empty_cache, for_decoding, place
+from k3train.inference.prompts import bucket, check_sampling, checked_stops, is_whole, pad_prompts
 from k3train.inference.sampling import BROKEN
 from k3train.inference.speculation_steps import Sampling, State, begin, one_round, read
-from k3train.mesh import device_count
 from k3train.model.k3 import K3, on_shards
 
 MOST_GUESSES = 64
@@ -58,7 +57,7 @@ def _compiled(structure: Any, function: Callable, **sizes: int) -> Callable:
 
 
 def check_draft(model: K3, draft_tokens: int) -> None:
-    if not generation.is_whole(draft_tokens, 1, MOST_GUESSES + 1):
+    if not is_whole(draft_tokens, 1, MOST_GUESSES + 1):
         raise InputError(f"draft_tokens must be an integer from 1 to {MOST_GUESSES}, got {draft_tokens!r}")
     if not model.cfg.mtp_layers:
         raise InputError(
@@ -85,24 +84,16 @@ def speculate(
     Greedy decoding gives the same tokens. Sampling gives the same distribution, but other draws for a seed.
     """
     check_draft(model, draft_tokens)
-    generation.check_sampling(max_tokens, temperature, top_p, seed)
-    prompts, stop_ids = list(prompts), list(stop_ids) if isinstance(stop_ids, Iterable) else stop_ids
-    # Asked for no tokens, it only checks the rest.
-    yield from generation.stream(model, prompts, max_tokens=0, stop_ids=stop_ids, vocab_size=vocab_size)
-    if not prompts or not max_tokens:
+    check_sampling(max_tokens, temperature, top_p, seed)
+    stops, (padded, lengths, chunk) = checked_stops(stop_ids, vocab_size), pad_prompts(model, prompts)
+    count, longest = int(np.count_nonzero(lengths)), int(lengths.max(initial=0))
+    if not count or not max_tokens:
         return
 
-    spare = -len(prompts) % device_count(model.setup.mesh)
-    lengths = np.array([len(ids) for ids in prompts] + [0] * spare, np.int32)
-    longest = int(lengths.max())
-    chunk = min(generation.PREFILL_CHUNK, generation.bucket(longest))
-    padded = np.zeros((len(lengths), longest + -longest % chunk + 1), np.int32)
-    for row, ids in enumerate(prompts):
-        padded[row, : len(ids)] = ids
-
-    model = for_decoding(model)
+    # The draft reads one token ahead.
+    model, padded = for_decoding(model), np.pad(padded, [(0, 0), (0, 1)])
     # Guesses may fall past the cache's end, but only those after the last token that is wanted.
-    state = _empty_state(model, len(lengths), generation.bucket(longest + max_tokens - 1))
+    state = _empty_state(model, len(lengths), bucket(longest + max_tokens - 1))
     (leaves, structure), among = jax.tree.flatten(model), vocab_size or model.cfg.vocab_size
     prefill = _compiled(structure, read, vocab_size=among)
     advance = _compiled(structure, one_round, vocab_size=among, guesses=draft_tokens)
@@ -113,8 +104,8 @@ def speculate(
     for start in range(0, longest, chunk):
         state, first = prefill(leaves, state, how, padded[:, start : start + chunk + 1], lengths - start)
         first = np.asarray(first)
-    rows = _Rows(len(prompts), spare, max_tokens, set(np.asarray(stop_ids).tolist()))
-    for row in range(len(prompts)):
+    rows = _Rows(count, len(lengths) - count, max_tokens, set(stops))
+    for row in range(count):
         rows.add(row, [int(first[row])])
     while (running := rows.left > 0).any():
         # The devices work on the next round while the caller has these tokens.

@@ -14,7 +14,6 @@ from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.qat import QatConfig
 from k3train.data.tokenizers import ByteTokenizer
 from k3train.errors import InputError, K3Error
-from k3train.inference import generation
 from k3train.inference.cache import advance, empty_cache, for_decoding
 from k3train.inference.sampling import sample
 from k3train.mesh import build_mesh, device_count
@@ -84,7 +83,7 @@ def model():
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_CHUNK", 32)
+    monkeypatch.setattr("k3train.inference.prompts.PREFILL_CHUNK", 32)
 
 
 def likeliest(model, prompts, results):

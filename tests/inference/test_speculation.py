@@ -9,7 +9,9 @@ import pytest
 from scipy import special, stats
 
 import k3train
+from k3train.cli.main import main
 from k3train.config.qat import QatConfig
+from k3train.data.tokenizers import ByteTokenizer
 from k3train.errors import InputError, K3Error
 from k3train.inference import generation
 from k3train.inference.sampling import judge, sample
@@ -18,6 +20,7 @@ from k3train.params import fill, values
 from tests.inference.test_generation import PROMPTS, toy
 from tests.plain_draft import Plain
 from tests.toys import config
+from tests.vectors import REFERENCE
 
 TARGET = config(model__num_hidden_layers=2, model__attn_res_block_size=1).model
 CFG = dataclasses.replace(TARGET, mtp_layers=1, draft=True)
@@ -32,7 +35,7 @@ def model():
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_CHUNK", 32)
+    monkeypatch.setattr("k3train.inference.prompts.PREFILL_CHUNK", 32)
 
 
 def results(model, prompts, draft_tokens=3, **options):
@@ -147,6 +150,15 @@ def test_sampled_texts_have_the_models_probabilities(model):
     texts = [results(model, [prompt] * 250, 2, seed=seed, tally=tally, **how) for seed in range(12)]
     assert 0.2 < tally.accepted / tally.drafted < 0.8
     assert fit(np.concatenate(texts) @ 3 ** np.arange(5)[::-1], p) > 1e-3
+
+
+def test_generate_and_its_command_draft_when_asked(model, monkeypatch, capsys):
+    want = k3train.generate(model, PROMPTS, **GREEDY)
+    monkeypatch.setattr(generation, "_stepper", None)
+    assert k3train.generate(model, PROMPTS, draft_tokens=3, **GREEDY) == want
+    monkeypatch.setattr("k3train.cli.arguments.read_tokenizer", lambda args: ByteTokenizer())
+    assert main(["generate", str(REFERENCE / "tiny"), "--prompt", "a", "--draft", "3", "--json"]) == 2
+    assert "no MTP layer" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("path", ["lm_head", "mtp.eh_proj"])

@@ -106,9 +106,18 @@ def test_fresh_weights_follow_the_recipe_on_any_mesh():
 @pytest.mark.long
 def test_every_model_key_changes_the_logits_or_the_first_weights():
     base = program()
+    special = {"full_attn_layers": "[1]", "full_attn_interval": 1, "attention_residuals": False}
     for field in dataclasses.fields(ModelConfig):
         value = getattr(base.config.model, field.name)
-        changed = "[1]" if value is None else value - 1 if isinstance(value, int) else value * 0.9
+        if field.name in ("mtp_layers", "draft", "vision"):  # These add parts, which have their own tests.
+            continue
+        changed = (
+            special[field.name]
+            if field.name in special
+            else value - 1
+            if isinstance(value, int)
+            else value * 0.9
+        )
         other = program(**{f"model__{field.name}": changed})
         if field.name == "initializer_range":
             a, b = (each.initial_state().params["lm_head"] for each in (other, base))
