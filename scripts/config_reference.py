@@ -45,7 +45,9 @@ def presets() -> Iterator[str]:
         config = load_config(get_config(name))
         purpose = (PAGE.parents[1] / "configs" / "runs" / f"{name}.py").read_text()[3:].split(":")[0]
         sizes = f"{total_params(config.model):,} | {active_params(config.model):,}"
-        yield f"| `{name}` | {sizes} | {config.train.batch_size:,} x {config.train.seq_len:,} | {purpose} |"
+        ends = (config.stage(index).train for index in (0, len(config.spans) - 1))
+        batch = " to ".join(dict.fromkeys(f"{x.batch_size:,} x {x.seq_len:,}" for x in ends))
+        yield f"| `{name}` | {sizes} | {batch} | {purpose} |"
 
 
 def section(cls: type, title: str, prefix: str) -> Iterator[str]:
