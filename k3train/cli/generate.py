@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     add = parser.add_argument
     add("--prompt", action="append", default=[], metavar="TEXT", help="repeat it for a batch")
+    for kind, what in (("image", "a file"), ("video", "an animated GIF, PNG or WebP")):
+        text = f"{what}, to go at <{kind}> in each prompt, or else before it; it may be repeated"
+        add(f"--{kind}", action="append", default=[], metavar="FILE", help=text)
     add("--max-tokens", type=arguments.positive, metavar="N", help="new ones (default: 128; chat: 1024)")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
     add("--top-p", type=float, default=1.0, metavar="P", help="sample within this much of the probability")
@@ -43,6 +46,17 @@ def _stop_id(tokenizer: "Tokenizer", text: str) -> int:
     return ids[0]
 
 
+def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list[list[int]], dict]:
+    from k3train.checkpoint.load import open_source
+    from k3train.data.image_prompts import with_images
+
+    if args.chat:
+        raise InputError("--chat takes no --image or --video.")
+    if not (vision := open_source(args.src).model_config().vision):
+        raise InputError(f"--image, --video: {args.src} has no vision tower.")
+    return with_images(args.prompt, {"images": args.image, "videos": args.video}, tokenizer, vision)
+
+
 def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
     chat.check_arguments(args)
@@ -60,6 +74,9 @@ def run(args: argparse.Namespace) -> None:
     check_sampling(**how)
     tokenizer = arguments.read_tokenizer(args)
     prompts = [tokenizer.encode(text).tolist() for text in args.prompt]
+    if args.image or args.video:
+        prompts, images = _with_images(args, tokenizer)
+        how |= images
     if not all(prompts):
         raise InputError("--prompt: is empty. The model never learns a document's first token, so give one.")
     how["stop_ids"] = {tokenizer.eos_id, *(_stop_id(tokenizer, text) for text in args.stop)}

@@ -14,6 +14,7 @@ FIELDS = ("image", "images", "video", "videos")
 # Text and images in two lists of one length, with a null in one wherever the other has an entry.
 PARALLEL_TEXTS = "texts"
 CHUNK_FRAMES = 4
+_OR_LEAVE = "To keep only the text, use `k3train prepare --text-only`."
 
 Read = Callable[[str], bytes]
 
@@ -53,7 +54,7 @@ def beside(folder: str) -> Read:
     def read(name: str) -> bytes:
         name = name.removeprefix("file://")
         if re.match(r"\w+://|data:", name) and not storage.is_bucket(name):
-            raise Unreadable("is a URL. Download it, and give its path.")
+            raise Unreadable(f"is a URL. Download it, and give its path. {_OR_LEAVE}")
         path = storage.as_path(name) if storage.is_bucket(name) else storage.as_path(folder) / name
         try:
             return path.read_bytes()
@@ -73,7 +74,7 @@ def _frames(value: Any, kind: str, number: int, read: Read) -> list[tuple[tuple[
         value = value.get("bytes") or value.get("path")
     try:
         if not isinstance(value, str | bytes):
-            raise Unreadable("is neither a path nor a file's bytes.")
+            raise Unreadable(f"is neither a path nor a file's bytes. {_OR_LEAVE}")
         data = read(value) if isinstance(value, str) else value
         frames = images.decode(data, every_frame=kind == "video")
     except Unreadable as error:
