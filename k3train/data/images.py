@@ -17,6 +17,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # The released preprocessor's limits, in patches, and its chessboard.
 _MOST_PATCHES, _LONGEST_SIDE = 65536, 512
 _SQUARE, _LIGHT, _DARK = 8, 255, 180
+# EXIF's tag, and for each of its values the `Image.Transpose` that sets the image upright.
+_ORIENTATION, _TURNS = 274, {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
 class Unreadable(Exception):
@@ -27,17 +29,26 @@ def pillow() -> Any:
     try:
         import PIL.Image
         import PIL.ImageDraw
-        import PIL.ImageOps
     except ImportError as error:
         raise InputError("Images need the vision extra: pip install 'k3train[vision]'") from error
     return PIL
+
+
+def _upright(image: Any) -> Any:
+    """`ImageOps.exif_transpose` writes the other tags back, and fails on the odd ones that cameras leave."""
+    image.load()  # This turns a TIFF, and drops its tag.
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+    except Exception:  # As in a viewer, metadata that cannot be read does not spoil the pixels.
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def _in_eight_bits(image: Any) -> Any:
     """RGB or RGBA. Pillow's own conversion would clip deep greys at 255."""
     if image.mode.startswith("I") or image.mode == "F":
         deep = np.asarray(image)
-        white = 65535 if image.mode != "F" else 1 if deep.max() <= 1 else 255
+        white = 65535 if image.mode != "F" else 255 if (deep > 1).any() else 1
         grey = pillow().Image.fromarray(np.rint(np.nan_to_num(deep / white).clip(0, 1) * 255).astype("u1"))
         if "transparency" in image.info:
             grey.putalpha(pillow().Image.fromarray(deep != image.info["transparency"]))
@@ -57,7 +68,7 @@ def decode(data: bytes, every_frame: bool = False) -> list[Any]:
                 image.seek(number)
                 if count * image.width * image.height > MAX_PIXELS:
                     raise Unreadable(too_large)
-                frames.append(_in_eight_bits(pil.ImageOps.exif_transpose(image)))
+                frames.append(_in_eight_bits(_upright(image)))
             return frames
     except (Unreadable, MemoryError):
         raise

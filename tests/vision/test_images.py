@@ -1,5 +1,6 @@
 """From files, as cameras and programs save them, to patches."""
 
+import io
 import math
 import struct
 import zlib
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from k3train.config.vision import VisionConfig
 from k3train.data import image_sets, images
@@ -21,6 +22,8 @@ COLOURS[16:] //= 2
 GREYS = COLOURS[..., 0]
 ROTATED = Image.Exif()
 ROTATED[274] = 6  # The camera was turned, so the viewer must turn the picture clockwise.
+# The same, beside a resolution that is stored as text.
+ODD_TAG = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
 
 
 def pixels(data, size=None):
@@ -37,6 +40,8 @@ def pixels(data, size=None):
         (encoded(COLOURS, "WEBP", lossless=True), COLOURS, 0),
         (encoded(np.rot90(COLOURS), "JPEG", exif=ROTATED, quality=100, subsampling=0), COLOURS, 2),
         (encoded(np.rot90(COLOURS), "TIFF", exif=ROTATED), COLOURS, 0),
+        (encoded(np.rot90(COLOURS), "JPEG", exif=ODD_TAG, quality=100, subsampling=0), COLOURS, 2),
+        (encoded(COLOURS, exif=b"Exif\0\0 not any tags"), COLOURS, 0),
         (encoded(Image.fromarray(COLOURS).quantize(8)), COLOURS, 0),
         (encoded(Image.fromarray(COLOURS).convert("CMYK"), "JPEG", quality=100), COLOURS, 2),
         (encoded(GREYS), GREYS[..., None], 0),
@@ -46,6 +51,7 @@ def pixels(data, size=None):
             for format in ("PNG", "TIFF", "PPM")
         ),
         (encoded(GREYS.astype("f4") / 255, "TIFF"), GREYS[..., None], 0),
+        (encoded(np.where(GREYS > 50, np.float32(1), np.nan), "TIFF"), 255 * (GREYS > 50)[..., None], 0),
     ],
     ids=lambda x: "" if isinstance(x, bytes) else None,
 )
@@ -53,6 +59,16 @@ def test_every_kind_of_file_gives_the_same_picture(data, want, tolerance):
     got = pixels(data)
     assert got.shape == (56, 56, 3) and np.abs(got[:32, :48] - want).max() <= tolerance
     assert not got[32:].any() and not got[:, 48:].any()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "MPO", "PNG", "WEBP", "AVIF", "TIFF"])
+def test_every_orientation_is_applied_as_pillow_does(format):
+    for orientation in range(1, 9):
+        (exif := Image.Exif())[274] = orientation
+        data = encoded(COLOURS, format, exif=exif)
+        (got,), want = images.decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert got.size == ((48, 32) if orientation < 5 else (32, 48))
+        np.testing.assert_array_equal(got, want)
 
 
 def test_transparency_shows_a_chessboard_of_the_final_size():
