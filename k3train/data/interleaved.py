@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -51,17 +52,23 @@ def has_media(fields: Mapping[str, Any]) -> bool:
 
 
 def beside(folder: str) -> Read:
+    def located(name: str) -> Any:
+        return storage.as_path(name) if storage.is_bucket(name) else storage.as_path(folder) / name
+
     def read(name: str) -> bytes:
         name = name.removeprefix("file://")
         if re.match(r"\w+://|data:", name) and not storage.is_bucket(name):
             raise Unreadable(f"is a URL. Download it, and give its path. {_OR_LEAVE}")
-        path = storage.as_path(name) if storage.is_bucket(name) else storage.as_path(folder) / name
-        try:
-            return path.read_bytes()
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError) as error:
-            raise Unreadable(f"is missing: there is no file {path}. Correct the path.") from error
-        except OSError as error:
-            raise Unreadable(f"cannot be read: {error.strerror or error}.") from error
+        # Windows writes backslashes, and macOS opens a name however its accents are composed.
+        spellings = (unicodedata.normalize(form, name).replace("\\", "/") for form in ("NFC", "NFD"))
+        for spelling in dict.fromkeys((name, *spellings)):
+            try:
+                return located(spelling).read_bytes()
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+                continue
+            except OSError as error:
+                raise Unreadable(f"cannot be read: {error.strerror or error}.") from error
+        raise Unreadable(f"is missing: there is no file {located(name)}. Correct the path.")
 
     return read
 

@@ -119,6 +119,17 @@ def test_every_format_gives_the_same_row(folder, write):
     assert batch.pixels.sum() == A.sum() + B.sum()
 
 
+@pytest.mark.parametrize(
+    ("stored", "written"),
+    [("\xe9.png", "d/e\u0301.png"), ("e\u0301.png", "d/\xe9.png"), ("a.png", ".\\d\\a.png")],
+)
+def test_a_path_from_another_system_is_found(tmp_path, stored, written):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / stored).write_bytes(FILES["a.png"])
+    (run,) = rows_of(write_records(tmp_path / "x.jsonl", [{"text": "a", "image": written}]))
+    assert BYTES.decode(run.tokens) == f"{wrapped('image 8x4', 2)}a[EOS]"
+
+
 def test_a_video_is_cut_into_chunks_of_four_frames(folder):
     frames = [Image.new("RGB", (4, 4), (40 * number, 0, 0)) for number in range(6)]
     (folder / "clip.gif").write_bytes(encoded(frames[0], "GIF", save_all=True, append_images=frames[1:]))
