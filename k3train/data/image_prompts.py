@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from k3train.config.vision import VisionConfig
+from k3train.data.batch import Picture
 from k3train.data.image_rows import Fitting, ImageRows
 from k3train.data.interleaved import Pending, beside, load
 from k3train.data.records import Bad
@@ -21,13 +22,14 @@ def with_images(
     texts: Sequence[str], files: dict[str, Any], tokenizer: Tokenizer, vision: VisionConfig
 ) -> tuple[list[list[int]], dict[str, np.ndarray]]:
     """Each text's ids, and all their `pixel_values` and `grid_thws`. `files` has `images` and `videos`."""
-    prompts, pictures = [], []
+    prompts = []
+    pictures: list[Picture] = []
     for text in texts:
         if isinstance(document := load(Pending("", files, text), beside(".")), Bad):
             raise InputError(document.problem[0].upper() + document.problem[1:])
         data = tokenize([document], tokenizer)
         run = ImageRows(MemorySource(data, tokenizer.eos_id), data.media, Fitting(vision, _NO_LIMIT)).row(0)
         prompts.append(run.tokens[:-1].tolist())
-        pictures += run.pictures
+        pictures.extend(run.pictures)
     pixels = np.concatenate([x.patches.reshape(-1, *x.patches.shape[3:]) for x in pictures])
     return prompts, {"pixel_values": pixels, "grid_thws": np.array([x.grid for x in pictures])}

@@ -72,10 +72,8 @@ def row_starts(table: Any, size: int, fitting: Fitting) -> np.ndarray:
     for part in _by_whole_documents(table):
         grown = grown[-1] + np.cumsum([0, *(fitting.tokens(part) - 1)])
         begin, end = part[:, BEGIN] + grown[:-1], part[:, END] + grown[1:]
-        first, stop = (
-            part[:, column] + grown[part[:, FIRST].searchsorted(part[:, FIRST], side)]
-            for column, side in ((FIRST, "left"), (STOP, "right"))
-        )
+        first = part[:, FIRST] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "left")]
+        stop = part[:, STOP] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "right")]
         # The stretches that must stay in one row.
         lows, highs = np.where(stop - first <= length, [first, stop], [begin, end]).tolist()
         cuts = []

@@ -100,7 +100,7 @@ def _items(value: Any, kind: str, number: int, read: Read) -> list[Item]:
 
 
 def _listed(fields: Mapping[str, Any], kind: str) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for name in (kind, f"{kind}s"):
         value = fields.get(name)
         found += value if isinstance(value, list) and name != "video" else [value]

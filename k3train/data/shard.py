@@ -106,8 +106,9 @@ class ShardWriter:
                 table = table + shift(old.tokens, old.image_bytes)
                 store.write_at(self._folder / "items", old.images * COLUMNS, table.ravel())
                 store.write_at(self._folder / "images", old.image_bytes, files)
-            counts = {"images": old.images + len(table), "image_bytes": old.image_bytes + len(files)}
-            self._commit(dataclasses.replace(mark, **counts, frames=max(old.frames, frames)))
+            items, size = old.images + len(table), old.image_bytes + len(files)
+            most = max(old.frames, frames)
+            self._commit(dataclasses.replace(mark, images=items, image_bytes=size, frames=most))
 
         held: list[Tokenized] = []
         size = 0

@@ -42,7 +42,7 @@ def emulated_ragged_all_to_all(
     output_offsets: Array,
     recv_sizes: Array,
     *,
-    axis_name: str,
+    axis_name: str | tuple[str, ...],
 ) -> Array:
     """`jax.lax.ragged_all_to_all` from a padded `all_to_all`, for CPUs, which lack it.
 

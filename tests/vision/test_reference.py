@@ -14,8 +14,10 @@ from safetensors.numpy import load_file, save_file
 import k3train
 from k3train.checkpoint.export import export
 from k3train.checkpoint.released_config import read_model_config
+from k3train.config.execution import ComputeConfig
 from k3train.errors import InputError
 from k3train.model.layers import rms_norm
+from k3train.model.setup import Setup
 from k3train.model.splice import at_positions
 from k3train.model.vision import EPS
 from k3train.planning.counts import active_params, flops_per_patch, total_params, vision_params
@@ -66,6 +68,21 @@ def test_every_stage_of_the_tower(model):
         assert error(got, WANT[name][order]) < 2e-5, name
     for name, got in by_token.items():
         assert error(got, WANT[name]) < 2e-5, name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("impl", ["pallas_interpret", "triton"])
+def test_the_attention_kernels_serve_the_tower(model, impl):
+    placed = at_positions(model.vision.cfg, np.arange(1, 15)[None], jnp.asarray(PIXELS), jnp.asarray(GRIDS))
+
+    def both_ways(attention):
+        setup = Setup(ComputeConfig(dtype="float32", attention=attention))
+        merged, pull_back = jax.vjp(lambda x: x.merged(*placed, setup, len(PIXELS))[0][0], model.vision)
+        return merged, jax.tree.leaves(pull_back(jnp.sin(WANT["merged"]))[0].tower)
+
+    (merged, got), (_, want) = (jax.jit(both_ways, static_argnums=0)(name) for name in (impl, "xla"))
+    assert error(merged, WANT["merged"]) < 2e-5
+    assert max(map(error, got, want)) < 1e-4
 
 
 @jax.jit

@@ -72,9 +72,8 @@ def test_every_axis_matches_one_device(mesh):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("impl", ["pallas_interpret", "triton"])
-def test_the_attention_kernels_serve_the_tower(impl):
-    assert_matches_one_device(SMALL, {"mesh__context": 2, "compute__attention": impl})
+def test_an_attention_kernel_serves_the_tower_on_a_mesh():
+    assert_matches_one_device(SMALL, {"mesh__context": 2, "compute__attention": "pallas_interpret"})
 
 
 def test_an_image_in_two_pieces_of_a_row_matches_one_device():
