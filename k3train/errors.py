@@ -13,6 +13,13 @@ class InputError(K3Error, ValueError):
     exit_code = 2
 
 
+class NotFinite(K3Error):
+    """Sampling cannot go on."""
+
+    def __init__(self) -> None:
+        super().__init__("the model's logits are not finite")
+
+
 class Diverged(K3Error):
     """Training diverged and rolling back did not help. The last good checkpoint is intact."""
 

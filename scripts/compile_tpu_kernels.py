@@ -25,7 +25,7 @@ from k3train.ops.pallas.grouped_matmul import COMPILER_OPTIONS, ragged_matmul
 from k3train.ops.pallas.kda import pallas_kda
 from k3train.parallel.context import incoming_state
 from k3train.planning.hardware import GIB
-from k3train.rehearsal.absent import _tpus
+from k3train.rehearsal.absent import tpus
 
 TOKENS, CHIPS, TILE = 8192, 4, 512
 CONFIG = load_config("k3", {})
@@ -103,7 +103,7 @@ def compile_case(case: Case, chip: str) -> Any:
         outputs, pull_back = jax.vjp(lambda *x: case.op(*x, *others), *floats)
         return outputs, pull_back(outputs)
 
-    mesh = Mesh(np.array(_tpus(chip, CHIPS)), ("context",))
+    mesh = Mesh(np.array(tpus(chip, CHIPS)), ("context",))
     # Unchecked, P() gives each chip an array of its own with the whole shape.
     step = jax.shard_map(value_and_gradients, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

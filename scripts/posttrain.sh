@@ -18,8 +18,8 @@ train sft --config sft --init-from $out/base $chats
 # One teacher for each domain and effort. Lower efforts go on from the one above, under a shrinking budget.
 budget=(--config rl --config.rl.reference=$out/sft)
 train rl "${budget[@]}" --init-from $out/sft --config.rl.budget=6
-train rl-high "${budget[@]}" --init-from $out/rl --config.rl.budget_start=6 --config.rl.budget=1.3
-train rl-low "${budget[@]}" --init-from $out/rl-high --config.rl.budget_start=1.3 --config.rl.budget=0.85
+train rl-high "${budget[@]}" --init-from $out/rl --config.rl.budget_start=6 --config.rl.budget=2.5
+train rl-low "${budget[@]}" --init-from $out/rl-high --config.rl.budget_start=2.5 --config.rl.budget=1
 train rl-sorting --config rl --init-from $out/sft --config.rl.environment=sorting
 train rl-lookup --config rl --init-from $out/sft --config.rl.environment=lookup
 

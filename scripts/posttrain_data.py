@@ -2,7 +2,7 @@
 
 All but held_out.jsonl come from the shipped environments' training problems. The conversations are those of a
 careless demonstrator, who guesses more often than not and otherwise works the problem out up to three times
-over. So SFT teaches every behaviour, and RL has something to choose between.
+over, loosely as the effort says. So SFT teaches every behaviour, and RL has something to choose between.
 """
 
 import json
@@ -15,7 +15,8 @@ import tokenizers
 from k3train.data.tokenizers import K3_SPECIALS
 from k3train.posttrain.environment import open_environment
 
-CONVERSATIONS, DOCUMENTS, GUESSES = 24_000, 60_000, 0.55
+CONVERSATIONS, DOCUMENTS, GUESSES = 32_000, 60_000, 0.55
+EFFORTS = ("low", "high", "max")
 # As single tokens, these make a conversation a third as long as it is in bytes.
 WORDS = [
     *("message", " role", " type", " tool", " index", " key", '="', "system", "user", "assistant", "think"),
@@ -47,10 +48,11 @@ def guess(name: str, problem: dict, pick: random.Random) -> str:
     return str(int(problem["answer"]) + pick.randint(-4, 4) if name == "sums" else pick.randrange(10, 100))
 
 
-def replies(name: str, problem: dict, pick: random.Random) -> list[dict]:
+def replies(name: str, problem: dict, effort: str | None, pick: random.Random) -> list[dict]:
     if pick.random() < GUESSES:
         return [{"role": "assistant", "reasoning_content": "", "content": guess(name, problem, pick)}]
-    thought = {"role": "assistant", "reasoning_content": working(name, problem) * pick.randint(1, 3)}
+    (times,) = pick.choices((1, 2, 3), [4 if each == effort else 1 for each in EFFORTS])
+    thought = {"role": "assistant", "reasoning_content": working(name, problem) * times}
     if name != "lookup":
         return [thought | {"content": problem["answer"]}]
     answer = str(pick.randrange(10, 100))  # Anew each time, so that it can only be read from the tool.
@@ -76,8 +78,8 @@ def main(folder: pathlib.Path) -> None:
         return {"text": f"{problem['prompt']}:{working(name, problem)}{ending}"}
 
     def conversation(name: str, problem: dict) -> dict:
-        messages = [{"role": "user", "content": problem["prompt"]}, *replies(name, problem, pick)]
-        effort = pick.choice([None, None, "low", "high", "max"])  # It means nothing until distillation.
+        effort = pick.choice([None, None, *EFFORTS])
+        messages = [{"role": "user", "content": problem["prompt"]}, *replies(name, problem, effort, pick)]
         return {"messages": messages, "tools": environments[name].tools, "reasoning_effort": effort}
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,12 +16,12 @@ TEACHERS = [
 def get_config() -> ConfigDict:
     config = files.get_config("rl")
     config.objective = "distill"
-    config.train.steps = 120
+    config.train.update(steps=150, seq_len=192)
     config.rl.update(environment=None, group_size=1)
     config.distill.teachers = [
         {"path": f"runs/posttrain/{run}", "environment": environment, "effort": effort}
         for run, environment, effort in TEACHERS
     ]
     config.optimizer.peak_lr = 2e-3
-    config.eval.every = config.checkpoint.every = 60
+    config.eval.every = config.checkpoint.every = 75
     return config

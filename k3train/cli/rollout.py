@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count("--samples", default=1, help="responses to each problem (default: 1)")
     count("--seq-len", default=1024, help="most tokens of a prompt and its response (default: 1024)")
     count("--batch-size", default=64, help="responses that decode together (default: 64)")
+    count("--max-turns", default=RlConfig.max_turns, help="as rl.max_turns (default: %(default)s)")
+    count("--timeout", default=RlConfig.timeout, help="seconds for a tool or verifier (default: %(default)g)")
     add("--seed", type=int, default=0, metavar="N")
     count("--show", help="print this many responses")
     arguments.add_json(parser)
@@ -45,7 +47,10 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
     from k3train.trainer.supply import on_leader
 
     with hosts.together():
-        tokenizer, cfg = arguments.read_tokenizer(args), RlConfig()
+        tokenizer, cfg = (
+            arguments.read_tokenizer(args),
+            RlConfig(max_turns=args.max_turns, timeout=args.timeout),
+        )
         task = Task(
             open_environment(args.environment), tokenizer, not args.no_thinking, args.effort, args.teacher
         )

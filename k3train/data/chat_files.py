@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple
 from k3train.data import records
 from k3train.data.decoding import DAMAGE, as_text, decompress, peek
 from k3train.data.files import InputFile
-from k3train.data.json_records import _BLANK, _malformed, _Scanner
-from k3train.data.readers import _ARCHIVE, format_of
+from k3train.data.json_records import BLANK, Scanner, malformed
+from k3train.data.readers import ARCHIVE, format_of
 from k3train.data.records import Bad
 
 _NOT_CHAT = (
@@ -27,14 +27,14 @@ class Found(NamedTuple):
 def _lines(text: IO[str]) -> Iterator[Found | Bad]:
     for number, line in enumerate(text, 1):
         try:
-            if line := line.strip(_BLANK):
+            if line := line.strip(BLANK):
                 yield Found(f"line {number}", json.loads(line))
         except (ValueError, RecursionError) as error:
-            yield _malformed(number, error)
+            yield malformed(number, error)
 
 
 def _values(text: IO[str]) -> Iterator[Found | Bad]:
-    scanner = _Scanner(text)
+    scanner = Scanner(text)
     try:
         while scanner.peek():
             if not scanner.accept("["):
@@ -49,11 +49,11 @@ def _values(text: IO[str]) -> Iterator[Found | Bad]:
     except OverflowError:
         yield records.too_long(f"line {scanner.line}").ending_the_file()
     except (ValueError, RecursionError) as error:
-        yield _malformed(scanner.line, error).ending_the_file()
+        yield malformed(scanner.line, error).ending_the_file()
 
 
 def _json(text: IO[str], kind: str) -> Iterator[Found | Bad]:
-    first = next((line for line in text if line.strip(_BLANK)), "").strip(_BLANK)
+    first = next((line for line in text if line.strip(BLANK)), "").strip(BLANK)
     text.seek(0)
     if first.startswith("[") or first == "{" or (kind == "JSON" and not first.endswith("}")):
         yield from _values(text)
@@ -79,7 +79,7 @@ def read_records(file: InputFile) -> Iterator[Found | Bad]:
     """A file that cannot be read to its end ends with a `Bad` record."""
     kind = format_of(file.path)
     try:
-        if not file.size and _ARCHIVE.search(file.path.lower()):
+        if not file.size and ARCHIVE.search(file.path.lower()):
             raise EOFError("it has no bytes")
         with contextlib.ExitStack() as stack:
             content = stack.enter_context(decompress(stack.enter_context(file.open())))

@@ -12,8 +12,8 @@ from k3train.data.records import Bad, Record
 
 _CHUNK = 2**16
 # Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
-_BLANK = " \t\r\n\ufeff\x1a"
-_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+BLANK = " \t\r\n\ufeff\x1a"
+_NOT_BLANK = re.compile(f"[^{BLANK}]")
 _KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
 
 
@@ -33,7 +33,7 @@ def _record(value: Any, field: str, line: int) -> Record | Pending:
     return Pending(f"line {line}", value, text) if isinstance(value, dict) and has_media(value) else text
 
 
-def _malformed(line: int, error: Exception) -> Bad:
+def malformed(line: int, error: Exception) -> Bad:
     reason = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
     return Bad(f"line {line}", f"not valid JSON ({reason}). Correct or remove the record.")
 
@@ -46,17 +46,17 @@ def _lines(file: IO[str], field: str) -> Iterator[Record | Pending]:
                 yield records.too_long(f"line {number}")
                 while line and not line.endswith("\n"):
                     line = file.readline(_CHUNK)
-            elif line := line.strip(_BLANK):
+            elif line := line.strip(BLANK):
                 try:
                     yield _record(json.loads(line), field, number)
                 except (ValueError, RecursionError) as error:
-                    yield _malformed(number, error)
+                    yield malformed(number, error)
             number += 1
     except DAMAGE as error:
         yield records.damaged(f"line {number}", error)
 
 
-class _Scanner:
+class Scanner:
     """A window on a JSON text that may be far larger than memory."""
 
     def __init__(self, file: IO[str]) -> None:
@@ -107,7 +107,7 @@ class _Scanner:
 
 
 def _values(file: IO[str], field: str) -> Iterator[Record | Pending]:
-    scanner = _Scanner(file)
+    scanner = Scanner(file)
     try:
         while scanner.peek():
             in_array = scanner.accept("[")
@@ -123,13 +123,13 @@ def _values(file: IO[str], field: str) -> Iterator[Record | Pending]:
     except DAMAGE as error:
         yield records.damaged(f"line {scanner.line}", error)
     except (ValueError, RecursionError) as error:
-        yield _malformed(scanner.line, error).ending_the_file()
+        yield malformed(scanner.line, error).ending_the_file()
 
 
 def read_json(file: IO[str], field: str, named_as_lines: bool) -> Iterator[Record | Pending]:
     """The layout is found from the first line, since `.json` and `.jsonl` are both used for all of them."""
-    first, is_whole, _ = file.read(4096).lstrip(_BLANK).partition("\n")
+    first, is_whole, _ = file.read(4096).lstrip(BLANK).partition("\n")
     file.seek(0)
-    first = first.rstrip(_BLANK)
+    first = first.rstrip(BLANK)
     spans_lines = first == "{" or (is_whole and not first.endswith("}") and not named_as_lines)
     return (_values if first.startswith("[") or spans_lines else _lines)(file, field)

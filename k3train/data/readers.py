@@ -27,7 +27,7 @@ _FORMATS = {
     **dict.fromkeys(("tar", "tgz"), "WebDataset"),
     "json": "JSON",
 }
-_ARCHIVE = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
+ARCHIVE = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
 
 logger = logging.getLogger(__name__)
 _warned: list[str] = []
@@ -45,7 +45,7 @@ def warn_of_images(path: str) -> None:
 
 
 def format_of(path: str) -> str:
-    name = _ARCHIVE.sub("", path.lower())
+    name = ARCHIVE.sub("", path.lower())
     return _FORMATS.get(name.rpartition(".")[2], "text")
 
 
@@ -164,7 +164,7 @@ class Reader:
         try:
             with contextlib.ExitStack() as stack:
                 self._raw = raw = stack.enter_context(self._file.open())
-                if not self._file.size and _ARCHIVE.search(self._file.path.lower()):
+                if not self._file.size and ARCHIVE.search(self._file.path.lower()):
                     # What a failed download leaves: even an archive of nothing has a header.
                     raise EOFError("it has no bytes")
                 content = stack.enter_context(decompress(raw))
@@ -181,7 +181,7 @@ class Reader:
                     yield Bad("", f"CSV and TSV are not read. {advice}", ends_file=True)
                 elif kind == "text":
                     text = stack.enter_context(as_text(content))
-                    named_text = _ARCHIVE.sub("", self._file.path.lower()).endswith(".txt")
+                    named_text = ARCHIVE.sub("", self._file.path.lower()).endswith(".txt")
                     if not named_text and _starts_with_record(text, self._field):
                         yield from read_json(text, self._field, True)
                     else:

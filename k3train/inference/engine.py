@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from k3train.errors import InputError, K3Error
+from k3train.errors import InputError, NotFinite
 from k3train.inference.prefix import PrefixTree
 from k3train.inference.rows import Rows
 from k3train.inference.sampling import BROKEN
@@ -175,7 +175,7 @@ class Engine:
         for (row, request), (token, log_prob) in zip(self._running.items(), rows.decode(feeds), strict=True):
             if token == BROKEN:
                 self.pause()
-                raise K3Error("the model's logits are not finite")
+                raise NotFinite
             request.log_probs.append(log_prob)
             if (stopped := token in self._stop_ids) or len(request.log_probs) >= request.max_tokens:
                 ended[row] = stopped

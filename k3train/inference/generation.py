@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from k3train.errors import InputError, K3Error
+from k3train.errors import InputError, NotFinite
 from k3train.inference.cache import ROWS, advance, empty_cache, for_decoding, place
 from k3train.inference.prompts import bucket, check_sampling, checked_stops, pad_prompts
 from k3train.inference.sampling import BROKEN, sample
@@ -102,7 +102,7 @@ def stream(
     running = lengths > 0
     for left in reversed(range(max_tokens)):
         if (new[running] == BROKEN).any():
-            raise K3Error("the model's logits are not finite")
+            raise NotFinite
         running &= ~np.isin(new, stops)
         if not running.any():
             return

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from k3train.errors import InputError, K3Error
+from k3train.errors import InputError, NotFinite
 from k3train.inference.cache import ROWS, empty_cache, for_decoding, place
 from k3train.inference.prompts import bucket, check_sampling, checked_stops, is_whole, pad_prompts
 from k3train.inference.sampling import BROKEN
@@ -134,7 +134,7 @@ class _Rows:
         tokens = tokens[: self.left[row]]
         for used, token in enumerate(tokens, 1):
             if token == BROKEN:
-                raise K3Error("the model's logits are not finite")
+                raise NotFinite
             if token in self._stops:
                 self.left[row] = 0
                 return used

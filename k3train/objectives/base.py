@@ -36,6 +36,10 @@ class Objective(abc.ABC):
     def trains(self, path: str) -> bool:
         """Whether the Variable at `path` may change."""
 
+    def teaches(self, terms: dict[str, Array]) -> Array | bool:
+        """Whether the batch has anything to learn from. If not, its step changes nothing."""
+        return True
+
     def stand_in(self, text: Batch) -> Any:
         """A batch of its own kind from a batch of text, for timing and checking the step alone."""
         return text

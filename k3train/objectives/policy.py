@@ -16,6 +16,9 @@ from k3train.model.k3 import K3
 from k3train.objectives.base import Objective, Term
 from k3train.stats import Stats
 
+# Equal rewards less their mean leave less than this.
+NO_ADVANTAGE = 1e-9
+
 
 class Responses(NamedTuple):
     """A `Batch` of one response a row, whose weights mark the targets that the policy sampled."""
@@ -46,7 +49,9 @@ class Policy(Objective):
     batch_type = Responses
 
     def terms(self, batch: Responses, mesh: MeshConfig) -> dict[str, Term]:
-        reported = ["loss", "log_ratio", "masked"] + ["teacher_kl"] * (self.reward_limit is not None)
+        reported = ["loss", "log_ratio", "masked", "with_advantage"] + ["teacher_kl"] * (
+            self.reward_limit is not None
+        )
         return {"policy_loss": Term(batch.weights, 1.0)} | dict.fromkeys(reported, Term(batch.weights))
 
     def values(self, model: K3, batch: Responses) -> tuple[dict[str, Array], Stats]:
@@ -60,7 +65,12 @@ class Policy(Objective):
         if self.reward_limit is not None:
             found["teacher_kl"] = jax.lax.stop_gradient(log_probs_BT - batch.signal)
             advantage_BT = jnp.clip(-found["teacher_kl"], -self.reward_limit, self.reward_limit)
+        found["with_advantage"] = jnp.abs(advantage_BT) > NO_ADVANTAGE
         return found | {"policy_loss": policy_losses(self.cfg, log_ratio_BT, advantage_BT)}, stats
+
+    def teaches(self, terms: dict[str, Array]) -> Array:
+        # Muon and Adam would scale what is left, which is rounding, up to a whole step.
+        return terms["with_advantage"] != 0
 
     def stand_in(self, text: Batch) -> Responses:
         """As if a fresh model had sampled the text, to mixed effect."""

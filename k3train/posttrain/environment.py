@@ -1,5 +1,6 @@
 """Reads and checks an environment: a Python file of problems, tools and a verifier or a judge."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -9,6 +10,7 @@ import pathlib
 import sys
 import traceback
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from k3train.config.files import presets_folder
@@ -16,6 +18,8 @@ from k3train.errors import InputError
 
 Problem = dict[str, Any]
 SPLITS = ("train", "test")
+
+_neighbours: dict[pathlib.Path, dict[str, types.ModuleType]] = {}
 
 
 def find(name: str) -> pathlib.Path:
@@ -26,11 +30,25 @@ def find(name: str) -> pathlib.Path:
     return path.absolute()
 
 
+@contextlib.contextmanager
+def among_neighbours(path: pathlib.Path) -> Iterator[None]:
+    """Lets it import the files beside it, and not the ones of the same names beside another environment."""
+    folder, before = path.parent, set(sys.modules)
+    sys.modules.update(own := _neighbours.setdefault(folder, {}))
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - before:
+            top = name.partition(".")[0]
+            if top not in before and ((folder / top).is_dir() or (folder / f"{top}.py").is_file()):
+                own[name] = sys.modules.pop(name)
+
+
 def run_file(path: pathlib.Path) -> types.ModuleType:
-    """As a module that can import its neighbours."""
     spec: Any = importlib.util.spec_from_file_location(f"k3train_environment_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
     return module
 
@@ -57,9 +75,8 @@ class Environment:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self.problems, self.tools], sort_keys=True).encode()).hexdigest()[
-            :16
-        ]
+        content = json.dumps([self.problems, self.tools], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def _read(path: pathlib.Path) -> Environment:
@@ -74,6 +91,7 @@ def _read(path: pathlib.Path) -> Environment:
             has["verify"] or has["judge"],
             "it defines neither verify(problem, replies) nor judge(problem, a, b)",
         ),
+        (all(isinstance(tool, dict) for tool in tools), "TOOLS must be a list of dicts"),
         (has["run_tool"] == bool(tools), "it must define both TOOLS and run_tool, or neither"),
     ):
         if not good:
@@ -91,7 +109,8 @@ def _read(path: pathlib.Path) -> Environment:
 def open_environment(name: str) -> Environment:
     path = find(name)
     try:
-        return _read(path)
+        with among_neighbours(path), contextlib.redirect_stdout(sys.stderr):
+            return _read(path)
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from k3train.config.parse import differences
-from k3train.errors import InputError, K3Error
+from k3train.errors import InputError, K3Error, NotFinite
 from k3train.model.k3 import K3
-from k3train.objectives.policy import Responses
+from k3train.objectives.policy import NO_ADVANTAGE, Responses
 from k3train.posttrain import responses, rewards
 from k3train.posttrain.partners import Partners
 from k3train.posttrain.rewards import Usual
@@ -22,6 +22,7 @@ from k3train.posttrain.tasks import Tasks
 VERSION = 1
 # The reference model is fetched once for this many steps' prompts.
 _STEPS_AHEAD = 8
+_IDLE_STEPS = 3
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Practice:
         self.tasks, self.sampler, self.partners = tasks, sampler, partners
         self.cfg, self.train = tasks.config.rl, tasks.config.train
         self.prompts = self.train.batch_size // self.cfg.group_size
-        self.next_batch = self.next_prompt = 0
+        self.next_batch = self.next_prompt = self._idle = 0
         self.groups: dict[int, Group] = {}
         self.usual: dict[int, Usual] = {}
         if saved is not None:
@@ -103,7 +104,8 @@ class Practice:
             groups = [self._begin(serial, self.cfg.reference_samples, "usual") for serial in serials]
             self.sampler.sample(self.partners.fetch(reference), groups, len(groups))
             self.sampler.verify(groups)
-            self.usual |= dict(zip(serials, map(rewards.usual_lengths, groups), strict=True))
+            usual = rewards.floored([rewards.usual_lengths(group) for group in groups])
+            self.usual |= dict(zip(serials, usual, strict=True))
 
     def _judge(self, groups: Sequence[Group], usual: Sequence[Usual]) -> list[np.ndarray]:
         longest = [each.length * (self.cfg.verbosity or math.inf) for each in usual]
@@ -113,7 +115,9 @@ class Practice:
             for group, own in zip(groups, pairs, strict=True)
             for a, b in own
         ]
-        results = iter(self.sampler.run_calls(calls))
+        results = iter(found := self.sampler.run_calls(calls))
+        if len(found) >= self.prompts and all(result.error for result in found):
+            raise K3Error(f"Every judgement of a step failed. The last: {self.sampler.last_failure}")
         verdicts = [{pair: next(results).value for pair in own} for own in pairs]
         return list(map(rewards.win_rates, groups, longest, verdicts))
 
@@ -144,7 +148,11 @@ class Practice:
             self._measure_usual(self.tasks.reference, step)
         engine = self.sampler.engine
         prefilled, reused = engine.prefilled, engine.reused
-        self.sampler.sample(policy, list(self.groups.values()), self.prompts)
+        try:
+            self.sampler.sample(policy, list(self.groups.values()), self.prompts)
+        except NotFinite:
+            self.skip()
+            return responses.not_finite(self.train.batch_size, self.train.seq_len), {}
         prefilled, reused = engine.prefilled - prefilled, engine.reused - reused
         serials = [serial for serial, group in self.groups.items() if group.done][: self.prompts]
         groups = [self.groups.pop(serial) for serial in serials]
@@ -163,7 +171,14 @@ class Practice:
             else self._advantages(groups, usual, step)
         )
         self.next_batch += 1
-        return responses.as_batch(groups, signals, self.train.seq_len), figures | more
+        batch = responses.as_batch(groups, signals, self.train.seq_len)
+        self._idle = 0 if np.abs(batch.signal).max() > NO_ADVANTAGE else self._idle + 1
+        if self._idle == _IDLE_STEPS:
+            log.warning(
+                f"For {_IDLE_STEPS} steps, the responses to each prompt have had equal rewards, so nothing was "
+                "learnt. RL needs problems that the model solves sometimes, and not always."
+            )
+        return batch, figures | more
 
     def evaluate(self, policy: K3) -> dict[str, Any]:
         """On held-out problems, at temperature 1. Each task counts alike."""

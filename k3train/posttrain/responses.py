@@ -50,6 +50,12 @@ def as_batch(groups: Sequence[Group], signals: Sequence[Any], seq_len: int) -> R
     return Responses(batch.inputs, batch.targets, batch.segment_ids, batch.weights, old_log_probs, signal)
 
 
+def not_finite(rows: int, seq_len: int) -> Responses:
+    """In place of rollouts that could not be sampled: a batch whose step is a bad one, for recovery to count."""
+    ones = np.ones((rows, seq_len), np.int32)
+    return Responses(ones, ones, ones, *(np.full(ones.shape, x, np.float32) for x in (1, np.nan, np.nan)))
+
+
 def teacher_scores(groups: Sequence[Group], fetch: Callable[[str], K3], seq_len: int, at_once: int) -> Scores:
     """Each group's own teacher's log-probabilities. A teacher is not told the effort: it has only one."""
     scores: dict[int, list[np.ndarray]] = {}

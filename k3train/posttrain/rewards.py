@@ -32,6 +32,12 @@ def usual_lengths(group: Group) -> Usual:
     )
 
 
+def floored(usual: Sequence[Usual]) -> list[Usual]:
+    """At least half of the mean: a problem that was solved by a lucky guess would allow no thinking at all."""
+    least = np.mean(usual, axis=0) / 2
+    return [Usual(*np.maximum(each, least).tolist()) for each in usual]
+
+
 def _contending(group: Group, longest: float) -> list[bool]:
     return [rollout.status == "answered" and rollout.length <= longest for rollout in group.rollouts]
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 from k3train.checkpoint.load import open_source
 from k3train.config.schema import Config
 from k3train.data import xtml
+from k3train.data.chat_records import read_conversation
 from k3train.data.order import permutation
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
@@ -33,12 +33,13 @@ class Task:
         if not given or not isinstance(given, str | list):
             raise xtml.Malformed("it must be a dict whose `prompt` is a string or a list of messages")
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        how: dict[str, Any] = {
+        options = {
             "tools": self.environment.tools,
             "thinking": self.thinking,
-            "effort": self.effort,
+            "reasoning_effort": self.effort,
         }
-        return xtml.render(self.tokenizer, messages, prefix=True, **how).ids.tolist()
+        conversation = read_conversation({"messages": messages, **options})
+        return xtml.render(self.tokenizer, **conversation, prefix=True).ids.tolist()
 
     def check(self, seq_len: int, key: str) -> None:
         """That every prompt renders, and leaves room in a row. `key` is what sets `seq_len`."""

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from k3train.posttrain.environment import describe_error, run_file
+from k3train.posttrain.environment import among_neighbours, describe_error, run_file
 
 # For a worker to start and import an environment, which does not count against a call's time.
 _START_SECONDS = 600.0
@@ -105,7 +105,8 @@ class Workers:
 
 def _checked(function: str, value: Any) -> Any:
     if function == "run_tool":
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return text.encode().decode()  # Half of a surrogate pair is refused here, and not by the tokenizer.
     if isinstance(value, str) or not 0 <= float(value) <= 1:
         raise ValueError(f"{function} must return a number from 0 to 1, not {value!r}")
     return float(value)
@@ -121,8 +122,9 @@ def _serve() -> None:
         path, function, arguments, seconds = json.loads(line)
         faulthandler.dump_traceback_later(2 * seconds + 10, exit=True)  # In case the trainer has been killed.
         try:
-            module = module_of(pathlib.Path(path))
-            result = Result(function and _checked(function, getattr(module, function)(*arguments)))
+            with among_neighbours(pathlib.Path(path)):
+                module = module_of(pathlib.Path(path))
+                result = Result(function and _checked(function, getattr(module, function)(*arguments)))
         except Exception as error:
             result = Result(error=describe_error(error, pathlib.Path(path)))
         faulthandler.cancel_dump_traceback_later()

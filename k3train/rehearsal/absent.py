@@ -50,7 +50,7 @@ class Compiled(NamedTuple):
     text: str
 
 
-def _tpus(name: str, count: int) -> list[Any]:
+def tpus(name: str, count: int) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise InputError(f"--compile for {name} needs the `tpu` extra: pip install 'k3train[tpu]'")
     per_slice = min(count, HARDWARE[name].slice_size)
@@ -106,7 +106,7 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
     if hardware is None:
         devices = jax.devices("cpu")[:count]
     elif HARDWARE[hardware].platform == "tpu":
-        devices = _tpus(hardware, count)
+        devices = tpus(hardware, count)
     else:  # Autotuning would run kernels.
         devices, options = _gpus(hardware, count), {"xla_gpu_autotune_level": 0}
     # A kernel's matmuls are hidden from the count, so that is of the XLA path.

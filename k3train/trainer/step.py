@@ -116,8 +116,9 @@ def train_step(
     biases = next_biases(cfg, old_biases, stats, model.cfg.num_experts_per_token)
 
     finite = jnp.isfinite(stats["loss"]) & jnp.isfinite(norm)
+    taken = finite & objective.teaches(stats)
     params, biases, moments = jax.tree.map(
-        lambda new, old: jnp.where(finite, new, old),
+        lambda new, old: jnp.where(taken, new, old),
         (params, biases, new_moments),
         (old_params, old_biases, moments),
     )

@@ -8,6 +8,7 @@ from typing import Any
 from rich.table import Column, Table
 
 from k3train.data.curriculum import Curriculum
+from k3train.errors import NotFinite
 from k3train.model.k3 import K3
 from k3train.params import fill
 from k3train.posttrain.partners import Partners, for_sampling
@@ -101,7 +102,9 @@ class Sampling:
         return self._practice.position()
 
     def evaluate(self, step: int, state: TrainState) -> dict[str, Any]:
-        return self._practice.evaluate(self._policy(step, state))
+        with contextlib.suppress(NotFinite):  # The next steps will be bad, and roll back.
+            return self._practice.evaluate(self._policy(step, state))
+        return {}
 
 
 def describe_tasks(tasks: Tasks, prompts: int) -> Table:

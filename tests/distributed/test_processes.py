@@ -168,3 +168,21 @@ def test_a_lone_process_opens_no_socket_even_under_slurm(corpus, commands, tmp_p
     process.signal(signal.SIGINT)
     assert_exit([process], 75)
     assert not listening
+
+
+@pytest.mark.long
+def test_two_processes_sample_and_distil_as_one_does(corpus, unbroken, commands, tmp_path):
+    (path := tmp_path / "short.py").write_text(
+        "def problems(split): return [{'prompt': 'a' * n} for n in range(1, 9)]\n"
+        "def verify(problem, replies): return 1"
+    )
+    teachers = json.dumps([{"path": str(unbroken / "checkpoints/8"), "environment": str(path)}])
+    changes = "objective=distill", f"distill.teachers={teachers}", "data.path=None", "rl.group_size=2"
+    changes += "rl.finish_fraction=0.5", "train.seq_len=96", "train.steps=2", "eval.every=2"
+    flags = ["--init-from", str(unbroken), *(f"--config.{x}" for x in changes)]
+    for count in (1, 2):
+        config = toy_file(tmp_path / "toy.yaml", corpus, mesh=MESH)
+        assert_exit(commands.train(config, tmp_path / str(count), *flags, processes=count), 0)
+    assert column(tmp_path / "1", "batch_hash") == column(tmp_path / "2", "batch_hash")
+    for name in ("teacher_kl", "grad_norm"):
+        assert column(tmp_path / "1", name) == pytest.approx(column(tmp_path / "2", name), rel=1e-3)

@@ -55,6 +55,7 @@ def test_a_call_that_goes_wrong_costs_only_itself(tmp_path):
         ("def problems(split): return []", "neither verify"),
         (GOOD + "TOOLS = [{'name': 'x'}]", "both TOOLS and run_tool"),
         (GOOD + "def problems(split): return []", "gives none"),
+        (GOOD + "TOOLS = {'name': 'x'}", "a list of dicts"),
         (GOOD + "1 / 0", "line 3: ZeroDivisionError"),
         (GOOD + "def problems(split): return [{'prompt': 'a', 'x': {1}}]", "not JSON serializable"),
         (GOOD + "def problems(split): return ['hi']", "problem 0 of 'train' has a bad prompt"),
@@ -65,6 +66,38 @@ def test_a_call_that_goes_wrong_costs_only_itself(tmp_path):
 def test_a_bad_environment_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         Task(open_environment(write(tmp_path, text)), ByteTokenizer()).check(128, "train.seq_len")
+
+
+def test_each_environment_has_its_own_neighbours_and_prints_to_standard_error(tmp_path, capsys):
+    text = """
+        import shared
+        print("chatter")
+        def problems(split): return [{"prompt": [{"from": "human", "value": str(shared.SCORE)}]}]
+        def verify():
+            import shared
+            return shared.SCORE
+        """
+    for score in "01":
+        (tmp_path / score).mkdir()
+        (tmp_path / score / "shared.py").write_text(f"SCORE = {score}")
+    paths = [write(tmp_path / score, text) for score in "01"]
+    for score, path in zip("01", paths, strict=True):
+        task = Task(open_environment(path), ByteTokenizer())
+        assert task.prompt(task.environment.problems["test"][0]) == task.prompt({"prompt": score})
+    assert not capsys.readouterr().out
+    with contextlib.closing(Workers(1, 30)) as workers:
+        assert [x.value for x in workers.run([Call(path, "verify", []) for path in paths * 2])] == [
+            0,
+            1,
+            0,
+            1,
+        ]
+
+
+def test_a_result_that_cannot_be_tokenised_is_a_failure(tmp_path):
+    with contextlib.closing(Workers(1, 30)) as workers:
+        (result,) = workers.run([Call(write(tmp_path, "def run_tool(): return chr(0xDC80)"), "run_tool", [])])
+    assert "surrogates" in result.error
 
 
 def test_an_unknown_name_lists_the_shipped_ones():

@@ -157,6 +157,7 @@ def test_budgets_count_thinking_or_everything_and_come_from_the_best_responses()
     )
     general, agentic = finished(*rollouts, agentic=False), finished(*rollouts)
     assert rewards.usual_lengths(general) == (15, 40) and rewards.usual_lengths(agentic) == (40, 40)
+    assert rewards.floored([(0, 40), (30, 4), (30, 16)]) == [(10, 40), (30, 10), (30, 16)]
     assert rewards.over_budget(general, 20) == [False, False, False, True]
     assert rewards.over_budget(agentic, 20) == [True, True, False, True]
     cfg = RlConfig(budget=1.0, budget_start=3.0, anneal_steps=10)

@@ -12,7 +12,7 @@ from k3train.checkpoint.record import read_record
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.data import xtml
-from k3train.errors import InputError, K3Error
+from k3train.errors import Diverged, InputError, K3Error
 from k3train.objectives.policy import Responses
 from k3train.posttrain import practice
 from tests.trainer import runs
@@ -29,6 +29,8 @@ def problems(split):
 def verify(problem, replies):
     return sum(map(int, replies[-1]["content"].split())) % 7 / 6
 """
+# Babble mostly runs to the end of its row, so the budget bites only at the last step.
+BUDGET = {"rl__budget_start": 1.2, "rl__budget": 0.99, "rl__anneal_steps": 4}
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +62,7 @@ def rl(corpus, tmp_path_factory):
 @pytest.fixture(scope="module")
 def whole(rl, unbroken, quick, babble, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("rl")
-    train(rl(rl__budget=0.99, eval__every=4), workdir, init_from=unbroken)
+    train(rl(**BUDGET, eval__every=4), workdir, init_from=unbroken)
     return workdir
 
 
@@ -87,14 +89,15 @@ def log_probs(model, batch):
 def test_a_run_reports_its_rollouts(whole):
     found = rows(whole)
     assert all(0 < row["reward"] < 1 and 10 < row["response_length"] < 32 for row in found)
-    assert all(row["paused_rollouts"] and row["prefix_hits"] > 0.7 and row["grad_norm"] for row in found)
+    assert all(row["paused_rollouts"] and row["grad_norm"] > 0.01 for row in found)
+    assert found[0]["prefix_hits"] > 0.7  # Three of a group's four find their prompt.
     assert found[0]["log_ratio"] < 1e-5 < 1e-3 < max(row["log_ratio"] for row in found)
     assert any(row["over_budget"] for row in found) and 0 < found[-1]["eval_reward"] < 1
 
 
 def test_a_resumed_run_equals_an_unbroken_one_with_its_paused_rollouts(rl, unbroken, whole, tmp_path):
     for stop in (1, 3, None):
-        train(rl(rl__budget=0.99, train__stop_step=stop), tmp_path, init_from=unbroken)
+        train(rl(**BUDGET, train__stop_step=stop), tmp_path, init_from=unbroken)
     groups = read_record(tmp_path / "checkpoints/3").progress["data"]["groups"]
     assert any(x["status"] == "running" and x["log_probs"] for _, rollouts in groups for x in rollouts)
     runs.assert_same_run(tmp_path, whole)
@@ -108,7 +111,7 @@ def test_the_update_has_the_rollouts_log_probabilities_and_the_formula_s_gradien
 ):
     train(rl(train__stop_step=2, checkpoint__every=1), tmp_path, init_from=unbroken)
     (model, batch), (later, stale) = batches
-    assert np.abs(log_probs(model, batch) - batch.old_log_probs)[batch.weights > 0].max() < 1e-3
+    assert np.abs(np.asarray(log_probs(model, batch)) - batch.old_log_probs)[batch.weights > 0].max() < 1e-3
     assert abs(batch.signal.max(1) + batch.signal.min(1)).max() > 0.1
     np.testing.assert_allclose((batch.signal.max(1) + batch.signal.min(1)).reshape(2, 4).sum(1), 0, atol=1e-6)
 
@@ -129,7 +132,7 @@ def test_the_update_has_the_rollouts_log_probabilities_and_the_formula_s_gradien
     "mesh", [{"mesh__expert": 2, "mesh__context": 2}, {"mesh__data": 4, "train__microbatches": 2}], ids=str
 )
 def test_four_devices_match_one(rl, unbroken, whole, tmp_path, mesh):
-    train(rl(rl__budget=0.99, **mesh), tmp_path, 4, init_from=unbroken)
+    train(rl(**BUDGET, **mesh), tmp_path, 4, init_from=unbroken)
     for name in ("batch_hash", "reward", "response_length", "paused_rollouts"):
         assert column(tmp_path, name) == column(whole, name)
     for name in ("loss", "policy_loss", "grad_norm"):
@@ -161,7 +164,7 @@ def test_distillation_rewards_the_log_ratio_to_each_prompt_s_own_teacher(
     for (student, batch), row in list(zip(batches, rows(tmp_path), strict=True))[::3]:
         teachers = [log_probs(k3train.load(path), batch) for path in paths]
         ratio = np.where(np.arange(8)[:, None] % 2, teachers[1], teachers[0]) - log_probs(student, batch)
-        ratio = ratio[batch.weights > 0]
+        ratio = np.asarray(ratio)[batch.weights > 0]
         assert isinstance(batch, Responses) and 0.1 < np.mean(np.abs(ratio) > 0.05) < 0.9
         assert row["teacher_kl"] == pytest.approx(-ratio.mean(), abs=1e-5)
         assert row["policy_loss"] == pytest.approx(-ratio.clip(-0.05, 0.05).mean(), abs=1e-5)
@@ -182,10 +185,30 @@ def test_a_judge_ranks_the_responses(rl, unbroken, batches, tmp_path):
     assert rows(tmp_path / "run")[0]["reward"] is None
 
 
-def test_a_verifier_that_always_fails_stops_the_run(rl, tmp_path):
-    (tmp_path / "broken.py").write_text(ENVIRONMENT.replace("replies[-1]", "replies[9]"))
-    with pytest.raises(K3Error, match="Every rollout of step 1 failed.*line 6: IndexError"):
-        train(rl(rl__environment=str(tmp_path / "broken.py")), tmp_path / "run")
+@pytest.mark.parametrize(
+    ("function", "message"), [("verify(problem, replies)", "rollout"), ("judge(problem, a, b)", "judgement")]
+)
+def test_a_verifier_or_judge_that_always_fails_stops_the_run(rl, tmp_path, function, message):
+    (tmp_path / "broken.py").write_text(f"{ENVIRONMENT}def {function}: [][9]")
+    with pytest.raises(K3Error, match=f"Every {message} of .* failed.*line 7: IndexError"):
+        train(rl(rl__environment=str(tmp_path / "broken.py"), rl__verbosity="None"), tmp_path / "run")
+
+
+def test_equal_rewards_leave_the_weights_alone(rl, unbroken, tmp_path, caplog):
+    (tmp_path / "flat.py").write_text(f"{ENVIRONMENT}def verify(problem, replies): return 0.1")
+    train(rl(rl__environment=str(tmp_path / "flat.py")), tmp_path / "run", init_from=unbroken)
+    start, end = runs.arrays(unbroken, 12), runs.arrays(tmp_path / "run", 4)
+    assert all(
+        np.array_equal(start[path], end[path]) for path in start if path.startswith(("stack.", "lm_head"))
+    )
+    assert column(tmp_path / "run", "with_advantage") == [0] * 4 and "equal rewards" in caplog.text
+
+
+def test_weights_that_cannot_be_sampled_from_are_rolled_back(rl, unbroken, tmp_path):
+    config = rl(optimizer__peak_lr=1e30, recovery__patience=1, recovery__max_rollbacks=1)
+    with pytest.raises(Diverged):
+        train(config, tmp_path, init_from=unbroken)
+    assert ("rollback", 2) in runs.events(tmp_path)
 
 
 def test_a_rollback_goes_on_with_other_prompts(rl, unbroken, tmp_path, monkeypatch):
