@@ -9,7 +9,7 @@ def get_config() -> ConfigDict:
     config = files.get_config("sft")
     config.objective = "draft"
     config.model.update(mtp_layers=1, draft=True)
-    config.train.steps = 150
+    config.train.steps = 80
     config.data.format = "chat"
     config.eval.every = 0
     return config

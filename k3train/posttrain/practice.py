@@ -175,8 +175,8 @@ class Practice:
         self._idle = 0 if np.abs(batch.signal).max() > NO_ADVANTAGE else self._idle + 1
         if self._idle == _IDLE_STEPS:
             log.warning(
-                f"For {_IDLE_STEPS} steps, the responses to each prompt have had equal rewards, so nothing was "
-                "learnt. RL needs problems that the model solves sometimes, and not always."
+                f"For {_IDLE_STEPS} steps, the responses to each prompt have had equal rewards, so nothing "
+                "was learnt. RL needs problems that the model solves sometimes, and not always."
             )
         return batch, figures | more
 

@@ -51,7 +51,7 @@ def as_batch(groups: Sequence[Group], signals: Sequence[Any], seq_len: int) -> R
 
 
 def not_finite(rows: int, seq_len: int) -> Responses:
-    """In place of rollouts that could not be sampled: a batch whose step is a bad one, for recovery to count."""
+    """In place of rollouts that could not be sampled: a batch that makes a bad step, for recovery."""
     ones = np.ones((rows, seq_len), np.int32)
     return Responses(ones, ones, ones, *(np.full(ones.shape, x, np.float32) for x in (1, np.nan, np.nan)))
 

@@ -33,7 +33,7 @@ def usual_lengths(group: Group) -> Usual:
 
 
 def floored(usual: Sequence[Usual]) -> list[Usual]:
-    """At least half of the mean: a problem that was solved by a lucky guess would allow no thinking at all."""
+    """At least half of the mean: a problem solved by a lucky guess would allow no thinking at all."""
     least = np.mean(usual, axis=0) / 2
     return [Usual(*np.maximum(each, least).tolist()) for each in usual]
 

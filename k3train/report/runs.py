@@ -74,7 +74,8 @@ class Run:
             if key != "step" and (value is None or type(value) in (int, float)):
                 self.series[key].add(step, value)
         for source, result in (row.get("eval_sources") or {}).items():
-            self.sources[source].add(step, result["loss"])
+            if "reward" not in result:  # An environment has no loss.
+                self.sources[source].add(step, result["loss"])
         # Only the newest is kept: at K3's size each holds 82,000 numbers.
         for key in ("expert_load", "depth_weights"):
             if by_layer := (row.get("layers") or {}).get(key):

@@ -86,7 +86,9 @@ def log_probs(model, batch):
     return jax.numpy.take_along_axis(jax.nn.log_softmax(logits), batch.targets[..., None], -1)[..., 0]
 
 
-def test_a_run_reports_its_rollouts(whole):
+def test_a_run_reports_its_rollouts(whole, tmp_path):
+    assert main(["report", str(whole), "--out", str(tmp_path / "report.html")]) == 0
+    assert "Tokens in a response" in (tmp_path / "report.html").read_text()
     found = rows(whole)
     assert all(0 < row["reward"] < 1 and 10 < row["response_length"] < 32 for row in found)
     assert all(row["paused_rollouts"] and row["grad_norm"] > 0.01 for row in found)
