@@ -50,8 +50,6 @@ def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list
     from k3train.checkpoint.load import open_source
     from k3train.data.image_prompts import with_images
 
-    if args.chat:
-        raise InputError("--chat takes no --image or --video.")
     if not (vision := open_source(args.src).model_config().vision):
         raise InputError(f"--image, --video: {args.src} has no vision tower.")
     return with_images(args.prompt, {"images": args.image, "videos": args.video}, tokenizer, vision)
@@ -60,6 +58,8 @@ def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list
 def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
     chat.check_arguments(args)
+    if (args.image or args.video) and (args.chat or args.draft):
+        raise InputError(f"--{'chat' if args.chat else 'draft'} takes no --image or --video.")
     args.max_tokens = args.max_tokens or (1024 if args.chat else 128)
 
     from k3train.checkpoint.load import open_source

@@ -28,6 +28,9 @@ def with_images(
         if isinstance(document := load(Pending("", files, text), beside(".")), Bad):
             raise InputError(document.problem[0].upper() + document.problem[1:])
         data = tokenize([document], tokenizer)
+        if data.media.frames > (most := vision.init_pos_emb_time):
+            takes = "no videos" if most == 1 else f"videos of at most {most} frames"
+            raise InputError(f"--video: this model takes {takes}, as its init_pos_emb_time is {most}.")
         run = ImageRows(MemorySource(data, tokenizer.eos_id), data.media, Fitting(vision, _NO_LIMIT)).row(0)
         prompts.append(run.tokens[:-1].tolist())
         pictures.extend(run.pictures)

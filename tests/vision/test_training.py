@@ -1,5 +1,6 @@
 """The training step with images: on every mesh, and through the loop and the commands."""
 
+import dataclasses
 import functools
 import json
 
@@ -7,17 +8,20 @@ import jax
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 
 import k3train
 from k3train.cli.main import main
 from k3train.config.files import load_config, to_yaml
 from k3train.data.image_prompts import with_images
 from k3train.data.tokenizers import ByteTokenizer
+from k3train.errors import InputError
 from k3train.mesh import device_count
 from k3train.model.k3 import K3
 from k3train.params import fill
 from k3train.rehearsal.equivalence import STEPS, compare, follow
 from k3train.trainer.program import Program
+from k3train.trainer.step import train_step
 from tests.toys import config, random_state, random_weights
 from tests.trainer import runs
 from tests.trainer.commands import assert_exit
@@ -103,6 +107,32 @@ def test_the_step_takes_the_loss_of_the_public_call():
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
     assert not batch.weights[batch.targets == PLACEHOLDER].any()
     assert error(trajectory(**SMALL).losses[0], np.average(losses, weights=batch.weights)) < 1e-5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_step_lowers_for_accelerators(platform):
+    """They take bfloat16, and JAX's own ragged exchange, which a CPU cannot run."""
+    cfg = seeing(**SMALL, mesh__data=2, mesh__context=2, compute__dtype="bfloat16")
+    own = Program(cfg, jax.devices()[:4])
+    model = K3(cfg.model, dataclasses.replace(own.setup, platform=platform), own.mesh)
+    own.train_step = jax.jit(functools.partial(train_step, cfg, model))
+    text = own.trace().lower(lowering_platforms=(platform,)).as_text()
+    # Tags and pixels go out, results come back, and their gradients go out.
+    assert text.count("@ragged_all_to_all") >= 4
+
+
+def test_generate_names_the_flag_that_cannot_be_served(tmp_path, capsys):
+    frames = [Image.fromarray(noise(4, 4, seed)) for seed in range(2)]
+    (clip := tmp_path / "clip.gif").write_bytes(
+        encoded(frames[0], "GIF", save_all=True, append_images=frames[1:])
+    )
+    still = seeing(model__vision__init_pos_emb_time=1).model.vision
+    with pytest.raises(InputError, match="--video: this model takes no videos"):
+        with_images(["see"], {"videos": [str(clip)]}, ByteTokenizer(), still)
+    for flags in (["--chat"], ["--draft", "2"]):
+        assert main(["generate", str(tmp_path), "--prompt", "see", "--image", str(clip), *flags]) == 2
+        assert f"{flags[0]} takes no --image" in capsys.readouterr().err
 
 
 def test_a_text_model_has_no_trace_of_the_tower():
