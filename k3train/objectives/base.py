@@ -36,7 +36,7 @@ class Objective(abc.ABC):
     def trains(self, path: str) -> bool:
         """Whether the Variable at `path` may change."""
 
-    def teaches(self, terms: dict[str, Array]) -> Array | bool:
+    def teaches(self, stats: dict[str, Array]) -> Array | bool:
         """Whether the batch has anything to learn from. If not, its step changes nothing."""
         return True
 

@@ -68,9 +68,9 @@ class Policy(Objective):
         found["with_advantage"] = jnp.abs(advantage_BT) > NO_ADVANTAGE
         return found | {"policy_loss": policy_losses(self.cfg, log_ratio_BT, advantage_BT)}, stats
 
-    def teaches(self, terms: dict[str, Array]) -> Array:
+    def teaches(self, stats: dict[str, Array]) -> Array:
         # Muon and Adam would scale what is left, which is rounding, up to a whole step.
-        return terms["with_advantage"] != 0
+        return stats["terms.with_advantage"] != 0
 
     def stand_in(self, text: Batch) -> Responses:
         """As if a fresh model had sampled the text, to mixed effect."""
