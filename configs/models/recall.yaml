@@ -4,7 +4,7 @@ hidden_size: 64
 num_hidden_layers: 2
 attn_res_block_size: 1
 kda_num_heads: 2
-kda_head_dim: 32
+kda_head_dim: 64 # As many as the task has keys. With 32, some seeds stall near 93%.
 num_attention_heads: 2
 q_lora_rank: 32
 kv_lora_rank: 48
