@@ -19,6 +19,8 @@ from k3train.parallel.pipeline import Schedule
 from k3train.params import variables
 from k3train.planning.counts import vision_params
 
+_SAVED_SHARE = {"none": 1, "matmuls": 0.3, "full": 0}
+
 
 @functools.cache
 def _stored(cfg: ModelConfig, mesh: MeshConfig, optimizer: str) -> tuple[int, int]:
@@ -36,6 +38,13 @@ def _stored(cfg: ModelConfig, mesh: MeshConfig, optimizer: str) -> tuple[int, in
     return weights, moments
 
 
+def _mtp_kinds(config: Config) -> tuple[str, ...]:
+    """The MTP layer's sub-layers, if it runs."""
+    if not (config.model.mtp_layers and (config.train.mtp_weight or config.model.draft)):
+        return ()
+    return "mla", "moe" if config.model.layers_of("moe") else "dense"
+
+
 def _intermediates(config: Config, width: int) -> dict[str, float]:
     """Bytes a token that the backward pass of one sub-layer of each kind needs from its forward pass."""
     cfg, mesh = config.model, config.mesh
@@ -51,7 +60,8 @@ def _intermediates(config: Config, width: int) -> dict[str, float]:
         "dense": 4 * cfg.intermediate_size * width,
         "moe": (1.1 * pairs * pair + 4 * cfg.num_shared_experts * cfg.moe_intermediate_size) * width,
     }
-    return {kind: size + 8 * cfg.hidden_size for kind, size in own.items() if cfg.layers_of(kind)}
+    used = {kind for layer in (*cfg.layers, _mtp_kinds(config)) for kind in layer}
+    return {kind: size + 8 * cfg.hidden_size for kind, size in own.items() if kind in used}
 
 
 def _saved(config: Config, width: int) -> float:
@@ -59,7 +69,7 @@ def _saved(config: Config, width: int) -> float:
     cfg, mesh, compute = config.model, config.mesh, config.compute
     row = cfg.hidden_size * width
     sums = cfg.hidden_size if compute.saved_activations == "fp8" else row
-    share = {"none": 1, "matmuls": 0.3, "full": 0}[compute.remat]
+    share = _SAVED_SHARE[compute.remat]
     inside = sum(
         share * size * len(cfg.layers_of(kind)) for kind, size in _intermediates(config, width).items()
     )
@@ -73,6 +83,15 @@ def _saved(config: Config, width: int) -> float:
     tick = len(plan.template) * layer + (len(plan.segments) + 1) * cfg.num_blocks * row
     ticks = 2 if compute.offload_activations else schedule.ticks
     return ticks * tick + 4 * schedule.per_stage * mesh.stage * row
+
+
+def _saved_by_mtp(config: Config, width: int) -> float:
+    """Bytes a token. It is never offloaded."""
+    if not (kinds := _mtp_kinds(config)):
+        return 0
+    inside = sum(_intermediates(config, width)[kind] for kind in kinds)
+    # The two inputs, before and after their norms; each sub-layer's input; and the head's.
+    return 7 * config.model.hidden_size * width + _SAVED_SHARE[config.compute.remat] * inside
 
 
 def _vision(config: Config, tokens: int, width: int) -> tuple[int, int]:
@@ -116,7 +135,12 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         rows = tokens * mesh.context // train.seq_len
         whole["kda"] = 4 * rows * mesh.context * cfg.kda_num_heads * 2 * cfg.kda_head_dim**2 * 4
         whole["mla"] = 3 * rows * train.seq_len * (cfg.kv_lora_rank + cfg.qk_rope_head_dim) * width
-    sublayer = max(tokens * size + whole.get(kind, 0) for kind, size in _intermediates(config, width).items())
+    # The MTP layer follows the pipeline, and takes all of a stage's own microbatches at once.
+    after = tokens * Schedule(mesh, train.microbatches).per_stage
+    sublayer = max(
+        (after if kind in _mtp_kinds(config) else tokens) * size + whole.get(kind, 0)
+        for kind, size in _intermediates(config, width).items()
+    )
     head = cfg.vocab_size * (cfg.hidden_size * (8 + width) + 8 * min(tokens, 1024))
     bank = 3 * tokens * (cfg.num_blocks + 1) * cfg.hidden_size * width
     # Fitted to compiles of K3. Outside a pipeline it has many more traced sub-layers, whose buffers overlap.
@@ -126,6 +150,6 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         "weights": weights,
         "optimizer": 0 if config.compute.offload_optimizer else moments,
         "gradients": copies * weights,
-        "activations": int(tokens * _saved(config, width)) + images,
+        "activations": int(tokens * _saved(config, width) + after * _saved_by_mtp(config, width)) + images,
         "workspace": int(overlap * (weights + bank + max(sublayer, head, tower))) + rounded,
     }

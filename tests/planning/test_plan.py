@@ -4,6 +4,7 @@ import math
 import re
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.mesh import STORAGE_AXES, device_count, place
 from k3train.model.k3 import K3
+from k3train.model.setup import Setup
+from k3train.objectives.choice import objective_for
 from k3train.params import fill
 from k3train.planning.hardware import HARDWARE
 from k3train.planning.plan import plan_as_given, suggest
@@ -123,6 +126,23 @@ def test_state_bytes_fall_in_proportion_to_the_devices(mesh):
     )
     estimate = plan_as_given(program.config, program.mesh.size).memory
     assert estimate["weights"] + estimate["optimizer"] == pytest.approx(state_bytes(program), abs=64)
+
+
+@pytest.mark.parametrize("remat", ["full", pytest.param("none", marks=pytest.mark.long)])
+def test_the_mtp_layer_adds_about_what_its_backward_pass_keeps(remat):
+    def activations(weight):
+        sizes = {"model__num_hidden_layers": 2, "train__batch_size": 512}
+        cfg = config(**sizes, model__mtp_layers=1, train__mtp_weight=weight, compute__remat=remat)
+
+        def backward(model, batch):
+            return jax.vjp(lambda model: objective_for(cfg).values(model, batch)[0], model)[1]
+
+        kept = jax.eval_shape(backward, K3(cfg.model, Setup(cfg.compute)), random_batch(512, 64, 288))
+        traced = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
+        return np.array([plan_as_given(cfg, 1).memory["activations"], traced])
+
+    estimated, traced = activations(0.3) - activations(0)
+    assert estimated == pytest.approx(traced, rel=0.3)
 
 
 def test_replicas_exchange_gradients_and_never_weights():
