@@ -4,7 +4,7 @@ import pytest
 
 from k3train.model.k3 import K3
 from k3train.model.setup import Tokens
-from k3train.optim.recipe import qk_clip
+from k3train.optim.recipe import build_optimizer, next_biases, qk_clip
 from k3train.optim.schedules import learning_rate
 from k3train.params import fill, specs
 from tests.toys import config, random_weights
@@ -36,6 +36,39 @@ def test_a_missing_statistic_is_an_error():
     model = K3(config().model)
     with pytest.raises(KeyError, match="stack.mla.max_logit"):
         qk_clip(random_weights(model), specs(model), {}, 100.0)
+
+
+def test_the_sign_step_moves_each_layers_biases_towards_its_own_mean_load():
+    cfg = config(optimizer__balancing="sign", optimizer__balance_step=0.25).optimizer
+    load = np.int32([[0, 4, 5, 7], [50, 51, 50, 50], [0, 0, 0, 0]])
+    bias = np.random.default_rng(0).standard_normal(load.shape, np.float32)
+    (got,) = next_biases(cfg, {"stack.moe.bias": bias}, {"stack.moe.load": load}, 2).values()
+    np.testing.assert_allclose((got - bias) / 0.25, [[1, 0, -1, -1], [1, -1, 1, 1], [0, 0, 0, 0]], atol=1e-5)
+
+
+def plain_muon_direction(gradient):
+    """Newton-Schulz acts on each singular value alone."""
+    u, s, vt = np.linalg.svd(np.float64(gradient), full_matrices=False)
+    s /= np.linalg.norm(s)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return 0.2 * max(gradient.shape) ** 0.5 * (u * s) @ vt
+
+
+@pytest.mark.parametrize("per_head", [True, False])
+def test_muon_takes_heads_apart_or_together_and_experts_always_apart(per_head):
+    cfg = config(optimizer__per_head=per_head, optimizer__weight_decay=0)
+    heads, experts = paths = "stack.kda.q_proj", "stack.moe.w1"
+    model = K3(cfg.model)
+    gradients, own = ({path: x[path] for path in paths} for x in (random_weights(model), specs(model)))
+    optimizer = build_optimizer(cfg.optimizer, own, 1.0, np.float32)
+    got, _ = jax.jit(optimizer.update)(gradients, optimizer.init(gradients), gradients)
+    for ours, g_DHK in zip(got[heads], gradients[heads], strict=True):
+        blocks = g_DHK.swapaxes(0, 1) if per_head else [g_DHK.reshape(len(g_DHK), -1)]
+        want = np.concatenate([plain_muon_direction(block) for block in blocks], axis=1)
+        np.testing.assert_allclose(-ours, want.reshape(g_DHK.shape), atol=1e-4)
+    want = [plain_muon_direction(block) for block in gradients[experts][-1]]
+    np.testing.assert_allclose(-got[experts][-1], want, atol=1e-4)
 
 
 def test_each_parameter_gets_the_recipes_treatment():
