@@ -22,6 +22,7 @@ COMMANDS = (
     "rollout",
     "plan",
     "verify",
+    "converge",
     "bench",
     "eval",
 )
