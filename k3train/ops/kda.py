@@ -35,7 +35,9 @@ def chunk_kda(
             the state alone and has output 0.
         impl: `xla`, `reference` (the per-token recurrence), `triton`, `pallas` or `pallas_interpret`. On an
             accelerator, `auto` tries its kernel against `xla` once for each shape, and keeps the faster.
-            A kernel needs `shard_map` around sharded inputs, and has no `vmap`.
+
+    Only reverse-mode gradients are defined. Rows or heads sharded over explicit mesh axes need `shard_map`.
+    A kernel needs it for any sharded input, with `check_vma=False`, and has no `vmap`.
     """
     if impl not in _IMPLS:
         raise ValueError(f"impl must be one of {', '.join(_IMPLS)}, got {impl!r}")
@@ -66,7 +68,7 @@ def chunk_kda(
         impl = choose(Kda(rows, length, heads, key_size, v.shape[-1]), v.dtype.name, device)
 
     g, beta = jnp.asarray(g, jnp.float32), jnp.asarray(beta, jnp.float32)
-    state = jnp.zeros(state_shape) if initial_state is None else jnp.asarray(initial_state)
+    state = jnp.zeros_like(g, shape=state_shape) if initial_state is None else jnp.asarray(initial_state)
     starts = jnp.zeros((rows, length), bool)
     if segment_ids is not None:
         ids = jnp.asarray(segment_ids)

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from k3train.ops.blocks import padded
 from k3train.ops.matmul import matmul
@@ -60,6 +61,11 @@ def _stacked(x: Array, y: Array, factor: Array | float = 1) -> Array:
 
 def _halves(x: Array) -> tuple[Array, Array]:
     return x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+
+
+def _rounding(x: Array, dtype: DTypeLike) -> Array:
+    """What rounding to `dtype` adds. XLA may drop a pair of casts, but not this."""
+    return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) - x
 
 
 def _visible(document: Array, diagonal: int = 0) -> Array:
@@ -158,13 +164,21 @@ def backward(
     # A key's gradients as a reader and as a writer enter the gate's with opposite signs.
     d_rows, dk_writer = [], matmul(beta * error, d_next, dtype, "nt") * to_end
     d_last = (k * dk_writer).sum(-2, keepdims=True) + ((states * d_next).sum(-1, keepdims=True) * decay).mT
+    d_total = jnp.zeros_like(total)
     for tile, seen, up, down in _tiles(total, document):
         da = _stacked(da_qk[tile], da_kk[tile])[..., : down.shape[-2]]
-        d_rows.append([x * up for x in _halves(matmul(da, k[seen] * down, dtype))])
-        dk_writer += padded(matmul(da, _stacked(q[tile], k[tile], up), dtype, "tn") * down, 1, chunk)
+        rows, keys = _stacked(q[tile], k[tile], up), k[seen] * down
+        d_row, d_key = matmul(da, keys, dtype), matmul(da, rows, dtype, "tn")
+        d_rows.append([x * up for x in _halves(d_row)])
+        dk_writer += padded(d_key * down, 1, chunk)
+        if dtype != jnp.float32:
+            # A pair's two terms cancel before its first token only if both have the same rounded operands.
+            as_row = padded(jnp.add(*_halves(d_row * _rounding(rows, dtype))), 1, chunk)
+            d_total += jnp.roll(as_row, keys.shape[1] - TILE, 1)
+            d_total -= padded(d_key * _rounding(keys, dtype), 1, chunk)
     across = _halves(matmul(d_read, states, dtype, "nt"))
     dq, dk_reader = (jnp.concatenate([x[i] for x in d_rows], 1) + across[i] * from_start for i in range(2))
     is_last = np.arange(chunk)[:, None] == chunk - 1
-    d_total = q * dq + k * (dk_reader - dk_writer) + jnp.where(is_last, d_last, 0)
+    d_total += q * dq + k * (dk_reader - dk_writer) + jnp.where(is_last, d_last, 0)
     dg = matmul(jnp.broadcast_to(_visible(document).mT, inverse.shape), d_total)
     return d_state, (dq + d_own * k, dk_reader + dk_writer + d_own * q, dv, dg, d_beta)

@@ -105,13 +105,15 @@ def chunked_kda(
     chunks = -(-length // chunk)
     # One small chunk stays in a CPU's cache. An accelerator needs many at once to be kept busy.
     most = 1 if chunk == TILE and jax.default_backend() == "cpu" else _MOST_CHUNKS_IN_A_RUN
-    runs = _Runs(max(count for count in range(1, most + 1) if chunks % count == 0), chunk)
-    document_BT = jnp.cumsum(padded(starts_BT, 1, chunk).reshape(rows, chunks, chunk), -1).reshape(rows, -1)
+    fewest_runs = -(-chunks // most)
+    runs = _Runs(-(-chunks // fewest_runs), chunk)
+    span = runs.chunks * chunk
+    document_BT = jnp.cumsum(padded(starts_BT, 1, span).reshape(rows, -1, chunk), -1).reshape(rows, -1)
 
     def run(v: Array, state_BHKV: Array, out_type: DTypeLike) -> tuple[Array, Array]:
         # Zero padding has g = 0 and beta = 0, which leaves the state alone.
         wide = g_BTHK.astype(jnp.float32), beta_BTH[..., None].astype(jnp.float32)
-        tokens = tuple(padded(x, 1, chunk) for x in (q_BTHK, k_BTHK, v, *wide))
+        tokens = tuple(padded(x, 1, span) for x in (q_BTHK, k_BTHK, v, *wide))
         document = jnp.broadcast_to(document_BT[..., None, None], tokens[-1].shape)
         o, final = _in_runs(runs, out_type, tokens, document, state_BHKV.reshape(rows * heads, key_size, -1))
         return o[:, :length], final.reshape(state_BHKV.shape)

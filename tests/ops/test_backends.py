@@ -153,6 +153,19 @@ def test_kda_gradients_in_bfloat16(backend, dtype, decay):
 
 @kda
 @pytest.mark.parametrize("dtype", [jnp.bfloat16])
+def test_kda_gate_gradient_summed_over_tokens_in_bfloat16(backend, dtype):
+    """The gate's bias gets this sum, in which errors that each token's bound hides add up."""
+    args = inputs(250, 2, 128)
+    args |= {name: args[name].astype(dtype) for name in "qkv"}
+    args["g"] = np.float32(np.random.default_rng(0).uniform(-5, -1, args["g"].shape))
+    (d_out,), (state,) = normal((1, 250, 2, 128), dtype=dtype), normal((1, 2, 128, 128))
+    problem = args | {"initial_state": state}, np.zeros((1, 250), bool), (d_out, 0 * state)
+    got, want = (kda_with_gradients(op, *problem)[1]["g"].sum(1) for op in (backend, recurrent_kda))
+    assert_close(got, want, 0.01)
+
+
+@kda
+@pytest.mark.parametrize("dtype", [jnp.bfloat16])
 def test_kda_of_one_token_repeated_in_bfloat16(backend, dtype):
     args = {name: np.repeat(x, 256, axis=1) for name, x in inputs(1).items()}
     args |= {"g": np.full_like(args["g"], -1e-3), "beta": np.full_like(args["beta"], 0.99), "q": args["k"]}
@@ -226,6 +239,7 @@ def attention_problem(length, keys, dtype=np.float32):
         (jnp.float32, 0, 150, 150, 128),
         (jnp.bfloat16, 130, 45, 300, None),
         long(jnp.float32, 0, 45, 45, 8),
+        long(jnp.float32, 137, 137, 411, None),
         long(jnp.float32, 299, 1, 300, None),
         long(jnp.float32, 0, 2600, 2600, None),
         long(jnp.bfloat16, 2100, 2100, 4300, None),

@@ -72,8 +72,8 @@ def test_gradients_at_the_decay_floor(op, scale, documents):
 
 
 def test_several_runs_of_several_chunks_equal_the_recurrence():
-    args = {name: np.concatenate([x, x[:, ::-1]]) for name, x in inputs(18 * 64 - 5).items()}
-    ids = segments([570, 6, 571], [1, 1100, 46], length=18 * 64 - 5)
+    args = {name: np.concatenate([x, x[:, ::-1]]) for name, x in inputs(19 * 64 - 5).items()}
+    ids = segments([634, 6, 571], [1, 1164, 46], length=19 * 64 - 5)
     cotangents = np.cos(args["v"]), np.ones((2, 2, 16, 16), np.float32)
     got, want = (with_gradients(name, args, cotangents, ids) for name in ("chunk 64", "reference"))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
@@ -107,6 +107,20 @@ def test_padding_changes_nothing_and_a_returning_id_is_a_new_document():
     assert error(o[0, 22:31], last) < 1e-5
     assert error(final[0], want_final) < 1e-5
     assert not o[ids == 0].any()
+
+
+def test_runs_in_a_default_shard_map():
+    args = inputs(32, heads=jax.device_count())
+    heads = jax.P(None, None, "heads")
+    mesh = jax.make_mesh((jax.device_count(),), ("heads",), (jax.sharding.AxisType.Auto,))
+
+    def output(args):
+        return chunk_kda(**args, impl="xla")[0]
+
+    sharded = jax.shard_map(output, mesh=mesh, in_specs=heads, out_specs=heads)
+    got, want = (jax.jit(jax.grad(lambda x, op=op: jnp.sin(op(x)).sum()))(args) for op in (sharded, output))
+    for name in NAMES:
+        assert error(got[name], want[name]) < 1e-5, name
 
 
 def test_block_inverse_of_identical_keys():

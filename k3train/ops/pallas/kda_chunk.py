@@ -48,6 +48,20 @@ def _matmul_backward(dtype: DTypeLike, flip_b: bool, saved: tuple[Array, Array],
 _matmul.defvjp(lambda a, b, *options: (_product(a, b, *options), (a, b)), _matmul_backward)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _decayed(x: Array, exponent: Array, dtype: DTypeLike) -> Array:
+    """`x exp(exponent)`. The exponent's gradient sees it rounded to `dtype`, as the matmul does."""
+    return x * jnp.exp(exponent)
+
+
+def _decayed_forward(x: Array, exponent: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
+    factor = jnp.exp(exponent)
+    return x * factor, (factor, (x * factor).astype(dtype))
+
+
+_decayed.defvjp(_decayed_forward, lambda _, saved, d: (d * saved[0], d * saved[1].astype(d.dtype)))
+
+
 def _index(shape: tuple[int, ...], axis: int) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, (1, *shape), axis + 1)
 
@@ -101,10 +115,9 @@ def _decayed_products(
             origin = jnp.where(ids == document[:, first], fixed[:, first], 0)
             origin = jnp.where(ids == document[:, middle], fixed[:, middle], origin)
             exponent = jnp.where(ids >= document[:, first], total_tiles[seen] - origin, 0)
-            keys.append(k_tiles[seen] * jnp.exp(-exponent))
+            keys.append(_decayed(k_tiles[seen], -exponent, dtype))
         keys += [jnp.zeros_like(keys[0])] * (CHUNK // TILE - len(keys))
-        factor = jnp.exp(exponent)
-        stacked = jnp.concatenate([x[tile] * factor for x in row_tiles], axis=1)
+        stacked = jnp.concatenate([_decayed(x[tile], exponent, dtype) for x in row_tiles], axis=1)
         products.append(jnp.split(_matmul(stacked, jnp.concatenate(keys, axis=1), dtype, True), len(rows), 1))
     return [jnp.concatenate(tiles, axis=1) for tiles in zip(*products, strict=True)]
 
