@@ -44,6 +44,10 @@ class Case(NamedTuple):
     others: tuple[Any, ...]
     kernels: int
 
+    def value_and_gradients(self, floats: Any, others: Any) -> Any:
+        outputs, pull_back = jax.vjp(lambda *x: self.op(*x, *others), *floats)
+        return outputs, pull_back(outputs)
+
 
 def array(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
@@ -99,13 +103,9 @@ CASES = {
 
 
 def compile_case(case: Case, chip: str) -> Any:
-    def value_and_gradients(floats: Any, others: Any) -> Any:
-        outputs, pull_back = jax.vjp(lambda *x: case.op(*x, *others), *floats)
-        return outputs, pull_back(outputs)
-
     mesh = Mesh(np.array(tpus(chip, CHIPS)), ("context",))
     # Unchecked, P() gives each chip an array of its own with the whole shape.
-    step = jax.shard_map(value_and_gradients, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    step = jax.shard_map(case.value_and_gradients, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(step, in_shardings=NamedSharding(mesh, P())).lower(case.floats, case.others)
     return lowered.compile(COMPILER_OPTIONS)
