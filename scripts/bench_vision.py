@@ -1,6 +1,7 @@
 """The time and the memory of the tower's forward and backward passes, as the number of images grows."""
 
 import argparse
+import dataclasses
 import time
 
 import jax
@@ -18,34 +19,37 @@ WIDTH, SEQ_LEN, GRID, TOKENS = 256, 512, (1, 16, 16), 64
 USUAL_ROWS, IMAGES_A_ROW = 8, 2
 
 
-def batch_of(rows: int, each: int) -> tuple[np.ndarray, np.ndarray]:
+def batch_of(cfg: VisionConfig, rows: int, each: int) -> tuple[np.ndarray, np.ndarray]:
     patches = np.random.default_rng(0).integers(0, 256, (*GRID, 3, 14, 14), np.uint8)
     pictures = [Picture(TOKENS * number, GRID, patches) for number in range(each)]
     run = Run(np.zeros(SEQ_LEN, int), np.zeros(SEQ_LEN, bool), None, None, pictures)
-    return pack_for(TOWER, [[run]] * rows, SEQ_LEN)[-2:]
+    return pack_for(cfg, [[run]] * rows, SEQ_LEN)[-2:]
 
 
 def loss(vision: Vision, pixels: jax.Array, grids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, stats = vision(np.zeros(WIDTH, np.float32), pixels, grids, Setup(), TOWER.max_patches)
+    x, stats = vision(np.zeros(WIDTH, np.float32), pixels, grids, Setup(), vision.cfg.max_patches)
     return x[..., 0].sum(), stats["vision.passes"].value
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="the least time counts")
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--default-limits", action="store_true", help="K3's max_patches and video frames")
+    args, usual = parser.parse_args(), VisionConfig()
+    limits = {"max_patches": usual.max_patches, "init_pos_emb_time": usual.init_pos_emb_time}
+    cfg = dataclasses.replace(TOWER, **limits) if args.default_limits else TOWER
     configure_runtime()
-    vision = Vision(TOWER, WIDTH)
+    vision = Vision(cfg, WIDTH)
     vision = fill(vision, jax.jit(lambda: initialize(vision, jax.random.key(0)))())
     print("| Rows | Images | Passes | CPU seconds | ms an image | MiB | MiB an image |")
     for factor, counts in ((1, [IMAGES_A_ROW]), (3, [IMAGES_A_ROW]), (10, [IMAGES_A_ROW, 1, 0])):
         rows = USUAL_ROWS * factor
-        step = jax.jit(jax.grad(loss, has_aux=True)).lower(vision, *batch_of(rows, 0)).compile()
+        step = jax.jit(jax.grad(loss, has_aux=True)).lower(vision, *batch_of(cfg, rows, 0)).compile()
         memory = step.memory_analysis()
         size = (memory.temp_size_in_bytes + memory.argument_size_in_bytes) / 2**20
         for each in counts:
-            inputs, times = jax.device_put(batch_of(rows, each)), []
-            for _ in range(repeats):
+            inputs, times = jax.device_put(batch_of(cfg, rows, each)), []
+            for _ in range(args.repeats):
                 before = time.process_time()
                 _, passes = jax.block_until_ready(step(vision, *inputs))
                 times.append(time.process_time() - before)

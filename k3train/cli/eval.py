@@ -143,7 +143,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=vision))
             texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens)
             if args.held_out is True:
-                check_unchanged(texts, args.src)
+                check_unchanged(texts, args.src, config, tokenizer)
         if args.shuffle_images:
             shuffle_images(texts)
     names = "mesh", "dtype", "batch_size", "tasks", "limit", "shots", "shuffle_images"

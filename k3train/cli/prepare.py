@@ -5,6 +5,7 @@ records have. If it is stopped, the same command goes on from where it was.
 """
 
 import argparse
+import logging
 import math
 import os
 import re
@@ -119,12 +120,14 @@ def _fittings(args: argparse.Namespace) -> list["Fitting"]:
     config = read_config(args)
     if not (vision := config.model.vision):
         raise InputError(f"--config: {args.config} has no model.vision, and text needs no packing.")
-    return [Fitting(vision, config.stage(index).train.seq_len) for index in range(len(config.spans))]
+    lengths = (config.stage(index).train.seq_len for index in range(len(config.spans)))
+    return [Fitting(vision, length, config.data.held_out) for length in lengths]
 
 
 def run(args: argparse.Namespace) -> None:
     from k3train.console import console
     from k3train.data.image_store import write_index
+    from k3train.data.interleaved import FIELDS
     from k3train.data.prepare import Job, prepare
     from k3train.data.store import read_manifest
     from k3train.storage import as_path
@@ -144,6 +147,10 @@ def run(args: argparse.Namespace) -> None:
             f"{args.out} could not be written: {error}. The same command goes on from here."
         ) from error
     _show(result, args.out)
+    if fittings and result["complete"] and not (result.get("images") or args.text_only):
+        logging.getLogger(__name__).warning(
+            f"The store has no images. They are read from the fields {', '.join(FIELDS)}."
+        )
     if args.json:
         keys = "documents", "tokens", "skipped", "empty", "complete", "curation"
         print_json({key: result[key] for key in keys + ("images",) * bool(result.get("images"))})

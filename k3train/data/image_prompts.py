@@ -8,7 +8,7 @@ import numpy as np
 from k3train.config.vision import VisionConfig
 from k3train.data.batch import Picture
 from k3train.data.image_rows import Fitting, ImageRows
-from k3train.data.interleaved import Pending, beside, load
+from k3train.data.interleaved import OR_LEAVE, Pending, beside, load
 from k3train.data.records import Bad
 from k3train.data.source import MemorySource
 from k3train.data.tokenizers import Tokenizer
@@ -22,11 +22,14 @@ def with_images(
     texts: Sequence[str], files: dict[str, Any], tokenizer: Tokenizer, vision: VisionConfig
 ) -> tuple[list[list[int]], dict[str, np.ndarray]]:
     """Each text's ids, and all their `pixel_values` and `grid_thws`. `files` has `images` and `videos`."""
-    prompts = []
+    if any("" in names for names in files.values() if names):
+        raise InputError("--image, --video: a file's name is empty.")
+    prompts, files = [], {field: names for field, names in files.items() if names}
     pictures: list[Picture] = []
     for text in texts:
         if isinstance(document := load(Pending("", files, text), beside(".")), Bad):
-            raise InputError(document.problem[0].upper() + document.problem[1:])
+            problem = document.problem.removesuffix(OR_LEAVE).strip()
+            raise InputError(problem[0].upper() + problem[1:])
         data = tokenize([document], tokenizer)
         if data.media.frames > (most := vision.init_pos_emb_time):
             takes = "no videos" if most == 1 else f"videos of at most {most} frames"

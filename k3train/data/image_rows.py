@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +16,14 @@ from k3train.data.batch import Picture, Run
 from k3train.data.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media
 from k3train.data.rows import RowSource
 from k3train.data.source import Piece, Source
+from k3train.data.spans import Spans
 from k3train.errors import InputError
 
 # Any change to the rows needs a new one.
 _VERSION = 1
 _ITEMS_AT_ONCE = 2**18
+# Each one ends two rows early.
+_MOST_HELD_STRETCHES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +32,12 @@ class Fitting:
 
     vision: VisionConfig
     seq_len: int
+    held_out: float = 0.0
 
     @property
     def name(self) -> str:
-        return f"v{_VERSION}-{self.seq_len}-{self.vision.patch_size}-{self.vision.max_patches}"
+        limits = f"{self.vision.patch_size}-{self.vision.max_patches}"
+        return f"v{_VERSION}-{self.seq_len}-{limits}-{float(self.held_out)}"
 
     def size(self, item: Any) -> tuple[int, int]:
         """In pixels. An item leaves a quarter of a row, so that some of its text is seen with it."""
@@ -54,22 +60,51 @@ class Fitting:
         return np.array([math.prod(grid) // 4 for grid in grids], np.int64)[which]
 
 
-def _by_whole_documents(table: Any) -> Iterator[np.ndarray]:
+def _stretches(edges: np.ndarray, share: float) -> list[int]:
+    """The stored tokens that bound stretches of whole blocks, which are trained on and held out in turn."""
+    blocks = len(edges) - 1
+    held = min(max(int(blocks * share), share > 0), blocks - 1)
+    count = min(held, blocks - held, _MOST_HELD_STRETCHES)
+    inner = [
+        (blocks - held) * (2 * i + 1) // (2 * count) + held * j // count
+        for i in range(count)
+        for j in (i, i + 1)
+    ]
+    return edges[[0, *inner, blocks]].tolist()
+
+
+def _count_below(table: Any, position: int) -> int:
+    """The entries of a table, sorted by its first column, that start before `position`."""
+    return bisect.bisect_left(range(len(table)), position, key=lambda i: table[i : i + 1][0, 0])
+
+
+def _by_whole_documents(table: Any, first: int, stop: int) -> Iterator[np.ndarray]:
     held = table[:0]
-    for start in range(0, len(table), _ITEMS_AT_ONCE):
-        part = np.concatenate([held, table[start : start + _ITEMS_AT_ONCE]])
+    for start in range(first, stop, _ITEMS_AT_ONCE):
+        part = np.concatenate([held, table[start : min(start + _ITEMS_AT_ONCE, stop)]])
         part, held = np.split(part, [part[:, FIRST].searchsorted(part[-1, FIRST])])
         yield from [part] * bool(len(part))
-    yield held
+    yield from [held] * bool(len(held))
 
 
-def row_starts(table: Any, size: int, fitting: Fitting) -> np.ndarray:
-    """`[rows + 1, 2]`: each row's first stored token and first item. `size` is the number of stored tokens.
+def row_starts(table: Any, edges: np.ndarray, fitting: Fitting) -> np.ndarray:
+    """`[rows + 1, 2]`: each row's first stored token and first item. `edges` are the text's.
+
+    Documents are held out before they are packed, so that they are the same at any row length.
+    """
+    bounds = itertools.pairwise(_stretches(edges, fitting.held_out))
+    rows = [_packed(table, start, stop, fitting) for start, stop in bounds if start < stop]
+    return np.concatenate([*rows, [[edges[-1], len(table)]]])
+
+
+def _packed(table: Any, start: int, size: int, fitting: Fitting) -> np.ndarray:
+    """The rows of the stored tokens `start` to `size`.
 
     It reads the table alone, and works in the positions that tokens have once placeholders are expanded.
     """
-    found, length, start, grown, items = [np.zeros((1, 2), np.int64)], fitting.seq_len, 0, np.zeros(1, int), 0
-    for part in _by_whole_documents(table):
+    length, grown, items = fitting.seq_len, np.zeros(1, int), _count_below(table, start)
+    found = [np.array([[start, items]], np.int64)]
+    for part in _by_whole_documents(table, items, _count_below(table, size)):
         grown = grown[-1] + np.cumsum([0, *(fitting.tokens(part) - 1)])
         begin, end = part[:, BEGIN] + grown[:-1], part[:, END] + grown[1:]
         first = part[:, FIRST] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "left")]
@@ -82,7 +117,7 @@ def row_starts(table: Any, size: int, fitting: Fitting) -> np.ndarray:
         passed = end.searchsorted(cuts, "right")
         found.append(np.column_stack([np.array(cuts, np.int64) - grown[passed], items + passed]))
         items += len(part)
-    rest = np.append(np.arange(start + length - grown[-1], size, length), size)
+    rest = np.arange(start + length - grown[-1], size, length)
     return np.concatenate([*found, np.column_stack([rest, np.full_like(rest, items)])])
 
 
@@ -99,10 +134,18 @@ class ImageRows(RowSource):
             )
         images.pillow()
         self._text, self._media, self._fitting, self.vision = text, media, fitting, fitting.vision
-        self._starts = row_starts(media.table, text.edges[-1], fitting) if starts is None else starts
+        self._starts = row_starts(media.table, text.edges, fitting) if starts is None else starts
         self.documents = text.documents
         self.fingerprint = hashlib.sha256(f"{text.fingerprint} {fitting.name}".encode()).hexdigest()[:32]
         super().__init__(len(self._starts) - 1, fitting.seq_len)
+
+    def split(self, share: float) -> tuple[Spans, Spans]:
+        """By the share that it was packed for."""
+        stretches = _stretches(self._text.edges, self._fitting.held_out)
+        bounds = np.array([_count_below(self._starts, token) for token in stretches]) * self.seq_len
+        edges = np.union1d(self.edges, bounds)
+        blocks, held = Spans(edges[:-1], edges[1:]), bounds.searchsorted(edges[:-1], "right") % 2 == 0
+        return blocks.take(~held), blocks.take(held)
 
     def _patches(self, number: int, item: np.ndarray) -> np.ndarray:
         shown = item

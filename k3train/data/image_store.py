@@ -64,7 +64,7 @@ def write_index(root: epath.Path, manifest: dict[str, Any], fitting: Fitting) ->
     """Packs the store's rows once and for all. Returns how many there are."""
     array, note = _index(root, fitting)
     if not note.exists():
-        starts = row_starts(_media(root, manifest).table, manifest["tokens"], fitting)
+        starts = row_starts(_media(root, manifest).table, store.read_edges(root), fitting)
         store.write_at(array, 0, starts.ravel())
         storage.write_atomically(note, json.dumps({"rows": len(starts) - 1}))
     return json.loads(note.read_bytes())["rows"]
@@ -79,7 +79,8 @@ def open_images(
     elif max(len(media.table), manifest["tokens"] // fitting.seq_len) > PACKED_AT_START:
         raise InputError(
             f"{root} is too large to pack into rows of {fitting.seq_len} at every start. Do it once, with "
-            f"this run's config: k3train prepare {root} --out {root} --config C"
+            f"this run's config, whose data.held_out must be {fitting.held_out}: k3train prepare {root} "
+            f"--out {root} --config C"
         )
     # A copy that stopped early should fail now, not hours into the run.
     media.files[-1:]

@@ -19,6 +19,7 @@ _MOST_PATCHES, _LONGEST_SIDE = 65536, 512
 _SQUARE, _LIGHT, _DARK = 8, 255, 180
 # EXIF's tag, and for each of its values the `Image.Transpose` that sets the image upright.
 _ORIENTATION, _TURNS = 274, {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
+_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 
 
 class Unreadable(Exception):
@@ -44,12 +45,26 @@ def _upright(image: Any) -> Any:
     return image if turn is None else image.transpose(turn)
 
 
+def _white(image: Any, deep: np.ndarray) -> int:
+    """Floats and a TIFF's 32-bit integers do not say their range. Resampling may overshoot it a little."""
+    if image.mode != "F" and (image.mode != "I" or image.format != "TIFF"):
+        return 65535
+    least, most = (function(deep, initial=0, where=np.isfinite(deep)) for function in (np.min, np.max))
+    whites = (1, 255) if image.mode == "F" else (255, 65535)
+    for white in whites:
+        if -white / 4 <= least and most <= 1.25 * white:
+            return white
+    raise Unreadable(f"has values from {least:g} to {most:g}. Scale them to run from 0 to {whites[0]}.")
+
+
 def _in_eight_bits(image: Any) -> Any:
     """RGB or RGBA. Pillow's own conversion would clip deep greys at 255."""
     if image.mode.startswith("I") or image.mode == "F":
         deep = np.asarray(image)
-        white = 65535 if image.mode != "F" else 255 if (deep > 1).any() else 1
-        grey = pillow().Image.fromarray(np.rint(np.nan_to_num(deep / white).clip(0, 1) * 255).astype("u1"))
+        light = np.nan_to_num(deep / _white(image, deep)).clip(0, 1)
+        if image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+            light = 1 - light
+        grey = pillow().Image.fromarray(np.rint(light * 255).astype("u1"))
         if "transparency" in image.info:
             grey.putalpha(pillow().Image.fromarray(deep != image.info["transparency"]))
         image = grey

@@ -15,7 +15,7 @@ FIELDS = ("image", "images", "video", "videos")
 # Text and images in two lists of one length, with a null in one wherever the other has an entry.
 PARALLEL_TEXTS = "texts"
 CHUNK_FRAMES = 4
-_OR_LEAVE = "To keep only the text, use `k3train prepare --text-only`."
+OR_LEAVE = "To keep only the text, use `k3train prepare --text-only`."
 
 Read = Callable[[str], bytes]
 
@@ -51,6 +51,30 @@ def has_media(fields: Mapping[str, Any]) -> bool:
     return any(fields.get(name) not in (None, "", []) for name in FIELDS)
 
 
+def _is_parallel(fields: Mapping[str, Any]) -> bool:
+    return "images" in fields and isinstance(fields.get(PARALLEL_TEXTS), list)
+
+
+def record_of(
+    place: str, fields: Mapping[str, Any], text: str | Bad, read: Read | None = None
+) -> Pending | str | Bad:
+    """`text` is what its text field gave. An empty media field counts if the text has a mark for it."""
+    if _is_parallel(fields):
+        if isinstance(text, Bad):
+            text = _joined(place, fields[PARALLEL_TEXTS])
+        elif has_media(fields):
+            return Bad(place, f"it has both a text and {PARALLEL_TEXTS!r}. Keep one of them.")
+    marked = isinstance(text, str) and any(f"<{x.rstrip('s')}>" in text for x in FIELDS if x in fields)
+    return Pending(place, fields, text, read) if marked or has_media(fields) else text
+
+
+def _joined(place: str, texts: list[Any]) -> str | Bad:
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str | None) or records.first_invalid(text or "") is not None:
+            return Bad(place, f"entry {number} of {PARALLEL_TEXTS!r} must be Unicode text or null.")
+    return "".join(filter(None, texts))
+
+
 def beside(folder: str) -> Read:
     def located(name: str) -> Any:
         return storage.as_path(name) if storage.is_bucket(name) else storage.as_path(folder) / name
@@ -58,7 +82,7 @@ def beside(folder: str) -> Read:
     def read(name: str) -> bytes:
         name = name.removeprefix("file://")
         if re.match(r"\w+://|data:", name) and not storage.is_bucket(name):
-            raise Unreadable(f"is a URL. Download it, and give its path. {_OR_LEAVE}")
+            raise Unreadable(f"is a URL. Download it, and give its path. {OR_LEAVE}")
         # Windows writes backslashes, and macOS opens a name however its accents are composed.
         spellings = (unicodedata.normalize(form, name).replace("\\", "/") for form in ("NFC", "NFD"))
         for spelling in dict.fromkeys((name, *spellings)):
@@ -81,7 +105,7 @@ def _frames(value: Any, kind: str, number: int, read: Read) -> list[tuple[tuple[
         value = value.get("bytes") or value.get("path")
     try:
         if not isinstance(value, str | bytes):
-            raise Unreadable(f"is neither a path nor a file's bytes. {_OR_LEAVE}")
+            raise Unreadable(f"is neither a path nor a file's bytes. {OR_LEAVE}")
         data = read(value) if isinstance(value, str) else value
         frames = images.decode(data, every_frame=kind == "video")
     except Unreadable as error:
@@ -112,7 +136,9 @@ def _marked(text: str, fields: Mapping[str, Any], read: Read) -> Iterator[str | 
     waiting = {}
     for kind in ("image", "video"):
         values, marks = _listed(fields, kind), text.count(mark := f"<{kind}>")
-        if values and marks and marks != len(values):
+        # A failed download leaves a null. Beside the other kind, it is only a column that the row lacks.
+        lost = not has_media(fields) and (kind in fields or f"{kind}s" in fields)
+        if (values or lost) and marks and marks != len(values):
             raise Unreadable(
                 f"the text has {marks} {mark} marks for {len(values)} {kind}s. Give one for each."
             )
@@ -125,26 +151,24 @@ def _marked(text: str, fields: Mapping[str, Any], read: Read) -> Iterator[str | 
         yield from next(waiting[part]) if part in waiting else [part]
 
 
-def _parallel(texts: list[Any], values: Any, read: Read) -> Iterator[str | Item]:
+def _parallel(fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
+    texts, values = fields[PARALLEL_TEXTS], fields["images"]
+    if has_media({**fields, "images": None}):
+        raise Unreadable(f"only 'images' can go with {PARALLEL_TEXTS!r}. Use a text with marks.")
     if not isinstance(values, list) or len(values) != len(texts):
         raise Unreadable(f"{PARALLEL_TEXTS!r} and 'images' must be lists of one length.")
     for number, (text, value) in enumerate(zip(texts, values, strict=True), 1):
-        if not isinstance(text, str | None) or records.first_invalid(text or "") is not None:
-            raise Unreadable(f"entry {number} of {PARALLEL_TEXTS!r} must be Unicode text or null.")
         yield from [] if value is None else _items(value, "image", number, read)
         yield text or ""
 
 
 def load(record: Pending, read: Read) -> Interleaved | str | Bad:
     fields, read = record.fields, record.read or read
-    if isinstance(record.text, str):
-        parts = _marked(record.text, fields, read)
-    elif isinstance(fields.get(PARALLEL_TEXTS), list):
-        parts = _parallel(fields[PARALLEL_TEXTS], fields.get("images"), read)
-    else:
+    if isinstance(record.text, Bad):
         return record.text
+    parallel = _is_parallel(fields) and has_media(fields)
     try:
-        found = tuple(parts)
+        found = tuple(_parallel(fields, read) if parallel else _marked(record.text, fields, read))
     except Unreadable as error:
         return Bad(record.place, str(error))
     texts = [part for part in found if isinstance(part, str)]

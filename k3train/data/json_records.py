@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from k3train.data import records
 from k3train.data.decoding import DAMAGE
-from k3train.data.interleaved import Pending, has_media
+from k3train.data.interleaved import Pending, record_of
 from k3train.data.records import Bad, Record
 
 _CHUNK = 2**16
@@ -30,7 +30,7 @@ def _text(value: Any, field: str, line: int) -> Record:
 
 def _record(value: Any, field: str, line: int) -> Record | Pending:
     text = _text(value, field, line)
-    return Pending(f"line {line}", value, text) if isinstance(value, dict) and has_media(value) else text
+    return record_of(f"line {line}", value, text) if isinstance(value, dict) else text
 
 
 def malformed(line: int, error: Exception) -> Bad:

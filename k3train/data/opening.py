@@ -80,7 +80,7 @@ def open_source(
 ) -> Source:
     """`run` is the config of one stage, for the sources that pack their own rows. It implies `fitting`."""
     if run and run.model.vision and run.objective in ("pretrain", "sft"):
-        fitting = Fitting(run.model.vision, run.train.seq_len)
+        fitting = Fitting(run.model.vision, run.train.seq_len, run.data.held_out)
     if path and path.startswith(image_sets.PREFIX):
         fitting = checked_fitting(path, tokenizer, fitting)
         source = _in_memory(

@@ -231,6 +231,8 @@ def prepare(job: Job) -> dict[str, Any]:
     if manifest["complete"]:
         _check_unchanged(root, plan, job, mine)
         logger.info("%s is already complete.", root)
+        if manifest.get("images"):
+            logger.info("Image files were not read again. To take in changed ones, prepare a new store.")
         return manifest
     try:
         own = _write_shard(job, root, plan, mine, tokenizer)

@@ -12,7 +12,7 @@ from typing import IO, Any
 from k3train.data import records
 from k3train.data.decoding import DAMAGE, as_text, decompress, peek
 from k3train.data.files import InputFile
-from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media
+from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, record_of
 from k3train.data.json_records import read_json
 from k3train.data.records import Bad, Record
 from k3train.data.webdataset import read_tar
@@ -115,7 +115,9 @@ def _parquet_records(batch: Any, field: str, first: int) -> Iterator[Record | Pe
     for row, values in enumerate(zip(*columns.values(), strict=True), first):
         fields = dict(zip(columns, values, strict=True))
         text = _parquet_text(fields.get(field), field, row)
-        yield Pending(f"row {row}", fields, text) if len(fields) > 1 and has_media(fields) else text
+        # Where only the texts are read, their images count as absent.
+        fields = {"images": None} | fields if field not in fields else fields
+        yield record_of(f"row {row}", fields, text) if len(fields) > 1 else text
 
 
 def _read_parquet(file: IO[bytes], field: str, path: str, images: bool) -> Iterator[Record | Pending]:
@@ -131,7 +133,7 @@ def _read_parquet(file: IO[bytes], field: str, path: str, images: bool) -> Itera
         names = table.schema_arrow.names
         if (media := [name for name in FIELDS if name in names and name != field]) and not images:
             warn_of_images(path)
-        texts = [field if field in names or not (images and media) else PARALLEL_TEXTS]
+        texts = [field if field in names or not (media and PARALLEL_TEXTS in names) else PARALLEL_TEXTS]
         if texts[0] not in names:
             yield records.missing_field("", field, names).ending_the_file()
             return

@@ -100,6 +100,13 @@ def damaged(path: epath.Path, error: Exception) -> InputError:
     return InputError(f"The token store {path} cannot be read: {_reason(error)}. Copy it again.")
 
 
+def read_edges(root: epath.Path) -> np.ndarray:
+    try:
+        return open_array(root / "blocks").read().result()
+    except ValueError as error:
+        raise damaged(root, error) from error
+
+
 def read_manifest(root: epath.Path) -> dict[str, Any] | None:
     """The manifest, or None if `root` is not a token store."""
     path = root / MANIFEST
@@ -139,10 +146,7 @@ class TokenStore(Source):
         self._starts = np.cumsum([0, *manifest["shard_tokens"]])
         self._context = cached_context()
         self._shard = functools.cache(self._open_shard)
-        try:
-            self.edges = open_array(root / "blocks").read().result()
-        except ValueError as error:
-            raise damaged(self._root, error) from error
+        self.edges = read_edges(root)
         self._whole: np.ndarray | None = None
         if self._starts[-1] <= _READ_WHOLE:
             (self._whole,) = self._fetch([(0, self._starts[-1])])

@@ -10,12 +10,14 @@ from typing import IO, Any
 from k3train.data import records
 from k3train.data.decoding import DAMAGE
 from k3train.data.images import Unreadable
-from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media
+from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media, record_of
 from k3train.data.records import Bad
 
 # With those that Pillow cannot read, which must be refused and not passed over.
-_IMAGE = re.compile(r"(.*\.)?(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|p[bgpn]m|hei[cf]|jxl|svg)", re.I)
-_VIDEO = re.compile(r"(.*\.)?(mp4|m4v|mov|webm|mkv|avi)", re.I)
+_IMAGE = re.compile(
+    r"(.*\.)?(jp[eg2x]|jpeg|jfif|j2k|png|webp|gif|bmp|tiff?|avif|p[bgpn]m|hei[cf]|jxl|svg|image|img)", re.I
+)
+_VIDEO = re.compile(r"(.*\.)?(mp4|m4v|mov|webm|mkv|avi|mpe?g|flv|wmv|ogv)", re.I)
 
 
 class _Header(tarfile.TarInfo):
@@ -64,20 +66,25 @@ def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
     elif records.first_invalid(text) is not None:
         text = records.not_unicode(place)
 
-    def read(name: str) -> bytes:
-        if (ending := name.rpartition("/")[2].removeprefix(key.rpartition("/")[2] + ".")) not in files:
-            raise Unreadable("is missing from the sample.")
-        return files[ending]
+    def ending_of(name: str) -> str:
+        return name.rpartition("/")[2].removeprefix(key.rpartition("/")[2] + ".")
 
-    # A .json file often records where its image came from. Only a list, or a video, names the sample's files.
-    named = {name: fields.get(name) for name in (*FIELDS[1:], PARALLEL_TEXTS)}
-    if not has_media(named):
-        endings = [f"{key}.{ending}" for ending in sorted(files, key=_in_number_order)]
-        named = {
-            "images": [*filter(_IMAGE.fullmatch, endings)],
-            "videos": [*filter(_VIDEO.fullmatch, endings)],
-        }
-    return Pending(place, named, text, read) if has_media(named) else text
+    def read(name: str) -> bytes:
+        if ending_of(name) not in files:
+            raise Unreadable("is missing from the sample.")
+        return files[ending_of(name)]
+
+    def names_a_file(value: Any) -> bool:
+        if isinstance(value, list):
+            return any(map(names_a_file, value))
+        return isinstance(value, str) and ending_of(value) in files
+
+    names = [f"{key}.{ending}" for ending in sorted(files, key=_in_number_order)]
+    found = {"images": [*filter(_IMAGE.fullmatch, names)], "videos": [*filter(_VIDEO.fullmatch, names)]}
+    named = {name: fields[name] for name in (*FIELDS[1:], PARALLEL_TEXTS) if name in fields}
+    # A .json file often records only where its image came from, as a URL or an id.
+    placed = names_a_file([named.get(name) for name in FIELDS]) or isinstance(text, Bad)
+    return record_of(place, named if placed or (named and not has_media(found)) else found, text, read)
 
 
 def read_tar(file: IO[bytes], field: str) -> Iterator[Pending | str | Bad]:

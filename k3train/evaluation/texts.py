@@ -15,6 +15,7 @@ from k3train.data.held_out import HeldOut
 from k3train.data.image_rows import Fitting, ImageRows
 from k3train.data.opening import open_source
 from k3train.data.position import Position
+from k3train.data.rows import RowSource
 from k3train.data.source import Source
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
@@ -92,8 +93,10 @@ def shuffle_images(texts: list[Text]) -> None:
         source.shuffled = True
 
 
-def check_unchanged(texts: list[Text], run: str) -> None:
+def check_unchanged(texts: list[Text], run: str, config: Config, tokenizer: Tokenizer) -> None:
     """Other text splits otherwise, so its held-out part may hold documents that the run trained on."""
+    if any(isinstance(x.source, RowSource) and x.source.seq_len != config.train.seq_len for x in texts):
+        texts = held_out_sources(config, tokenizer, config.train.seq_len, None)  # As they were packed then.
     saved = open_run(run).from_newest(lambda step: read_record(step.path).progress["data"])
     known = Position.from_json(saved).sources
     if changed := [text.name for text in texts if text.fingerprint not in known]:

@@ -1,7 +1,7 @@
 """Shares out work that only some tokens bring, such as the patches of images, evenly over the devices.
 
 The units of all the rows form one queue, which is cut between items into an equal share for each device. A
-device works through its share in passes of a fixed size, and sends the results back to their tokens. So the
+device works through its share in passes of fixed sizes, and sends the results back to their tokens. So the
 time depends on how many units there are, not on which rows hold them, and no batch can overflow a buffer.
 
 A pass holds no collective. Devices may then take different numbers of them; and XLA:CPU does not keep a
@@ -22,6 +22,7 @@ from k3train.mesh import AXES, active, device_count
 from k3train.parallel.exchange import Slices, emulated_ragged_all_to_all, packed_slices
 
 _NEVER = 2**31 - 1
+_SMALLEST_EXTRA_PASS = 256
 # Replicas are joined by slow links, so each has a queue of its own.
 _AXES = AXES[1:]
 
@@ -36,16 +37,19 @@ class Spread:
     largest: int
     """The most units that an item may have."""
     size: int
-    """The units of one pass."""
+    """The units of the largest pass."""
     block: int
     """A power of two that divides `size`, and is near `largest` if that is small."""
+    smaller: tuple[int, ...] = ()
+    """Falling sizes of passes, for when the items that are left fit them. Each is compiled separately."""
 
     @classmethod
     def of(cls, mesh: MeshConfig, platform: str, tokens: int, largest: int) -> "Spread":
         """For a device that holds `tokens`. A smaller pass would round off less, and run less well."""
-        size = max(largest, min(tokens // 4, 1024))
+        size = max(largest, least := min(tokens // 4, 1024))
         block = min(128, max(16, 1 << (largest - 1).bit_length()), 1 << max(size.bit_length() - 2, 0))
-        return cls(mesh, platform, largest, size + -size % block, block)
+        smaller = (x + -x % block for x in (size // 4, size // 16) if x >= max(least, _SMALLEST_EXTRA_PASS))
+        return cls(mesh, platform, largest, size + -size % block, block, tuple(smaller))
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -63,21 +67,26 @@ def _take(x: Array, index: Array, fill: int = 0) -> Array:
     return x.at[index].get(mode="fill", fill_value=fill)
 
 
-def _for_each_pass(size: int, ends_N: Array, update: Callable, carry: Any) -> tuple[Any, Array]:
+def _for_each_pass(sizes: tuple[int, ...], ends_N: Array, update: Callable, carry: Any) -> tuple[Any, Array]:
     """Folds `update(carry, the pass's units)` over the passes, and counts them. Filler is out of range."""
 
-    def next_stop(start: Array) -> Array:
-        return jnp.searchsorted(ends_N, start + size, "right").astype(jnp.int32)
+    def one_pass(size: int, state: tuple) -> tuple:
+        start, passes, carry = state
+        stop, at = jnp.searchsorted(ends_N, start + size, "right").astype(jnp.int32), start + jnp.arange(size)
+        return stop, passes + 1, update(carry, jnp.where(at < stop, at, len(ends_N)))
 
-    def one_pass(state: tuple) -> tuple:
-        start, stop, passes, carry = state
-        at = start + jnp.arange(size)
-        return stop, next_stop(stop), passes + 1, update(carry, jnp.where(at < stop, at, len(ends_N)))
+    left_N = jnp.where(ends_N < _NEVER, ends_N - jnp.arange(len(ends_N)), 0)
+    state = *jnp.zeros(2, jnp.int32), carry
+    for size, smaller in zip(sizes, (*sizes[1:], 0), strict=True):
+        # Up to the last item that a smaller pass cannot hold. One that none can hold ends the work.
+        last = jnp.where(left_N > smaller, ends_N, 0).max()
 
-    zero = jnp.zeros((), jnp.int32)
-    with jax.named_scope("trips=0"):  # FLOPs are counted for a batch of text.
-        state = jax.lax.while_loop(lambda x: x[0] < x[1], one_pass, (zero, next_stop(zero), zero, carry))
-    return state[3], state[2]
+        def goes_on(state: tuple, size: int = size, last: Array = last) -> Array:
+            return (state[0] < last) & (_take(left_N, state[0]) <= size)
+
+        with jax.named_scope("trips=0"):  # FLOPs are counted for a batch of text.
+            state = jax.lax.while_loop(goes_on, functools.partial(one_pass, size), state)
+    return state[2], state[1]
 
 
 def _pass(work: Work, learned: tuple, fixed: tuple, at: Array) -> Array:
@@ -87,16 +96,18 @@ def _pass(work: Work, learned: tuple, fixed: tuple, at: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _in_passes(size: int, work: Work, learned: tuple, fixed: tuple) -> tuple[Array, Array]:
+def _in_passes(sizes: tuple[int, ...], work: Work, learned: tuple, fixed: tuple) -> tuple[Array, Array]:
     run = jax.jit(functools.partial(_pass, work))  # Traced once, for its shape and for the loop.
-    result = jax.eval_shape(run, learned, fixed, jnp.arange(size))
+    result = jax.eval_shape(run, learned, fixed, jnp.arange(sizes[0]))
     empty = jnp.zeros((len(fixed[2]), *result.shape[1:]), result.dtype)
     return _for_each_pass(
-        size, fixed[2], lambda x, at: x.at[at].set(run(learned, fixed, at), mode="drop"), empty
+        sizes, fixed[2], lambda x, at: x.at[at].set(run(learned, fixed, at), mode="drop"), empty
     )
 
 
-def _in_passes_backward(size: int, work: Work, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+def _in_passes_backward(
+    sizes: tuple[int, ...], work: Work, saved: tuple, cotangents: tuple[Array, Array]
+) -> tuple:
     """Each pass is run again, so only one pass's activations ever exist."""
     learned, fixed = saved
 
@@ -104,17 +115,17 @@ def _in_passes_backward(size: int, work: Work, saved: tuple, cotangents: tuple[A
         _, pull_back = jax.vjp(lambda learned: _pass(work, learned, fixed, at), learned)
         return jax.tree.map(jnp.add, total, pull_back(_take(cotangents[0], at))[0])
 
-    return _for_each_pass(size, fixed[2], add, jax.tree.map(jnp.zeros_like, learned))[0], None
+    return _for_each_pass(sizes, fixed[2], add, jax.tree.map(jnp.zeros_like, learned))[0], None
 
 
-_in_passes.defvjp(lambda size, work, *x: (_in_passes(size, work, *x), x), _in_passes_backward)
+_in_passes.defvjp(lambda sizes, work, *x: (_in_passes(sizes, work, *x), x), _in_passes_backward)
 
 
 def _run(spread: Spread, work: Work, weights: Any, values: Array, tags: Array, ends_N: Array) -> tuple:
     """`ends` is where each unit's item ends among these units, and 0 or less for filler."""
     floats, integers = (values, None) if jnp.issubdtype(values.dtype, jnp.floating) else (None, values)
     fixed = integers, tags, jnp.where(ends_N > 0, ends_N, _NEVER)
-    return _in_passes(spread.size, work, (weights, floats), fixed)
+    return _in_passes((spread.size, *spread.smaller), work, (weights, floats), fixed)
 
 
 def _places(spread: Spread, units_BT: Array) -> tuple[Array, Array]:

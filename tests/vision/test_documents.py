@@ -37,6 +37,7 @@ BYTES, VISION = ByteTokenizer(), seeing().model.vision
 A, B = noise(8, 4, 1), noise(3, 5, 2)
 FILES = {"a.png": encoded(A), "b.png": encoded(B)}
 BOTH = "one <image> two <image>"
+PARALLEL = {"texts": ["one ", None, " two ", None], "images": [None, "a.png", None, "b.png"]}
 
 
 def wrapped(label, tokens):
@@ -73,10 +74,7 @@ def folder(tmp_path):
     "write",
     [
         lambda at: write_records(at / "x.jsonl", [{"text": BOTH, "images": ["a.png", str(at / "b.png")]}]),
-        lambda at: write_records(
-            at / "x.jsonl",
-            [{"texts": ["one ", None, " two ", None], "images": [None, "a.png", None, "b.png"]}],
-        ),
+        lambda at: write_records(at / "x.jsonl", [PARALLEL]),
         lambda at: write_parquet(at / "x.parquet", text=BOTH, images=list(FILES.values())),
         lambda at: write_parquet(
             at / "x.parquet",
@@ -101,6 +99,16 @@ def folder(tmp_path):
             at / "x.tar.gz",
             {f"k.{name}": content for name, content in FILES.items()}
             | {"k.json": json.dumps({"text": BOTH, "images": ["a.png", "k.b.png"]}).encode()},
+        ),
+        lambda at: write_tar(
+            at / "x.tar",
+            {f"k.{name}": content for name, content in FILES.items()}
+            | {"k.json": json.dumps({"text": BOTH, "images": ["http://a/1.png"], "video": "id7"}).encode()},
+        ),
+        lambda at: write_tar(
+            at / "x.tar",
+            {f"k.{name}": content for name, content in FILES.items()}
+            | {"k.json": json.dumps(PARALLEL).encode()},
         ),
     ],
 )
@@ -154,6 +162,9 @@ def test_a_video_is_cut_into_chunks_of_four_frames(folder):
         ({"images": ["a.png"], "text": BOTH}, "2 <image> marks for 1 images"),
         ({"video": ["a.png", "b.png"]}, "all of one size"),
         ({"images": ["a.png"], "text": None}, "'text' is null"),
+        ({"image": None, "text": "<image> a cat"}, "1 <image> marks for 0 images"),
+        ({"images": ["a.png"], "texts": [None]}, "both a text and 'texts'"),
+        ({"text": None, "texts": ["a"], "images": [None], "video": ["a.png"]}, "only 'images' can go"),
     ],
 )
 def test_a_bad_record_is_named_or_skipped(folder, record, message):
@@ -178,6 +189,8 @@ def test_bad_archives_and_tables_name_their_record(folder):
             "sample k: video 'k.mp4' .* list of its frames",
         ),
         (write_parquet(folder / "x.parquet", text="a", image=b"jpeg"), "row 1: image 1 is damaged"),
+        (write_parquet(folder / "y.parquet", text="<image>", image=None), "row 1: .* for 0 images"),
+        (write_tar(folder / "3.tar", {"k.txt": b"<image>"}), "sample k: .* for 0 images"),
     ):
         with pytest.raises(InputError, match=f"{path.name}, .*{message}"):
             rows_of(path)
@@ -296,3 +309,33 @@ def test_the_digits_that_are_held_out_are_never_trained_on():
     seen, unseen = ({x.patches.tobytes() for run in rows for x in run.pictures} for rows in (train, held))
     assert len(seen | unseen) == 1797 and len(unseen) > 340 and not seen & unseen
     assert BYTES.decode(train[0].tokens[train[0].scored]).startswith("zero[EOS]one[EOS]two[EOS]")
+
+
+@given(
+    st.lists(st.lists(PARTS, min_size=1, max_size=3), min_size=1, max_size=40),
+    st.sampled_from([0, 0.01, 0.3, 0.9]),
+)
+def test_the_same_whole_documents_are_held_out_at_any_row_length(parts, share):
+    data = tokenize([Interleaved((f"{i} ", *x)) for i, x in enumerate(([item(5, 5, 1)], *parts))], BYTES)
+
+    def numbers(seq_len):
+        source = ImageRows(MemorySource(data, BYTES.eos_id), data.media, Fitting(VISION, seq_len, share))
+        for spans in source.split(share):
+            text = "".join(BYTES.decode(source.row(row).tokens) for row in spans.starts // seq_len)
+            *whole, rest = text.split("[EOS]")
+            assert not rest
+            yield [int(document.split()[0]) for document in whole]
+
+    train, held = numbers(24)
+    assert [train, held] == list(numbers(90))
+    assert sorted(train + held) == list(range(len(parts) + 1))
+    assert train and bool(held) == bool(share) and abs(len(held) - share * (len(parts) + 1)) <= 1
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_parallel_texts_are_read_without_their_images(folder, images):
+    records = [PARALLEL, {"texts": ["words"], "images": []}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), folder / "x.parquet")
+    for path in (write_records(folder / "x.jsonl", records), str(folder / "x.parquet")):
+        (batch,) = documents.read_documents(find_files([path]), "text", images=images)
+        assert batch.texts[1] == "words" and (images or batch.texts[0] == "one  two ")

@@ -51,6 +51,13 @@ def pixels(data, size=None):
             for format in ("PNG", "TIFF", "PPM")
         ),
         (encoded(GREYS.astype("f4") / 255, "TIFF"), GREYS[..., None], 0),
+        *((encoded(GREYS.astype(kind), "TIFF"), GREYS[..., None], 0) for kind in ("f4", "i4")),
+        (
+            encoded(np.where(GREYS > 50, 1.02, 0.2).astype("f4"), "TIFF"),
+            np.where(GREYS > 50, 255, 51)[..., None],
+            0,
+        ),
+        (encoded(GREYS.astype("u2") * 257, "TIFF", tiffinfo={262: 0}), 255 - GREYS[..., None], 0),
         (encoded(np.where(GREYS > 50, np.float32(1), np.nan), "TIFF"), 255 * (GREYS > 50)[..., None], 0),
     ],
     ids=lambda x: "" if isinstance(x, bytes) else None,
@@ -126,3 +133,8 @@ def test_a_drawing_is_what_its_code_draws(number):
     for line in code.splitlines()[2:]:
         points, shares = eval(line[line.index("[") : line.index("]") + 1]), eval(line.partition("#")[2])
         np.testing.assert_allclose(np.array(shares) * scope["image"].size, points, atol=0.06)
+
+
+def test_floats_of_an_unknown_range_are_refused():
+    with pytest.raises(images.Unreadable, match="from 0 to 4095"):
+        images.decode(encoded(np.float32([[0, 4095]]), "TIFF"))

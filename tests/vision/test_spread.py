@@ -1,5 +1,6 @@
 """The queue of patches, with work whose result a plain loop gives."""
 
+import dataclasses
 import functools
 
 import jax
@@ -23,9 +24,10 @@ SPLIT = jax.P(AXES[:-1], "context")
 
 
 @functools.cache
-def spread_out(layout):
+def spread_out(layout, smaller=()):
     """Each unit's result is its value times the sum of its item's. Also gives each device's load."""
     spread = Spread.of(layout, "cpu", ROWS * LENGTH // device_count(layout), LARGEST)
+    spread = dataclasses.replace(spread, smaller=smaller)
 
     def work(_, values, _labels, _slots, items):
         here = (items[:, None] > 0) * (spread.rank() == jnp.arange(8))
@@ -81,3 +83,18 @@ def test_the_work_is_even_wherever_the_items_fall(rows, passes):
     _, (got, counted) = spread_out(MESHES[1])(*laid_out(rows)[0])
     assert got[..., 1:].sum((0, 1)).tolist() == [4 * sum(map(len, rows)) / 8] * 8
     assert (counted == passes).all()
+
+
+@given(rows=st.lists(st.lists(ITEMS, max_size=6), min_size=ROWS, max_size=ROWS))
+def test_smaller_passes_change_no_result(rows):
+    inputs, sums, gradient = laid_out(rows)
+    got_gradient, (got, _) = spread_out(MESHES[0], (8, 4))(*inputs)
+    np.testing.assert_array_equal(got[..., 0], sums)
+    np.testing.assert_array_equal(got_gradient, gradient)
+
+
+@pytest.mark.parametrize(("first", "passes"), [(2, 16), (4, 1 + 15), (7, 1 + 11)])
+def test_a_larger_pass_is_taken_only_for_an_item_that_needs_it(first, passes):
+    """After the first item come 15 of 4 units. Passes hold 32, 8 or 4."""
+    rows = [[(0, first, 2)], [(0, 2, 2)] * 8, [(0, 2, 2)] * 7]
+    assert (spread_out(MESHES[0], (8, 4))(*laid_out(rows)[0])[1][1] == passes).all()
