@@ -1,6 +1,7 @@
 """The largest attention logit with and without QK-Clip: python scripts/plot_qk_clip.py DIR OUT.png
 
-The `text` convergence test, at a constant rate that is far too high.
+The `text` convergence test, at a constant rate that is far too high. Weight decay is off, as it would
+itself stop the logits' growth.
 """
 
 import pathlib
@@ -16,13 +17,13 @@ from k3train.convergence.suite import run_config
 from k3train.report.page import STYLE
 from k3train.report.runs import read_runs
 
-RATE, THRESHOLD = 0.15, 100.0
+RATE, THRESHOLD = 0.1, 100.0
 
 
 def logits_and_losses(workdir: pathlib.Path, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
     optimizer = {"peak_lr": RATE, "decay_fraction": 0, "final_lr_fraction": 0.1, "qk_clip": threshold}
     changes = {f"optimizer.{key}": str(value) for key, value in optimizer.items()}
-    config = run_config("text", changes | {"recovery.spike_rise": "None"})
+    config = run_config("text", changes | {"optimizer.weight_decay": "0", "recovery.spike_rise": "None"})
     k3train.train(config, folder := workdir / f"clip-{threshold}", devices=jax.devices()[:1])
     (run,) = read_runs([str(folder)])
     return np.asarray(run.series["max_logit"].values), np.asarray(run.series["loss"].values)

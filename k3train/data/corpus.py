@@ -114,7 +114,7 @@ class Corpus:
             epochs = (at.tokens_read(item.source.fingerprint) / item.train.size for at in (now, end))
             table.add_row(
                 Text(item.name),
-                *(f"{size:,}" for size in sizes),
+                *(f"{size:,}" if size < 1e9 else f"{size / 1e9:,.1f}B" for size in sizes),
                 f"{float(item.share):.1%}",
                 *(f"{count:,.2f}" for count in epochs),
             )
