@@ -46,6 +46,12 @@ FAULTS = {
         {"quantile - quantile.mean()": "quantile.mean() - quantile"},
         ["tests/ops/test_routing.py", "-k", "balancing"],
     ),
+    # Whatever is quantised becomes zero.
+    "quantiser": Fault(
+        "k3train/ops/mx.py",
+        {"return _rescaled(_elements(x, scale, element), scale)": "return 0 * _rescaled(x, scale)"},
+        ["tests/ops/test_mx.py", "-x"],
+    ),
 }
 
 

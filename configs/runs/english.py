@@ -24,7 +24,7 @@ def get_config() -> ConfigDict:
     )
     config.data.path = "runs/english/*.jsonl"
     config.train.update(steps=1200, batch_size=8, seq_len=128)
-    config.optimizer.update(peak_lr=1e-2, warmup_fraction=0.05)
+    config.optimizer.update(peak_lr=5e-3, warmup_fraction=0.05)
     config.compute.update(remat="none", scan_layers=False)
     config.eval.update(every=300, batches=96)
     config.checkpoint.update(every=300, keep=1)

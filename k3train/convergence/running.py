@@ -52,7 +52,7 @@ def _identity(config: Config, devices: Sequence[jax.Device]) -> str:
 
 
 def measure(checks: Sequence[Check], workdir: epath.Path, overrides: Mapping[str, str]) -> dict[Check, Curve]:
-    """Finishes the runs that the checks need. One that diverges has a curve that stops short."""
+    """Finishes the runs that the checks need. One that diverges or stumbles has curves that stop short."""
     names = dict.fromkeys(name for check in checks for name in check.runs)
     plans = {name: spread(run_config(name, overrides), jax.device_count()) for name in names}
     runs = {}
@@ -65,4 +65,10 @@ def measure(checks: Sequence[Check], workdir: epath.Path, overrides: Mapping[str
         except Diverged as error:
             log.warning(f"{name}: {error}")
         (runs[name],) = read_runs([str(folder)])
-    return {check: check.curve(runs) for check in checks}
+        if trouble := runs[name].trouble():
+            log.warning(f"{name}: fails, because it {trouble}.")
+    curves = {check: check.curve(runs) for check in checks}
+    for check, curve in curves.items():
+        if curve and any(runs[name].trouble() for name in check.runs):
+            curve.popitem()
+    return curves

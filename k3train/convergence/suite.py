@@ -20,6 +20,9 @@ _TEXT = _ONE_STAGE | {
     "optimizer.peak_lr": "1e-2",
     "eval.every": "50",
     "eval.batches": "48",
+    # The routed experts are the only feed-forwards, so that a fault in them or in QAT shows in the loss.
+    "model.first_k_dense_replace": "0",
+    "model.num_shared_experts": "0",
 }
 # Changes to the `recall` preset. Runs that differ only in data and schedule share a compiled step.
 _RUNS = {

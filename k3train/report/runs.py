@@ -65,6 +65,14 @@ class Run:
     snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
 
+    def trouble(self) -> str:
+        """What it recovered from, as a phrase to follow "it". Empty if nothing."""
+        skipped = max(self.series.get("skipped_steps", Series()).values, default=0)
+        rollbacks = sum(event.kind == "rollback" for event in self.events)
+        phrases = {f"skipped {skipped:.0f} step(s) that were not finite": skipped}
+        phrases[f"rolled back {rollbacks} time(s)"] = rollbacks
+        return " and ".join(phrase for phrase, count in phrases.items() if count)
+
     def add_metrics(self, row: dict[str, Any]) -> None:
         step = row["step"]
         if type(step) is not int or step <= self.last_step:

@@ -15,6 +15,7 @@ from k3train import storage
 from k3train.checkpoint.record import digest
 from k3train.config.files import load_config, read_yaml, to_yaml
 from k3train.config.parse import differences, to_dict
+from k3train.config.run import TrainConfig
 from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.sweep.grid import (
@@ -47,6 +48,27 @@ class Point:
     group: str
     config: Config
     outcome: Outcome | None = None
+
+
+def _last_stage(config: Config) -> TrainConfig:
+    return config.stage(len(config.spans) - 1).train
+
+
+def _on_the_same_rows(config: Config, base: Config) -> Config:
+    """Other held-out rows would shift the loss by more than most of the differences that are sought."""
+    rows, size = base.eval.batches * _last_stage(base).batch_size, _last_stage(config).batch_size
+    if rows % size:
+        raise InputError(
+            f"the {rows} held-out rows that every run is scored on are not whole batches of {size}. Make the "
+            f"config's eval.batches a multiple of {size // math.gcd(size, _last_stage(base).batch_size)}."
+        )
+    return dataclasses.replace(config, eval=dataclasses.replace(config.eval, batches=rows // size))
+
+
+def _refuse_idle_keys(config: Config, settings: Settings) -> None:
+    for name in ("seq_len", "batch_size", "microbatches"):
+        if f"train.{name}" in settings and config.stages and all(getattr(x, name) for x in config.stages):
+            raise InputError(f"train.{name} has no effect, as every stage sets its own. Vary `stages`.")
 
 
 class Sweep:
@@ -106,7 +128,9 @@ class Sweep:
         if (spelled := repr(settings)) not in self._by_settings:
             name = f"{arm.name} {label(values | {SEED: seed})}"
             try:
-                config = configured(self.base, settings)
+                _refuse_idle_keys(config := configured(self.base, settings), settings)
+                if self.grid.metric.startswith("eval_") and "eval.batches" not in settings:
+                    config = _on_the_same_rows(config, self.base)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
             if self.grid.metric.startswith("eval_") and not (config.eval.every and config.data.held_out):
@@ -121,6 +145,9 @@ class Sweep:
             folder = self._names.get(key) or re.sub(r"[^\w.=+-]+", ",", name, flags=re.A)[:150] + f",{key}"
             self._by_settings[spelled] = self._by_config.setdefault(key, Point(folder, arm.group, config))
         return self._by_settings[spelled]
+
+    def row_lengths(self) -> list[int]:
+        return sorted({_last_stage(point.config).seq_len for point in self._by_config.values()})
 
     def outcome(self, point: Point) -> Outcome | None:
         point.outcome = point.outcome or read_outcome(self.runs / point.name, point.config, self.grid.metric)

@@ -19,6 +19,8 @@ class Outcome:
     """None if the run diverged."""
     tokens: int
     curve: Series
+    trouble: str = ""
+    """What a finished run recovered from."""
 
 
 def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | None:
@@ -38,4 +40,5 @@ def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | N
         return None
     late = 1 if metric.startswith("eval_") else math.ceil(len(curve.values) / 20)
     value = float(np.mean(curve.values[-late:]))
-    return Outcome(value if math.isfinite(value) else None, int(run.series["tokens"].values[-1]), curve)
+    tokens = int(run.series["tokens"].values[-1])
+    return Outcome(value if math.isfinite(value) else None, tokens, curve, run.trouble())

@@ -32,6 +32,7 @@ def _arm(sweep: Sweep, arm: Arm, tuning: Tuning) -> Row:
         outcome = sweep.outcome(point := sweep.point(arm, values, seed))
         state = "waiting" if outcome is None else "diverged" if outcome.value is None else "finished"
         found = {"state": state, "value": outcome and outcome.value, "tokens": outcome and outcome.tokens}
+        found["trouble"] = outcome and outcome.trouble or None
         runs.append({"tuned": values, "seed": seed, **found, "workdir": str(sweep.runs / point.name)})
     best = [run["value"] for run in runs if run["tuned"] == tuning.best and run["state"] == "finished"]
     return {
@@ -53,6 +54,8 @@ def _comparison(row: Row, reference: Row, sign: int) -> Row | None:
     if row is reference or not (row["values"] and reference["values"]):
         return None
     found = {"with": reference["name"], "value": row["mean"] - reference["mean"], "low": None, "high": None}
+    if best_runs(row, "diverged") or best_runs(reference, "diverged"):
+        return found | {"verdict": "unstable"}
     if min(len(row["values"]), len(reference["values"])) < 2:
         return found | {"verdict": "needs more seeds"}
     gap = welch(row["values"], reference["values"])
@@ -70,6 +73,15 @@ def _warnings(row: Row) -> Iterator[str]:
         yield f"{row['name']}: every point diverged. Try lower rates."
     for run in best_runs(row, "diverged"):
         yield f"{row['name']}: seed {run['seed']} diverged at the best point. The mean leaves it out."
+    for run in best_runs(row):
+        if run["trouble"]:
+            yield f"{row['name']}: at the best point, seed {run['seed']} {run['trouble']}."
+    tokens = [run["tokens"] for run in row["runs"] if run["state"] == "finished"]
+    if tokens and max(tokens) > 1.1 * min(tokens):
+        yield (
+            f"{row['name']}: its runs saw from {min(tokens):,} to {max(tokens):,} tokens, which favours the "
+            "longer ones. Give the length as train.tokens."
+        )
 
 
 def _sized(row: Row, held_out: bool) -> Row:
@@ -143,6 +155,11 @@ def gather(sweep: Sweep) -> tuple[Row, Law | None]:
     for arm, row in zip(sweep.arms, rows, strict=True):
         row["difference"] = _comparison(row, rows[places.index(arm.place) if several else 0], sweep.sign)
     warnings = [warning for row in rows for warning in _warnings(row)]
+    if sweep.grid.metric.startswith("eval_") and len(lengths := sweep.row_lengths()) > 1:
+        warnings.append(
+            f"Runs are evaluated on rows of {' and '.join(map(str, lengths))} tokens, and so on different "
+            "text. Compare them with `k3train eval --data` at one --seq-len."
+        )
     waiting = len(sweep.waiting())
     fit, law = (
         _fit(sweep, rows, warnings) if sweep.grid.fits and any(r["values"] for r in rows) else (None, None)

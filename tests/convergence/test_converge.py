@@ -49,7 +49,7 @@ def fake(monkeypatch):
     def train(config, folder, devices):
         value = loss[config.compute.dtype]
         rows = [
-            {"step": step, "expert_load_max": step}
+            {"step": step, "expert_load_max": step, "skipped_steps": loss.get("skipped", 0)}
             | ({} if step % config.eval.every else {"eval_loss": value})
             for step in range(1, (config.steps if value else config.steps // 2) + 1)
         ]
@@ -83,6 +83,12 @@ def test_a_run_that_diverges_fails_and_the_others_go_on(fake, tmp_path, capsys):
     fake.update(float32=2.0, bfloat16=None)
     code, result = converge(capsys, tmp_path, "--tests=bfloat16,qat")
     assert code == 1 and [(x["value"], x["passed"]) for x in result["checks"]] == [(None, False), (0, True)]
+
+
+def test_a_run_that_skipped_steps_fails_whatever_its_loss(fake, tmp_path, capsys):
+    fake.update(float32=2.0, skipped=3)
+    assert main(["converge", f"--workdir={tmp_path}", "--tests=qat"]) == 1
+    assert "skipped 3 step(s)" in capsys.readouterr().err
 
 
 def test_other_settings_or_code_never_reuse_a_run(fake, tmp_path, capsys, monkeypatch):

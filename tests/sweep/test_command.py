@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from k3train.cli.main import main
+from k3train.config.files import load_config
 from k3train.sweep import command, local, slurm
 from tests.trainer import runs
 
@@ -83,6 +84,30 @@ def test_a_difference_smaller_than_the_seeds_spread_is_called_noise(sweep):
     arms = sweep("--grid=optimizer.peak_lr=0.01,0.014", "--seeds=0,1")["arms"]
     assert arms[1]["difference"]["value"] > 0 and arms[1]["difference"]["verdict"] == "within the noise"
     assert sweep("--seeds=0")["arms"][1]["difference"]["verdict"] == "needs more seeds"
+
+
+def test_an_arm_that_diverges_on_some_seed_gets_no_verdict(sweep, monkeypatch):
+    rollback = "append(folder / 'events.jsonl', step=1, event='rollback')"
+    monkeypatch.setenv("BEFORE", f"rate += adamw and seed == 2; adamw or seed or {rollback}")
+    arms = sweep(*ARMS, "--tune=optimizer.peak_lr=1e-3", "--seeds=0,1,2", "--repeat=best")["arms"]
+    assert arms[1]["difference"]["value"] < 0 and arms[1]["difference"]["verdict"] == "unstable"
+    assert "muon: at the best point, seed 0 rolled back 1 time" in sweep.err
+
+
+def test_every_batch_size_is_scored_on_the_same_rows(sweep):
+    sweep.words += ["--config.train.batch_size=8", "--config.eval.batches=2"]
+    sweep("--grid=train.batch_size=4,8,16")
+    configs = [load_config(str(path)) for path in sweep.workdir.glob("runs/*/config.yaml")]
+    assert {(x.train.batch_size, x.eval.batches) for x in configs} == {(4, 4), (8, 2), (16, 1)}
+    sweep("--grid=train.batch_size=12", code=2)
+    assert "a multiple of 3" in sweep.err
+    sweep("--grid=train.batch_size=8", "--tune=train.seq_len=32,64", "--no-run")
+    assert "rows of 32 and 64 tokens" in sweep.err
+
+
+def test_a_key_that_every_stage_replaces_is_refused(sweep):
+    sweep("--config.stages=[{batch_size: 4}]", "--grid=train.batch_size=4,8", code=2)
+    assert "has no effect" in sweep.err
 
 
 def test_a_wider_grid_reuses_finished_runs(sweep):
