@@ -109,7 +109,7 @@ def test_other_settings_or_code_never_reuse_a_run(fake, tmp_path, capsys, monkey
         ("--tests=recal", "The tests are quick, recall"),
         ("--config.data.path=notes.txt", "the tests set this"),
         ("--config.compute.kdb=xla", "compute.kda"),
-        ("--config.mesh.context=32", "but there are 16"),
+        ("--config.mesh.data=32", "but there are 16"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(word, message, tmp_path, capsys):

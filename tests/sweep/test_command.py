@@ -89,7 +89,7 @@ def test_a_difference_smaller_than_the_seeds_spread_is_called_noise(sweep):
 def test_an_arm_that_diverges_on_some_seed_gets_no_verdict(sweep, monkeypatch):
     rollback = "append(folder / 'events.jsonl', step=1, event='rollback')"
     monkeypatch.setenv("BEFORE", f"rate += adamw and seed == 2; adamw or seed or {rollback}")
-    arms = sweep(*ARMS, "--tune=optimizer.peak_lr=1e-3", "--seeds=0,1,2", "--repeat=best")["arms"]
+    arms = sweep(*ARMS, "--tune=optimizer.peak_lr=1e-3,1e-4", "--seeds=0,1,2", "--repeat=best")["arms"]
     assert arms[1]["difference"]["value"] < 0 and arms[1]["difference"]["verdict"] == "unstable"
     assert "muon: at the best point, seed 0 rolled back 1 time" in sweep.err
 
