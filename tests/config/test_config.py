@@ -24,7 +24,7 @@ def errors(source="smoke", **overrides):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_a_preset_survives_being_written_and_read(preset, tmp_path):
-    original = load_config(preset, {"data.path": "1e5"})
+    original = load_config(preset, {"data.tokenizer": "1e5"})
     (tmp_path / "config.yaml").write_text(to_yaml(original))
     assert load_config(tmp_path / "config.yaml") == original
 

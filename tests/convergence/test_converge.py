@@ -109,11 +109,11 @@ def test_other_settings_or_code_never_reuse_a_run(fake, tmp_path, capsys, monkey
         ("--tests=recal", "The tests are quick, recall"),
         ("--config.data.path=notes.txt", "the tests set this"),
         ("--config.compute.kdb=xla", "compute.kda"),
-        ("--config.mesh.data=32", "but there are 16"),
+        ("--config.mesh.context=32 --tests=recall", "but there are 16"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(word, message, tmp_path, capsys):
-    assert main(["converge", f"--workdir={tmp_path / 'w'}", word]) == 2
+    assert main(["converge", f"--workdir={tmp_path / 'w'}", *word.split()]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "w").exists()
 
 
