@@ -65,7 +65,15 @@ def test_cached_logits_match_the_released_code():
         ({"short_conv_kernel_size": 1, "attn_res_block_size": 1, "first_k_dense_replace": 0}, {}, 1e-4),
         ({"full_attn_layers": (1, 2, 3), "attn_res_block_size": 5}, {}, 1e-4),
         ({"full_attn_layers": (), "short_conv_kernel_size": 6}, {}, 1e-4),
-        ({"num_experts_per_token": 8}, {"dtype": "bfloat16"}, 0.1),
+        pytest.param(
+            {"num_experts_per_token": 8},
+            {"dtype": "bfloat16"},
+            0.1,
+            marks=pytest.mark.xfail(
+                raises=AssertionError,
+                reason="reaches 0.11; at its worst position, either pass is about that far from float32",
+            ),
+        ),
     ],
 )
 def test_other_shapes_match_the_full_pass(changes, options, bound):
@@ -74,6 +82,19 @@ def test_other_shapes_match_the_full_pass(changes, options, bound):
     want = np.asarray(model(ids))
     for row, position, logits in cached_logits(model, ids, [(5, [3, 5]), *FEEDS, (5, [5, 2])]):
         assert error(logits, want[row, position]) < bound, (row, position)
+
+
+@pytest.mark.long
+def test_in_bfloat16_the_cache_is_as_near_to_float32_as_the_full_pass():
+    cfg = dataclasses.replace(CFG, num_experts_per_token=8)
+    model, ids = toy(cfg, "bfloat16"), np.random.default_rng(0).integers(0, 288, (2, 90), dtype=np.int32)
+    full, exact = np.asarray(model(ids)), np.asarray(toy(cfg)(ids))
+    errors = [
+        (error(logits, exact[row, at]), error(full[row, at], exact[row, at]))
+        for row, at, logits in cached_logits(model, ids, FEEDS)
+    ]
+    cached, uncached = np.mean(errors, 0)
+    assert cached < min(1.25 * uncached, 0.03)
 
 
 @pytest.fixture(scope="module")
