@@ -90,8 +90,8 @@ def _saved_by_mtp(config: Config, width: int) -> float:
     if not (kinds := _mtp_kinds(config)):
         return 0
     inside = sum(_intermediates(config, width)[kind] for kind in kinds)
-    # The two inputs, before and after their norms; each sub-layer's input; and the head's.
-    return 7 * config.model.hidden_size * width + _SAVED_SHARE[config.compute.remat] * inside
+    # The norms and the projection that join the two inputs; each sub-layer's input; and the head's norm.
+    return 11 * config.model.hidden_size * width + _SAVED_SHARE[config.compute.remat] * inside
 
 
 def _vision(config: Config, tokens: int, width: int) -> tuple[int, int]:

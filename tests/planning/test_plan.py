@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -88,7 +89,7 @@ def test_accelerators_get_the_real_ragged_exchange_and_narrow_weights():
     model = K3(program.config.model, dataclasses.replace(program.setup, platform="tpu"), program.mesh)
     batch = program.put(random_batch(8, 64, 288))
     text = str(
-        jax.make_jaxpr(gradients)(
+        jax.make_jaxpr(functools.partial(gradients, program.objective))(
             fill(model, program.abstract_state.params | program.abstract_state.biases), batch
         )
     )
@@ -131,7 +132,8 @@ def test_state_bytes_fall_in_proportion_to_the_devices(mesh):
 @pytest.mark.parametrize("remat", ["full", pytest.param("none", marks=pytest.mark.long)])
 def test_the_mtp_layer_adds_about_what_its_backward_pass_keeps(remat):
     def activations(weight):
-        sizes = {"model__num_hidden_layers": 2, "train__batch_size": 512}
+        # A vocabulary so large that the logits are recomputed, as they are at scale.
+        sizes = {"model__num_hidden_layers": 2, "train__batch_size": 512, "model__vocab_size": 4096}
         cfg = config(**sizes, model__mtp_layers=1, train__mtp_weight=weight, compute__remat=remat)
 
         def backward(model, batch):

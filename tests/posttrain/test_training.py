@@ -125,7 +125,7 @@ def test_the_update_has_the_rollouts_log_probabilities_and_the_formula_s_gradien
     loss, gradient = jax.jit(jax.value_and_grad(objective))(later)
     norm = np.sqrt(sum(np.square(x).sum() for x in jax.tree.leaves(gradient)))
     assert (rows(tmp_path)[1]["policy_loss"], rows(tmp_path)[1]["grad_norm"]) == pytest.approx(
-        (loss, norm), rel=1e-3
+        (float(loss), norm), rel=1e-3
     )
 
 
