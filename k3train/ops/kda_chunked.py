@@ -13,7 +13,7 @@ from k3train.ops import kda_chunk
 from k3train.ops.blocks import padded
 from k3train.ops.buffers import zeros_with
 from k3train.ops.kda_chunk import TILE
-from k3train.ops.matmul import einsum
+from k3train.ops.matmul import einsum, matmul
 
 _MOST_CHUNKS_IN_A_RUN = 16
 
@@ -126,5 +126,6 @@ def chunked_kda(
     results = run(v, jnp.broadcast_to(identity, (rows, heads, *identity.shape)), jnp.float32)
     (reads, o), (m, z) = (jnp.split(x, [key_size], axis=-1) for x in results)
     initial = state(m, z)
-    o += einsum("bthk,bhkv->bthv", reads, initial, dtype)
+    # As one einsum, this is a bfloat16 product in a layout that XLA:CPU cannot run.
+    o += matmul(reads.swapaxes(1, 2), initial, dtype).swapaxes(1, 2)
     return o.astype(dtype), einsum("bhij,bhjv->bhiv", m, initial) + z

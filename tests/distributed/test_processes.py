@@ -181,7 +181,7 @@ def test_two_processes_sample_and_distil_as_one_does(corpus, unbroken, commands,
     changes += "rl.finish_fraction=0.5", "train.seq_len=96", "train.steps=2", "eval.every=2"
     flags = ["--init-from", str(unbroken), *(f"--config.{x}" for x in changes)]
     for count in (1, 2):
-        config = toy_file(tmp_path / "toy.yaml", corpus, mesh=MESH)
+        config = toy_file(tmp_path / "toy.yaml", corpus, mesh=MESH if count > 1 else {})
         assert_exit(commands.train(config, tmp_path / str(count), *flags, processes=count), 0)
     assert column(tmp_path / "1", "batch_hash") == column(tmp_path / "2", "batch_hash")
     for name in ("teacher_kl", "grad_norm"):
