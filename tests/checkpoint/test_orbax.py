@@ -105,7 +105,8 @@ def test_saved_on_eight_devices_read_on_one_and_resumed_on_four(
 ):
     workdir, config = copy_until(4), runs.toy(corpus, mesh={"expert": 2, "context": 2})
     with open_workdir(as_path(workdir)) as folder:
-        state, progress, _ = resume.restore(folder, Program(config, jax.devices()[:8]).abstract_state)
+        like = Program(config, jax.devices()[:8]).abstract_state
+        state, progress, _ = resume.restore(folder, lambda _: like)
         assert state.params["lm_head"].addressable_shards[0].data.size == 16 * 288 // 8
         steps.remove_step(folder.checkpoints, 4)
         monkeypatch.setattr(saver, "CHUNK_BYTES", 1024)

@@ -35,8 +35,12 @@ def test_the_traced_step_does_about_the_counted_work():
 
 @pytest.mark.parametrize("doubled", [pytest.param(186, marks=pytest.mark.long), 189])
 def test_the_lowered_step_does_not_grow_with_depth(doubled):
-    short, long = (one_device("k3", model__num_hidden_layers=n).lower().as_text() for n in (93, doubled))
-    assert long.count("\n") <= short.count("\n") * (1 if doubled == 189 else 1.02)
+    def lines(layers):
+        text = one_device("k3", model__num_hidden_layers=layers).lower().as_text()
+        # JAX's caches decide how many copies of this helper there are. Its calls still count.
+        return sum(x.count("\n") for x in text.split("func.func") if not x.startswith(" private @_where"))
+
+    assert lines(doubled) <= lines(93) * (1 if doubled == 189 else 1.02)
 
 
 @pytest.mark.parametrize("preset", ["smoke", pytest.param("bench", marks=pytest.mark.long)])
