@@ -14,7 +14,7 @@ from k3train.data.chat_files import Found, read_records
 from k3train.data.chat_records import read_conversation
 from k3train.data.files import InputFile, find_files
 from k3train.data.records import Bad
-from k3train.data.rows import RowSource
+from k3train.data.rows import RowSource, held_count
 from k3train.data.source import Source
 from k3train.data.spans import Spans
 from k3train.data.store import read_manifest
@@ -64,7 +64,7 @@ class Conversations(RowSource):
         # The order of their hashes is a shuffle that no renaming or sorting of the files changes.
         shuffled = sorted(conversations, key=_digest)
         self.documents = len(shuffled)
-        held = min(max(int(self.documents * held_out), held_out > 0), self.documents - 1)
+        held = held_count(self.documents, held_out)
         training = packed(shuffled[held:])
         self._rows, self._cut = training + packed(shuffled[:held]), len(training) * seq_len
         described = b"".join([f"chat {seq_len} {held}".encode(), *map(_digest, shuffled)])

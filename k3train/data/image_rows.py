@@ -14,7 +14,7 @@ from k3train.config.vision import VisionConfig
 from k3train.data import images
 from k3train.data.batch import Picture, Run
 from k3train.data.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media
-from k3train.data.rows import RowSource
+from k3train.data.rows import RowSource, held_count
 from k3train.data.source import Piece, Source
 from k3train.data.spans import Spans
 from k3train.errors import InputError
@@ -63,7 +63,7 @@ class Fitting:
 def _stretches(edges: np.ndarray, share: float) -> list[int]:
     """The stored tokens that bound stretches of whole blocks, which are trained on and held out in turn."""
     blocks = len(edges) - 1
-    held = min(max(int(blocks * share), share > 0), blocks - 1)
+    held = held_count(blocks, share)
     count = min(held, blocks - held, _MOST_HELD_STRETCHES)
     inner = [
         (blocks - held) * (2 * i + 1) // (2 * count) + held * j // count

@@ -8,6 +8,11 @@ from k3train.data.source import Piece, Source, block_documents
 from k3train.data.spans import Spans
 
 
+def held_count(total: int, share: float) -> int:
+    """How many of `total` to hold out: at least one if `share` is above 0, and never all."""
+    return min(max(int(total * share), share > 0), total - 1)
+
+
 class RowSource(Source, abc.ABC):
     """Each row counts as `seq_len` positions, its padding included, so that cuts fall only between rows.
 
@@ -28,5 +33,5 @@ class RowSource(Source, abc.ABC):
 
     def split(self, share: float) -> tuple[Spans, Spans]:
         blocks = Spans(self.edges[:-1], self.edges[1:])
-        held = self.spread(min(max(int(len(blocks) * share), share > 0), len(blocks) - 1))
+        held = self.spread(held_count(len(blocks), share))
         return blocks.take(~held), blocks.take(held)
