@@ -111,6 +111,9 @@ class Config:
             yield "optimizer.final_lr_fraction: has no effect when optimizer.decay_fraction is 0"
         if start and start > planned:
             yield f"cooldown.start_step: {start} is past train.steps ({planned})"
+        elif self.steps >= 2**31:
+            name = "cooldown.steps" if self.cooldown.steps else "cooldown.tokens"
+            yield f"{name}: ends at step {self.steps:,}, and a run must have fewer than 2**31"
         elif start and stop and stop <= start:
             yield f"train.stop_step: {stop} comes before the cooldown. Set it to None."
         elif start or not self.cooldown.wanted:  # Else the length waits for `--branch-from`.

@@ -93,6 +93,8 @@ def test_a_cooldown_falls_from_any_rate_and_stays_in_its_stage():
         ({"train__steps": 5, "train__tokens": 9}, "train.tokens: give either"),
         ({"train__tokens": "1e30"}, "train.tokens: makes"),
         ({"optimizer__warmup_tokens": "1e9"}, "optimizer.warmup_tokens: .* more than the run"),
+        ({"cooldown__start_step": 9, "cooldown__tokens": 1e30}, "cooldown.tokens: ends at step"),
+        ({"cooldown__start_step": 9, "cooldown__steps": 2**31 - 9}, "cooldown.steps: ends at step"),
         ({"cooldown__start_step": 21, "cooldown__steps": 1}, "cooldown.start_step: 21 is past"),
         ({"cooldown__start_step": 9, "cooldown__steps": 3, "train__stop_step": 9}, "before the cooldown"),
     ],
