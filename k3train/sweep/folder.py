@@ -15,7 +15,6 @@ from k3train import storage
 from k3train.checkpoint.record import digest
 from k3train.config.files import load_config, read_yaml, to_yaml
 from k3train.config.parse import differences, to_dict
-from k3train.config.run import TrainConfig
 from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.sweep.grid import (
@@ -50,17 +49,17 @@ class Point:
     outcome: Outcome | None = None
 
 
-def _last_stage(config: Config) -> TrainConfig:
-    return config.stage(len(config.spans) - 1).train
+def _last_stage(config: Config) -> Config:
+    return config.stage(len(config.spans) - 1)
 
 
 def _on_the_same_rows(config: Config, base: Config) -> Config:
     """Other held-out rows would shift the loss by more than most of the differences that are sought."""
-    rows, size = base.eval.batches * _last_stage(base).batch_size, _last_stage(config).batch_size
-    if rows % size:
+    usual, size = (_last_stage(x).train.batch_size for x in (base, config))
+    if (rows := base.eval.batches * usual) % size:
         raise InputError(
             f"the {rows} held-out rows that every run is scored on are not whole batches of {size}. Make the "
-            f"config's eval.batches a multiple of {size // math.gcd(size, _last_stage(base).batch_size)}."
+            f"config's eval.batches a multiple of {size // math.gcd(size, usual)}."
         )
     return dataclasses.replace(config, eval=dataclasses.replace(config.eval, batches=rows // size))
 
@@ -146,8 +145,9 @@ class Sweep:
             self._by_settings[spelled] = self._by_config.setdefault(key, Point(folder, arm.group, config))
         return self._by_settings[spelled]
 
-    def row_lengths(self) -> list[int]:
-        return sorted({_last_stage(point.config).seq_len for point in self._by_config.values()})
+    def last_stages(self) -> list[Config]:
+        """What each run is scored under."""
+        return [_last_stage(point.config) for point in self._by_config.values()]
 
     def outcome(self, point: Point) -> Outcome | None:
         point.outcome = point.outcome or read_outcome(self.runs / point.name, point.config, self.grid.metric)

@@ -10,7 +10,8 @@ from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.report.runs import EVENTS, Series, read_runs
 
-HIGHER_IS_BETTER = ("eval_accuracy", "reward", "acceptance_rate", "tokens_per_second", "mfu")
+SPEEDS = ("tokens_per_second", "mfu")
+HIGHER_IS_BETTER = ("eval_accuracy", "eval_reward", "reward", "acceptance_rate", *SPEEDS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from k3train.config.files import load_config
 from k3train.sweep.folder import Sweep
 from k3train.sweep.grid import FORMAT_VERSION, Arm, as_text
 from k3train.sweep.law import Estimate, Law, Undetermined, fit_law
+from k3train.sweep.outcomes import SPEEDS
 from k3train.sweep.tuning import Tuning
 
 Row = dict[str, Any]
@@ -148,6 +149,20 @@ def _plain(estimates: dict[str, Estimate]) -> Row:
     return {name: estimate._asdict() for name, estimate in estimates.items()}
 
 
+def _unlike_scoring(sweep: Sweep) -> Iterator[str]:
+    stages, metric = sweep.last_stages(), sweep.grid.metric
+    if metric.startswith("eval_") and len(lengths := sorted({x.train.seq_len for x in stages})) > 1:
+        yield (
+            f"Runs are evaluated on rows of {' and '.join(map(str, lengths))} tokens, and so on different "
+            "text. Compare them with `k3train eval --data` at one --seq-len."
+        )
+    if metric not in SPEEDS and len({(x.data, x.rl.environment) for x in stages}) > 1:
+        yield (
+            f"Runs differ in their data, and each one's {metric} is on its own: easier data looks better. "
+            "Compare them on one set, with `k3train eval --data` or `k3train rollout`."
+        )
+
+
 def gather(sweep: Sweep) -> tuple[Row, Law | None]:
     """An arm is compared with the first named arm, at the same place in the grid if that has one."""
     rows = [_arm(sweep, arm, sweep.tuning(arm)) for arm in sweep.arms]
@@ -155,11 +170,7 @@ def gather(sweep: Sweep) -> tuple[Row, Law | None]:
     for arm, row in zip(sweep.arms, rows, strict=True):
         row["difference"] = _comparison(row, rows[places.index(arm.place) if several else 0], sweep.sign)
     warnings = [warning for row in rows for warning in _warnings(row)]
-    if sweep.grid.metric.startswith("eval_") and len(lengths := sweep.row_lengths()) > 1:
-        warnings.append(
-            f"Runs are evaluated on rows of {' and '.join(map(str, lengths))} tokens, and so on different "
-            "text. Compare them with `k3train eval --data` at one --seq-len."
-        )
+    warnings += _unlike_scoring(sweep)
     waiting = len(sweep.waiting())
     fit, law = (
         _fit(sweep, rows, warnings) if sweep.grid.fits and any(r["values"] for r in rows) else (None, None)

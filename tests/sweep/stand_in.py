@@ -37,6 +37,11 @@ if rate > 0.5:
 loss = 1 + 0.1 * adamw + 0.2 * math.log10(rate / (0.001 if adamw else 0.01)) ** 2 + 0.01 * seed
 loss += 32 / int(key("hidden_size")) + (20 / steps) ** 0.5 - 2
 append(
-    folder / "metrics.jsonl", step=steps, tokens=512 * steps, eval_loss=loss + 2, eval_accuracy=1 / (loss + 2)
+    folder / "metrics.jsonl",
+    step=steps,
+    tokens=512 * steps,
+    eval_loss=loss + 2,
+    eval_accuracy=1 / (loss + 2),
+    eval_reward=-loss,
 )
 append(folder / "events.jsonl", step=steps, event="finish")

@@ -102,7 +102,14 @@ def test_every_batch_size_is_scored_on_the_same_rows(sweep):
     sweep("--grid=train.batch_size=12", code=2)
     assert "a multiple of 3" in sweep.err
     sweep("--grid=train.batch_size=8", "--tune=train.seq_len=32,64", "--no-run")
-    assert "rows of 32 and 64 tokens" in sweep.err
+    assert "rows of 32 and 64 tokens" in sweep.err and "differ in their data" not in sweep.err
+
+
+def test_runs_that_are_scored_on_different_data_get_a_warning(sweep):
+    sweep("--grid=data.held_out=0.1,0.2", "--no-run")
+    assert "differ in their data" in sweep.err
+    sweep("--metric=mfu", "--no-run")
+    assert "differ in their data" not in sweep.err
 
 
 def test_a_key_that_every_stage_replaces_is_refused(sweep):
@@ -172,8 +179,9 @@ def test_a_run_killed_before_it_notes_its_finish_counts(sweep):
     assert sweep()["arms"] == [arm] and not sweep.calls
 
 
-def test_higher_accuracy_is_better(sweep):
-    assert sweep(RATES, "--metric=eval_accuracy")["arms"][0]["best"] == {"optimizer.peak_lr": 0.01}
+@pytest.mark.parametrize("metric", ["eval_accuracy", "eval_reward"])
+def test_higher_scores_are_better(sweep, metric):
+    assert sweep(RATES, f"--metric={metric}")["arms"][0]["best"] == {"optimizer.peak_lr": 0.01}
     sweep("--metric=eval_los", code=2)
     assert "Choose one of: tokens, eval_loss" in sweep.err
 
