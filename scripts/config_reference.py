@@ -60,7 +60,8 @@ def section(cls: type, title: str, prefix: str) -> Iterator[str]:
             continue
         items = [item for item in typing.get_args(hint) if dataclasses.is_dataclass(item)]
         items = [] if prefix == "stages[i]." else items  # Those have tables of their own.
-        nested += [(item, f"`{path}[i]`", f"{path}[i].") for item in items]
+        inner = f"{path}[i]" if typing.get_origin(hint) is tuple else path
+        nested += [(item, f"`{inner}`", f"{inner}.") for item in items]
         words = {"least": "at least", "most": "at most", "above": "above", "below": "below"}
         bounds = [
             f"{word} {field.metadata[name]}"
