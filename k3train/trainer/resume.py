@@ -20,7 +20,7 @@ from k3train.trainer.recovery import Detours, Health
 from k3train.trainer.state import TrainState
 from k3train.trainer.workdir import Workdir
 
-DETOURS = "recovery.json"
+DETOURS, DETOURS_VERSION = "recovery.json", 1
 # From the steps done to the abstract state that takes the next.
 Layout = Callable[[int], TrainState]
 
@@ -109,7 +109,8 @@ def restore(workdir: Workdir, like_after: Layout) -> tuple[TrainState | None, Pr
 
 
 def write_detours(workdir: Workdir, detours: Detours, target: int) -> None:
-    storage.write_atomically(workdir.path / DETOURS, json.dumps(vars(detours) | {"target": target}))
+    saved = {"format_version": DETOURS_VERSION, **vars(detours), "target": target}
+    storage.write_atomically(workdir.path / DETOURS, json.dumps(saved))
 
 
 def _last_rollback(workdir: Workdir) -> tuple[Detours | None, int]:
@@ -119,10 +120,14 @@ def _last_rollback(workdir: Workdir) -> tuple[Detours | None, int]:
         return None, 0
     try:
         saved = dict(json.loads(path.read_bytes()))
-        target = int(saved.pop("target", 0))
-        return Detours(**saved), target
+        if (version := saved.pop("format_version", 1)) == DETOURS_VERSION:
+            target = int(saved.pop("target", 0))
+            return Detours(**saved), target
     except (TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to use the checkpoint's copy.") from error
+    raise InputError(
+        f"{path} has format_version {version!r}; this k3train reads {DETOURS_VERSION}. Upgrade it."
+    )
 
 
 def read_detours(workdir: Workdir, saved: Detours) -> Detours:

@@ -76,6 +76,14 @@ def test_only_a_run_that_lost_its_checkpoints_is_retired(workdir, saved, lost):
     assert (workdir.path / "metrics.1.jsonl").exists() == lost
 
 
+def test_a_newer_recovery_file_is_not_called_damaged(workdir):
+    resume.write_detours(workdir, Detours([1]), 0)
+    path = workdir.path / "recovery.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "new": 1}))
+    with pytest.raises(InputError, match="format_version 2; this k3train reads 1. Upgrade"):
+        resume.read_detours(workdir, Detours())
+
+
 def test_a_run_killed_before_its_first_save_is_not_retired(workdir):
     resume.write_detours(workdir, Detours([1]), 0)
     for step in range(1, 5):
