@@ -62,6 +62,8 @@ def record_of(
     if _is_parallel(fields):
         if isinstance(text, Bad):
             text = _joined(place, fields[PARALLEL_TEXTS])
+            if None in fields[PARALLEL_TEXTS]:
+                return Pending(place, fields, text, read)
         elif has_media(fields):
             return Bad(place, f"it has both a text and {PARALLEL_TEXTS!r}. Keep one of them.")
     marked = isinstance(text, str) and any(f"<{x.rstrip('s')}>" in text for x in FIELDS if x in fields)
@@ -158,6 +160,8 @@ def _parallel(fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
     if not isinstance(values, list) or len(values) != len(texts):
         raise Unreadable(f"{PARALLEL_TEXTS!r} and 'images' must be lists of one length.")
     for number, (text, value) in enumerate(zip(texts, values, strict=True), 1):
+        if text is None and value is None:
+            raise Unreadable(f"image {number} is null, and so is its entry of {PARALLEL_TEXTS!r}. {OR_LEAVE}")
         yield from [] if value is None else _items(value, "image", number, read)
         yield text or ""
 
@@ -166,7 +170,7 @@ def load(record: Pending, read: Read) -> Interleaved | str | Bad:
     fields, read = record.fields, record.read or read
     if isinstance(record.text, Bad):
         return record.text
-    parallel = _is_parallel(fields) and has_media(fields)
+    parallel = _is_parallel(fields) and (has_media(fields) or None in fields[PARALLEL_TEXTS])
     try:
         found = tuple(_parallel(fields, read) if parallel else _marked(record.text, fields, read))
     except Unreadable as error:

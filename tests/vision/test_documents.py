@@ -163,6 +163,8 @@ def test_a_video_is_cut_into_chunks_of_four_frames(folder):
         ({"video": ["a.png", "b.png"]}, "all of one size"),
         ({"images": ["a.png"], "text": None}, "'text' is null"),
         ({"image": None, "text": "<image> a cat"}, "1 <image> marks for 0 images"),
+        ({"text": None, "texts": ["a", None], "images": [None, None]}, "image 2 is null"),
+        ({"text": None, "texts": [None, None], "images": ["a.png", None]}, "image 2 is null"),
         ({"images": ["a.png"], "texts": [None]}, "both a text and 'texts'"),
         ({"text": None, "texts": ["a"], "images": [None], "video": ["a.png"]}, "only 'images' can go"),
     ],
