@@ -13,6 +13,13 @@ from k3train.errors import InputError
 EXAMPLE = "k3train rollout runs/posttrain/distill --environment sums --effort low --show 3"
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     add, count = (
@@ -29,7 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count("--seq-len", default=1024, help="most tokens of a prompt and its response (default: 1024)")
     count("--batch-size", default=64, help="responses that decode together (default: 64)")
     count("--max-turns", default=RlConfig.max_turns, help="as rl.max_turns (default: %(default)s)")
-    count("--timeout", default=RlConfig.timeout, help="seconds for a tool or verifier (default: %(default)g)")
+    add(
+        "--timeout",
+        type=_seconds,
+        default=RlConfig.timeout,
+        metavar="S",
+        help="seconds for a tool or verifier (default: %(default)g)",
+    )
     add("--seed", type=int, default=0, metavar="N")
     count("--show", help="print this many responses")
     arguments.add_json(parser)

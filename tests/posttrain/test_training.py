@@ -256,6 +256,8 @@ def test_the_rollout_command_gives_the_run_s_own_held_out_figures(rl, whole, cap
         "96",
         "--teacher",
         str(whole),
+        "--timeout",
+        "30.5",
         "--show",
         "2",
         "--json",
