@@ -71,7 +71,7 @@ def test_cached_logits_match_the_released_code():
             0.1,
             marks=pytest.mark.xfail(
                 raises=AssertionError,
-                reason="reaches 0.11; at its worst position, either pass is about that far from float32",
+                reason="reaches 0.11; the next test bounds each pass against float32",
             ),
         ),
     ],
@@ -85,7 +85,7 @@ def test_other_shapes_match_the_full_pass(changes, options, bound):
 
 
 @pytest.mark.long
-def test_in_bfloat16_the_cache_is_as_near_to_float32_as_the_full_pass():
+def test_in_bfloat16_the_cache_is_about_as_near_to_float32_as_the_full_pass():
     cfg = dataclasses.replace(CFG, num_experts_per_token=8)
     model, ids = toy(cfg, "bfloat16"), np.random.default_rng(0).integers(0, 288, (2, 90), dtype=np.int32)
     full, exact = np.asarray(model(ids)), np.asarray(toy(cfg)(ids))
@@ -95,6 +95,9 @@ def test_in_bfloat16_the_cache_is_as_near_to_float32_as_the_full_pass():
     ]
     cached, uncached = np.mean(errors, 0)
     assert cached < min(1.25 * uncached, 0.03)
+    cached, uncached = np.max(errors, 0)
+    print(f"With the cache and without: mean {np.mean(errors, 0)}, worst {np.max(errors, 0)}")
+    assert cached < 2 * uncached
 
 
 @pytest.fixture(scope="module")

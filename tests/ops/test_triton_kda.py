@@ -200,3 +200,13 @@ def test_gradients_in_bfloat16(floor, backend, bfloat16):
     args["g"] = np.full_like(args["g"], -5) if floor else args["g"]
     cotangents = do.astype(jnp.bfloat16), d_final
     assert_matches(backend, in_bfloat16(args), starts_of([90, 38]), cotangents, tolerance=0.02)
+
+
+@pytest.mark.long
+def test_the_gate_gradient_summed_over_tokens_in_bfloat16(bfloat16):
+    """The gate's bias gets this sum, in which errors that each token's bound hides add up."""
+    args, (do, d_final) = inputs(250, 1, 2, 128, 128)
+    args["g"] = np.float32(np.random.default_rng(0).uniform(-5, -1, args["g"].shape))
+    problem = in_bfloat16(args), starts_of([250]), (do.astype(jnp.bfloat16), 0 * d_final)
+    got, want = (with_gradients(op, *problem)["g"].sum(1) for op in (triton_kda, recurrent_kda))
+    assert error(got, want) < 0.01
