@@ -49,8 +49,13 @@ def pairs():
     "overrides",
     [
         case(stage=2, data=2, expert=2, context=2, train__microbatches=2),
-        case(expert=4, context=2, dispatch="plain", compute__remat="none"),
-        case(train__microbatches=4, compute__offload_activations=True, compute__offload_optimizer=True),
+        case(long=True, expert=4, context=2, dispatch="plain", compute__remat="none"),
+        case(
+            long=True,
+            train__microbatches=4,
+            compute__offload_activations=True,
+            compute__offload_optimizer=True,
+        ),
         *(case(long=True, **{axis: 8}) for axis in ("replica", "data", "expert", "context")),
         *pairs(),
         case(long=True, stage=2, expert=2, train__microbatches=2, compute__offload_activations=True),
@@ -115,7 +120,8 @@ def test_deep_pipelines_match_one_device(overrides):
     assert_same_statistics(got, want)
 
 
-@pytest.mark.parametrize("overrides", [case(), case(long=True, compute__offload_activations=True)])
+@pytest.mark.long
+@pytest.mark.parametrize("overrides", [case(), case(compute__offload_activations=True)])
 def test_fp8_activations_keep_the_loss_and_nearly_the_gradients(overrides):
     got, want = trajectory(compute__saved_activations="fp8", **overrides), trajectory()
     assert abs(got.losses[0] - want.losses[0]) < 1e-5

@@ -33,7 +33,8 @@ def test_the_traced_step_does_about_the_counted_work():
     assert 1 < executed / flops_per_token(program.config.model, 8192) < 1.2
 
 
-@pytest.mark.parametrize("doubled", [pytest.param(186, marks=pytest.mark.long), 189])
+@pytest.mark.long
+@pytest.mark.parametrize("doubled", [186, 189])
 def test_the_lowered_step_does_not_grow_with_depth(doubled):
     def lines(layers):
         text = one_device("k3", model__num_hidden_layers=layers).lower().as_text()
@@ -43,7 +44,8 @@ def test_the_lowered_step_does_not_grow_with_depth(doubled):
     assert lines(doubled) <= lines(93) * (1 if doubled == 189 else 1.02)
 
 
-@pytest.mark.parametrize("preset", ["smoke", pytest.param("bench", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("preset", ["smoke", "bench"])
 def test_temporary_memory_is_linear_in_the_row(preset):
     compiled = [one_device(preset, train__seq_len=length).lower().compile() for length in (2048, 20480)]
     short, long = (each.memory_analysis().temp_size_in_bytes for each in compiled)

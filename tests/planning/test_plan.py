@@ -151,7 +151,8 @@ def test_replicas_exchange_gradients_and_never_weights():
     assert set(collective_bytes(on_its_mesh(mesh__replica=4).trace().jaxpr)) == {"psum", "pmax"}
 
 
-@pytest.mark.parametrize(("stages", "interleave"), [(4, 3), pytest.param(8, 1, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("stages", "interleave"), [(4, 3), (8, 1)])
 def test_stages_share_the_work_of_k3s_93_layers(stages, interleave):
     rows = {**UNSHARDED, "train__batch_size": 16, "train__microbatches": 16}
     staged = on_its_mesh("k3", **rows | {"mesh__stage": stages, "mesh__interleave": interleave})

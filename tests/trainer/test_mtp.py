@@ -78,17 +78,13 @@ def test_it_has_its_own_balancing_and_clipping():
     assert reports[-1]["mtp.mla.max_logit"].max() == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "overrides",
     [
         {"mesh__stage": 2, "mesh__expert": 2, "mesh__context": 2, "train__microbatches": 4},
-        *(
-            pytest.param(each, marks=pytest.mark.long)
-            for each in (
-                {"train__microbatches": 4, "compute__remat": "none"},
-                {"mesh__replica": 2, "mesh__data": 2, "mesh__context": 4},
-            )
-        ),
+        {"train__microbatches": 4, "compute__remat": "none"},
+        {"mesh__replica": 2, "mesh__data": 2, "mesh__context": 4},
     ],
     ids=str,
 )
