@@ -95,7 +95,9 @@ def test_a_full_disk_loses_nothing(corpus, unbroken, commands, tmp_path):
     assert_exit([commands.start("mount", "-t", "tmpfs", "-o", f"size={size * 3 // 2}", "none", disk)], 0)
     (process,) = commands.train(config, disk / "run", "--config.checkpoint.keep=1")
     assert_exit([process], 1)
-    assert "k3train train: Step 8 could not be saved" in process.output and "No space left" in process.output
+    # The background save and the metrics race for the last free block, and either may be the first to fail.
+    last = process.output.splitlines()[-1]
+    assert last.startswith("k3train train: ") and "No space left" in last and "are intact" in last
     assert saved(commands.inside(disk / "run")) == [4]
 
     assert_exit([commands.start("mount", "-o", f"remount,size={size * 5}", disk)], 0)
