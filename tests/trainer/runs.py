@@ -21,7 +21,7 @@ from k3train.config.parse import to_dict
 from k3train.trainer import loop, monitor
 from k3train.trainer.program import Program
 
-TIMED = ("tokens_per_second", "mfu", "data_wait")
+TIMED = ("tokens_per_second", "mfu", "data_wait", "peak_flops")
 
 
 def write_corpus(path, seed=0, documents=24):
