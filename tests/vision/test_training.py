@@ -49,9 +49,16 @@ def batches(rows=ROWS):
     ][:STEPS]
 
 
+def softened(weights):
+    """With full-sized AttnRes queries, moving each weight by one unit in the last place moves the gradients
+    by 1e-4, which is their whole bound. With these it moves them by 2e-5."""
+    return {path: x * 0.3 if path.endswith("res_proj") else x for path, x in weights.items()}
+
+
 @functools.cache
 def trajectory(**overrides):
-    return follow(program(**overrides), random_state(program(**overrides)), batches())
+    state = random_state(program(**overrides))
+    return follow(program(**overrides), state._replace(params=softened(state.params)), batches())
 
 
 def assert_matches_one_device(model, mesh):
@@ -101,7 +108,7 @@ def test_the_step_takes_the_loss_of_the_public_call():
             own = batch.pixels[row, start : start + h * w // 4].reshape(h // 2, w // 2, 4, 2, 2, 3, 2, 2)
             patches.append(np.einsum("yxtabcij->tyaxbcij", own[:, :, :t]).reshape(-1, 3, 2, 2) / 127.5 - 1)
             grids.append((t, h, w))
-    logits = fill(model, random_weights(model))(
+    logits = fill(model, softened(random_weights(model)))(
         batch.inputs, segment_ids=batch.segment_ids, pixel_values=np.concatenate(patches), grid_thws=grids
     )
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
