@@ -1,4 +1,4 @@
-"""The Slurm launcher on a one-node cluster, in namespaces of its own that have only a loopback network."""
+"""The launcher and the sweep on a one-node Slurm, in namespaces that have only a loopback network."""
 
 import json
 import os
@@ -12,7 +12,10 @@ import time
 
 import pytest
 
+from tests.trainer import runs
+
 pytestmark = pytest.mark.long
+pytest_plugins = ["tests.trainer.fixtures"]
 
 LAUNCHER = pathlib.Path(__file__).parents[2] / "launch" / "slurm.py"
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey", "unshare", "nsenter", "ip")
@@ -99,11 +102,13 @@ class Cluster:
     def job(self):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job")))
 
+    def is_idle(self):
+        return not self.run("squeue", "--noheader")
+
     def wait_until(self, condition):
         deadline = time.monotonic() + 600
         while not condition():
-            ended = self.job().get("JobState") in ("FAILED", "TIMEOUT", "COMPLETED")
-            if (ended or time.monotonic() > deadline) and not condition():
+            if (self.is_idle() or time.monotonic() > deadline) and not condition():
                 pytest.fail("\n".join(path.read_text()[-4000:] for path in self.folder.glob("slurm*.[lo]*")))
             time.sleep(0.3)
 
@@ -171,3 +176,27 @@ def test_scancel_requeues_with_a_signal_and_stops_without(cluster):
     cluster.run("scancel", job)
     cluster.wait_until(lambda: cluster.job()["JobState"] == "CANCELLED")
     assert cluster.job()["Restarts"] == "1" and log.read_text().count("saved") == 4
+
+
+def test_a_sweep_runs_as_an_array_and_requeues_only_the_run_that_is_stopped(cluster, corpus):
+    config = runs.toy_file(cluster.folder / "toy.yaml", corpus, train={"steps": 60}, eval={"every": 60})
+    sweep = [sys.executable, "-m", "k3train", "sweep", f"--config={config}", "--workdir=my sweep", "--json"]
+    # The second run saves often, and is otherwise the first one's twin.
+    sweep += ["--grid=checkpoint.every=0,1", "--tune=optimizer.peak_lr=1e-2", "--slurm=--time=60", "--jobs=1"]
+    cluster.run(*sweep)
+    job = (cluster.folder / "my sweep" / "slurm-job").read_text()
+    cluster.run(*sweep)
+    assert set(cluster.run("squeue", "--noheader", "--format=%F").split()) == {job}
+
+    cluster.wait_until(lambda: any(cluster.folder.glob("my sweep/runs/every=1,*/checkpoints/2")))
+    cluster.run("scancel", "--signal=TERM", f"{job}_1")
+    cluster.wait_until(cluster.is_idle)
+
+    results = json.loads(cluster.run(*sweep))
+    assert results["waiting"] == 0 and cluster.is_idle()
+    folders = [cluster.folder / arm["runs"][0]["workdir"] for arm in results["arms"]]
+    assert [[kind for kind, _ in runs.events(folder)] for folder in folders] == [
+        ["start", "finish"],
+        ["start", "preempt", "resume", "finish"],
+    ]
+    runs.assert_same_run(*folders)
