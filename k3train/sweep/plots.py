@@ -2,7 +2,7 @@
 
 import io
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import matplotlib.style
 import numpy as np
@@ -24,6 +24,13 @@ def _axes(x: str, y: str, height: float = 3.4) -> Axes:
     axes.grid(color="#e8e8e8", linewidth=0.6)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
+
+
+def _log_scale(axes: Axes, tried: Iterable[float], spelling: str) -> None:
+    axes.set_xscale("log")
+    if len(ticks := sorted(set(tried))) <= 8:
+        axes.set_xticks(ticks, [format(x, spelling) for x in ticks])
+        axes.minorticks_off()
 
 
 def _tuning(results: Row, key: str) -> Axes:
@@ -50,10 +57,7 @@ def _tuning(results: Row, key: str) -> Axes:
             lost, [1] * len(lost), "x", color=color, transform=axes.get_xaxis_transform(), clip_on=False
         )
     if numeric and min(tried) > 0:
-        axes.set_xscale("log")
-        if len(ticks := sorted(set(tried))) <= 8:
-            axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
-            axes.minorticks_off()
+        _log_scale(axes, tried, "g")
     axes.legend(**_LEGEND)
     return axes
 
@@ -97,7 +101,8 @@ def _scaling(results: Row, law: Law) -> Axes:
             axes.plot(point["tokens"], point["loss"], marker, ms=4, color=color, label=name)
             if (predicted := point["predicted"]) and (point["held_out"] or "D" not in law.variables):
                 axes.vlines(point["tokens"], predicted["low"], predicted["high"], color, alpha=0.35, lw=5)
-    axes.set(xscale="log", title=law.formula)
+    _log_scale(axes, (point["tokens"] for point in points), ".2g")
+    axes.set_title(law.formula)
     axes.legend(**_LEGEND)
     return axes
 
