@@ -11,7 +11,8 @@ def zeros_with(x: Array, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Arra
 
     Plain zeros depend on nothing, so XLA:GPU allocates those of every layer at the start of the step.
     """
-    x, zero = jax.lax.optimization_barrier((x, jnp.zeros((), dtype)))
+    # Like `x`, so that in a `shard_map` the zeros vary over the same axes.
+    x, zero = jax.lax.optimization_barrier((x, jnp.zeros_like(x, dtype, shape=())))
     return x, jnp.broadcast_to(zero, shape)
 
 
