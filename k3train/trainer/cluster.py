@@ -63,6 +63,10 @@ def joined(coordinator: str | None, count: int | None, index: int | None, *, det
         yield
         return
     _initialize(coordinator, count, index)
+    if jax.default_backend() == "cpu":
+        # On jax 0.12.1 a collective hangs if its program has other source locations in another process, as
+        # it can when one of them finds the program in the compile cache.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     if not hosts.is_leader():
         logging.getLogger("k3train").setLevel(logging.ERROR)
     try:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import jax
@@ -18,6 +19,22 @@ pytest_plugins = ["tests.trainer.fixtures"]
 
 MESH = {"expert": 2}
 ENDLESS = "--config.train.steps=100000"
+# One process first meets the program on another line, as it does when its copy is from the compile cache.
+FROM_ANOTHER_LINE = """
+import faulthandler, sys
+import jax, numpy as np
+from k3train.trainer import cluster, runtime
+
+faulthandler.dump_traceback_later(120, exit=True)
+runtime.configure_runtime(cpu_devices=2)
+index, total = int(sys.argv[2]), jax.jit(lambda x: x.sum())
+with cluster.joined(sys.argv[1], 2, index, detect=False):
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    x = jax.device_put(np.arange(8), jax.NamedSharding(mesh, jax.P("data")))
+    if index == 0:
+        total.lower(x)
+    print("The total is", int(total(x)))
+"""
 
 
 @pytest.fixture
@@ -59,6 +76,13 @@ def test_two_processes_match_one_device(corpus, unbroken, quick, commands, confi
     # Each process wrote its own shards.
     for index in range(2):
         assert any((workdir / f"checkpoints/5/weights/ocdbt.process_{index}/d").iterdir())
+
+
+def test_processes_agree_whichever_line_traced_a_program(commands):
+    coordinator = commands.group(2)[1].removeprefix("--coordinator=")
+    both = [commands.start(sys.executable, "-c", FROM_ANOTHER_LINE, coordinator, str(i)) for i in range(2)]
+    assert_exit(both, 0)
+    assert all("The total is 28" in process.output for process in both)
 
 
 def test_a_signal_to_one_process_saves_and_stops_both(commands, config, tmp_path):
