@@ -135,7 +135,7 @@ class _Run:
         if self.ask_hosts(stop_requested()):
             raise self.preempted()
         self.compile(self.progress.step + 1)
-        with self.watchdog.allowing("Compiling"):
+        with self.watchdog.allowing("Starting"), hosts.together():
             self.monitor = Monitor(
                 self.inputs.data.stages[self.index], self.program, self.workdir, self.progress
             )
@@ -155,7 +155,8 @@ class _Run:
 
     def compile(self, step: int) -> None:
         program = self.program.at(step)
-        with self.watchdog.allowing("Compiling"):
+        # Together, or a host that is ready first would wait for the others on a step's clock.
+        with self.watchdog.allowing("Compiling"), hosts.together():
             log.info("Compiling the quantised step." if program.setup.qat else "Compiling the step.")
             self.train_step = program.start_compiling().result()
 

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import time
 
 import pytest
@@ -12,6 +13,17 @@ from tests.trainer.commands import assert_exit, wait_until
 from tests.trainer.runs import events, saved, toy_file
 
 pytest_plugins = ["tests.trainer.fixtures"]
+
+# Only the leader opens dashboards, and W&B can take minutes to answer.
+WITH_A_SLOW_DASHBOARD = """
+import sys, time
+from k3train.cli.main import main
+from k3train.trainer import dashboards
+
+tensorboard = dashboards.tensorboard
+dashboards.tensorboard = lambda *args: time.sleep(15) or tensorboard(*args)
+sys.exit(main())
+"""
 
 
 def saving(workdir):
@@ -116,3 +128,13 @@ def test_the_watchdog_ends_a_run_whose_peer_hangs(corpus, commands, tmp_path):
     both[1].signal(signal.SIGSTOP)
     assert_exit(both[:1], 1)
     assert "recovery.step_timeout" in both[0].output and "in take_steps" in both[0].output
+
+
+@pytest.mark.long
+def test_waiting_for_a_slow_leader_to_start_is_not_a_hang(corpus, commands, tmp_path):
+    changes = {"train": {"steps": 3}, "recovery": {"step_timeout": 10.0}, "monitor": {"tensorboard": True}}
+    config, workdir = toy_file(tmp_path / "toy.yaml", corpus, mesh={"expert": 2}, **changes), tmp_path / "run"
+    words = ["-c", WITH_A_SLOW_DASHBOARD, "train", "--config", config, "--workdir", workdir]
+    flags = commands.group(2)
+    assert_exit([commands.start(sys.executable, *words, *flags, f"--process-id={i}") for i in range(2)], 0)
+    assert events(workdir) == [("start", 0), ("finish", 3)]
