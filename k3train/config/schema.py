@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Literal
 
+from k3train.config.cluster import ClusterConfig
 from k3train.config.curriculum import (
     CooldownConfig,
     Span,
@@ -42,6 +43,7 @@ class Config:
     draft: DraftConfig = DraftConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
+    cluster: ClusterConfig = ClusterConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     recovery: RecoveryConfig = RecoveryConfig()
