@@ -1,17 +1,119 @@
-"""Paths that may be local, `gs://` or `s3://`."""
+"""Paths that may be local, `gs://` or `s3://`, and what to do when their storage fails."""
 
+import errno
 import functools
 import importlib.util
+import logging
 import os
+import random
+import re
+import stat
+import time
 import uuid
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import fsspec
 from etils import epath
 
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
+
+Result = TypeVar("Result")
+
+# Seconds between tries. The cloud clients make several tries of their own within each.
+WAITS: tuple[float, ...] = (1, 2, 4, 8, 16)
 
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_PASSING_ERRNO = re.compile(r"E(IO|REMOTEIO|STALE|BUSY|AGAIN|NOTCONN|SHUTDOWN|NOLCK|[MN]FILE|NET.*|HOST.*)")
+_NETWORK_MODULE = re.compile(r"(aio)?botocore|aiohttp|fsspec|gcsfs|google\.(auth|api_core)|requests|urllib3")
+_BAD_SETTING = re.compile(r".*(Credentials|ParamValidation|ProfileNotFound|Region|Token)\w*")
+# TensorStore raises ValueError for everything, and gives its status in the message.
+_PASSING_STATUS = re.compile(r"(^|: )(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED): ")
+_REFUSED_STATUS = re.compile(r"(^|: )(PERMISSION_DENIED|UNAUTHENTICATED|Forbidden|invalid_grant): ")
+_OS_ERROR = re.compile(r"\[os_error_code='(\d+)'")
+
+log = logging.getLogger(__name__)
+
+# Else epath, and so Orbax, reaches buckets through TensorFlow wherever that is installed.
+os.environ["EPATH_USE_TF"] = "false"
+
+
+class Unavailable(K3Error):
+    """The storage failed in a way that may pass, which says nothing about what it holds."""
+
+    exit_code = 75
+
+
+class Refused(InputError, PermissionError):
+    """The storage wants a permission or credentials that the user has not given."""
+
+
+def _kind(error: BaseException | None) -> type[Unavailable | Refused] | None:
+    if error is None or isinstance(error, (*_ABSENT, FileExistsError)):
+        return None
+    if isinstance(error, K3Error):
+        return type(error) if isinstance(error, Unavailable | Refused) else None
+    text, is_client = str(error), _NETWORK_MODULE.match(type(error).__module__)
+    if isinstance(error, PermissionError) or _REFUSED_STATUS.search(text):
+        return Refused
+    if isinstance(error, ConnectionError | TimeoutError):
+        return Unavailable
+    if is_client:
+        is_ours = _BAD_SETTING.match(type(error).__name__) or getattr(error, "code", None) in (400, 401, 403)
+        return Refused if is_ours else Unavailable
+    if isinstance(error, OSError) and error.errno:
+        return Unavailable if _PASSING_ERRNO.fullmatch(errno.errorcode.get(error.errno, "")) else None
+    if found := _OS_ERROR.search(text):
+        return _kind(OSError(int(found[1]), text))
+    return Unavailable if _PASSING_STATUS.search(text) else _kind(error.__cause__)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether trying again may help, for an error of the system's, a cloud client's or TensorStore's."""
+    return _kind(error) is Unavailable
+
+
+def reason(error: BaseException) -> str:
+    """Its message, without the details that TensorStore appends in brackets."""
+    return re.split(r" \[[\w ]+='", str(error))[0].strip() or type(error).__name__
+
+
+def fault(path: epath.PathLike, error: BaseException) -> Unavailable | Refused | None:
+    """What to raise in place of `error`, or None if the storage is not to blame, as for a missing file."""
+    if isinstance(error, Unavailable | Refused):
+        return error
+    kind, said = (
+        _kind(error),
+        reason(error.__cause__ if type(error) is Exception and error.__cause__ else error),
+    )
+    if kind is Unavailable:
+        return Unavailable(f"{path} cannot be reached at present: {said}. Run the same command again.")
+    return (
+        Refused(f"{path}: access was refused: {said}. Check permissions and credentials.") if kind else None
+    )
+
+
+def retry(path: epath.PathLike, action: Callable[[], Result]) -> Result:
+    """`action()`, which uses `path` and is safe to repeat, tried again while its storage fails.
+
+    Raises `Unavailable` (exit 75) at last, or `Refused` (exit 2) at once. Other errors pass unchanged.
+    """
+    waits = list(WAITS)
+    while True:
+        try:
+            return action()
+        except K3Error:
+            raise
+        except Exception as error:  # Each client has its own family of exceptions.
+            if (found := fault(path, error)) is None:
+                raise
+            if isinstance(found, Refused) or not waits:
+                raise found from error
+            # At random, so that thousands of processes do not all come back at once.
+            wait = waits.pop(0) * random.uniform(0.5, 1.5)
+            log.warning(f"{path}: {reason(error)}. Trying again in {wait:.0f} s.")
+            time.sleep(wait)
 
 
 def is_bucket(path: epath.PathLike) -> bool:
@@ -31,14 +133,13 @@ def _connect(scheme: str, bucket: str) -> None:
     for protocol in ("gs", "gcs", "s3"):
         fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
     try:
-        fsspec.filesystem(scheme).info(bucket)
-    except PermissionError:
-        pass  # Access may be granted to a prefix alone.
-    except Exception as error:  # Each client has its own family of exceptions.
-        raise InputError(
-            f"{scheme}://{bucket} cannot be reached: {type(error).__name__}: {error}. Check its name and "
-            "your credentials."
-        ) from error
+        retry(f"{scheme}://{bucket}", lambda: fsspec.filesystem(scheme).info(bucket))
+    except Refused as error:
+        # Access may be granted to a prefix alone. Without credentials it is granted to nothing.
+        if not isinstance(error.__cause__, OSError):
+            raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"{scheme}://{bucket}: no such bucket ({reason(error)}). Check its name.") from error
 
 
 def as_path(path: epath.PathLike) -> epath.Path:
@@ -53,9 +154,48 @@ def as_path(path: epath.PathLike) -> epath.Path:
     return epath.Path(text)
 
 
+def _type(path: epath.PathLike) -> str | None:
+    try:
+        if is_bucket(path):
+            return retry(path, lambda: filesystem(path).info(os.fspath(path))["type"])
+        return "directory" if stat.S_ISDIR(retry(path, lambda: os.stat(path)).st_mode) else "file"
+    except _ABSENT:
+        return None
+
+
+def exists(path: epath.PathLike) -> bool:
+    """False only if the storage says so. epath's own method also answers False when the storage fails."""
+    return _type(path) is not None
+
+
+def is_dir(path: epath.PathLike) -> bool:
+    """As strict as `exists`."""
+    return _type(path) == "directory"
+
+
+def listing(folder: epath.Path) -> list[epath.Path]:
+    """What the folder holds, sorted. Empty if there is no such folder, and an error if that is unknown."""
+    try:
+        if not is_bucket(folder):
+            return [folder / name for name in sorted(retry(folder, lambda: os.listdir(folder)))]
+        keys = retry(folder, lambda: filesystem(folder).ls(str(folder), detail=False))
+    except _ABSENT:
+        return []
+    own = str(folder).partition("://")[2] + "/"
+    return [folder / name for name in sorted({key[len(own) :].rstrip("/") for key in keys} - {""})]
+
+
+def read_bytes(path: epath.Path) -> bytes:
+    return retry(path, lambda: filesystem(path).cat_file(str(path)) if is_bucket(path) else path.read_bytes())
+
+
 def write_atomically(path: epath.Path, content: bytes | str) -> None:
     """Whenever the process is killed, `path` holds either its old content or all of the new."""
     data = content.encode() if isinstance(content, str) else content
+    retry(path, lambda: _write(path, data))
+
+
+def _write(path: epath.Path, data: bytes) -> None:
     if is_bucket(path):
         # An object appears whole or not at all.
         filesystem(path).pipe_file(str(path), data)
