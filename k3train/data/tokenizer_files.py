@@ -28,8 +28,11 @@ def _byte_level_bpe(tokenizer: Tokenizer, pattern: str | None) -> tokenizers.Tok
     return built
 
 
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, str]:
-    """Text by file name. `load_tokenizer` prefers our own file, which keeps the tokenizer's identity."""
+def tokenizer_files(tokenizer: Tokenizer, end_id: int | None = None) -> dict[str, str]:
+    """Text by file name. `load_tokenizer` prefers our own file, which keeps the tokenizer's identity.
+
+    `end_id` is the special token that ends a sample, if that is not the separator.
+    """
     saved = tokenizer.to_json()
     files = {SAVED_TOKENIZER: json.dumps(saved)}
     if isinstance(tokenizer, HuggingFaceTokenizer):
@@ -40,7 +43,8 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, str]:
     else:
         files["tokenizer.json"] = _byte_level_bpe(tokenizer, None).to_str()
     names = {i: name for name, i in tokenizer.specials.items()}
-    roles = {"bos_token": "[BOS]", "eos_token": names[tokenizer.eos_id], "pad_token": "[PAD]"}
+    end = names[tokenizer.eos_id if end_id is None else end_id]
+    roles = {"bos_token": "[BOS]", "eos_token": end, "pad_token": "[PAD]"}
     config = {
         "added_tokens_decoder": {i: {"content": names[i], "special": True} for i in sorted(names)},
         "clean_up_tokenization_spaces": False,
