@@ -25,6 +25,7 @@ class StageConfig:
     )
     seq_len: int | None = key(None, "Replaces `train.seq_len`.", least=2)
     batch_size: int | None = key(None, "Replaces `train.batch_size`.", least=1)
+    batch_tokens: int | None = key(None, "Replaces `train.batch_tokens`.", least=2)
     microbatches: int | None = key(None, "Replaces `train.microbatches`.", least=1)
     sources: tuple[SourceConfig, ...] = key((), "Replaces `data.path` and `data.sources`.")
     mesh: MeshConfig | None = key(None, "Replaces the whole `mesh` section.")
@@ -32,7 +33,9 @@ class StageConfig:
 
     def applied_to(self, train: TrainConfig) -> TrainConfig:
         given = {name: getattr(self, name) for name in ("seq_len", "batch_size", "microbatches")}
-        return dataclasses.replace(train, **{name: size for name, size in given.items() if size})
+        own = dataclasses.replace(train, **{name: size for name, size in given.items() if size})
+        tokens = None if self.batch_size else self.batch_tokens or train.batch_tokens
+        return dataclasses.replace(own, batch_tokens=tokens).resolved()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +104,8 @@ def length_problems(train: TrainConfig, stages: Sequence[StageConfig]) -> Iterat
     for index, stage in enumerate(stages):
         if sum(given is not None for given in (stage.steps, stage.tokens, stage.share)) > 1:
             yield f"stages[{index}]: give one of steps, tokens and share, not several"
+        if stage.batch_size and stage.batch_tokens:
+            yield f"stages[{index}]: give either batch_size or batch_tokens, not both"
     if stages and all(stage.steps or stage.tokens for stage in stages):
         if train.tokens or train.steps not in (None, TrainConfig.steps, spans[-1].last):
             yield f"{length}: the stages give the run's length, {spans[-1].last} steps. Set it to None."

@@ -7,49 +7,27 @@ import re
 import runpy
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import yaml
+from etils import epath
 from ml_collections import ConfigDict
 
 from k3train import storage
+from k3train.config import yaml_text
 from k3train.config.parse import key_types, parse, to_dict
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
 from k3train.errors import InputError
 
 FORMAT_VERSION = 1
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `3e-4` as a number, which YAML 1.1 does not, and refuses a key given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for name, _ in node.value:
-            if str(name.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name.value} is set twice", problem_mark=name.start_mark)
-            seen.add(str(name.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+# Naming one of a pair clears the other, so that it replaces what the file says.
+_ALTERNATIVES = (
+    ("train.steps", "train.tokens"),
+    ("train.batch_size", "train.batch_tokens"),
+    ("cooldown.steps", "cooldown.tokens"),
+    ("data.path", "data.sources"),
 )
-
-
-# YAML 1.1 reads 0100 as octal and 1:30 as 90.
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: _decimal(node.value))
-
-
-def _decimal(text: str) -> int | str:
-    return int(text) if re.fullmatch(r"[-+]?\d+(_\d+)*", text) else text
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that `_Loader` would read as numbers."""
-
-    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 
 
 def presets_folder() -> pathlib.Path:
@@ -80,7 +58,16 @@ def get_config(preset: str) -> ConfigDict:
     return runpy.run_path(str(presets_folder() / "runs" / f"{preset}.py"))["get_config"]()
 
 
-def load_config(source: Any, overrides: Mapping[str, str] | None = None) -> Config:
+def with_implied(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The values of dotted keys, read if they are a command line's text, and of the keys that they clear."""
+    found = {key: override_value(key, x) if isinstance(x, str) else x for key, x in (overrides or {}).items()}
+    for given, other in (pair for keys in _ALTERNATIVES for pair in itertools.permutations(keys)):
+        if found.get(given) not in (None, [], ()):
+            found.setdefault(other, [] if other == "data.sources" else None)
+    return found
+
+
+def load_config(source: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     """A checked config from a preset's name, a file's path, a ConfigDict or a dict."""
     if isinstance(source, Config):
         values = to_dict(source)
@@ -91,25 +78,27 @@ def load_config(source: Any, overrides: Mapping[str, str] | None = None) -> Conf
     version = values.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise InputError(f"format_version: this k3train reads {FORMAT_VERSION}, got {version!r}; upgrade it")
-    overrides = dict(overrides or {})
-    for given, other in itertools.permutations(("train.steps", "train.tokens")):
-        if overrides.get(given, "None") not in ("None", "null"):  # It replaces the file's length.
-            overrides.setdefault(other, "None")
-    for given, other, nothing in (("data.path", "data.sources", "[]"), ("data.sources", "data.path", "None")):
-        if overrides.get(given, "None") not in ("None", "null", "[]", "()"):  # It replaces the file's data.
-            overrides.setdefault(other, nothing)
-    for path, text in overrides.items():
+    overrides = with_implied(overrides)
+    for one, other in _ALTERNATIVES:
+        if overrides.get(one) and overrides.get(other):
+            raise InputError(f"{other}: give either this or {one}, not both")
+    for path, value in overrides.items():
         *sections, name = path.split(".")
         section = values
         for part in sections:
             section[part] = dict(section[part]) if isinstance(section.get(part), dict) else {}
             section = section[part]
-        section[name] = override_value(path, text)
+        section[name] = value
+    if isinstance(train := values.get("train"), dict) and train.get("batch_tokens"):
+        # A saved config holds the rows that its tokens came to, which another length outdates.
+        outdated = "train.seq_len" in overrides and "train.batch_size" not in overrides
+        if outdated or train.get("batch_size") is None:
+            values["train"] = {name: value for name, value in train.items() if name != "batch_size"}
     return parse(Config, values)
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.dump({"format_version": FORMAT_VERSION, **to_dict(config)}, Dumper=_Dumper, sort_keys=False)
+    return yaml_text.dump({"format_version": FORMAT_VERSION, **to_dict(config)})
 
 
 def override_value(path: str, text: str) -> Any:
@@ -121,7 +110,7 @@ def override_value(path: str, text: str) -> Any:
     if text.startswith("(") and text.endswith(")"):
         text = f"[{text[1:-1]}]"
     try:
-        return yaml.load(text, _Loader)
+        return yaml_text.load(text)
     except (yaml.YAMLError, ValueError):
         return text
 
@@ -157,17 +146,24 @@ def _read_python(path: str, argument: str | None) -> dict[str, Any]:
     return config.to_dict() if isinstance(config, ConfigDict) else config
 
 
+def _start_of(file: epath.Path) -> bytes:
+    with file.open("rb") as stream:
+        return cast(bytes, stream.read(yaml_text.MAX_BYTES + 1))
+
+
 def read_yaml(path: str) -> dict[str, Any]:
     file = storage.as_path(path)
     try:
-        values = yaml.load(file.read_bytes(), _Loader)
+        values = yaml_text.load(storage.retry(file, lambda: _start_of(file)))
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"{path}: cannot read this config file: {error.strerror or 'not found'}") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}") from error
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path}: not a YAML file: {error}") from error
+        raise InputError(f"{path}: not a YAML config: {error}") from error
     if not isinstance(values, dict):
         raise InputError(f"{path}: must hold a mapping of sections, such as a run's own config.yaml")
     return values

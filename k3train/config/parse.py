@@ -6,6 +6,7 @@ import numbers
 import operator
 import os
 import re
+import reprlib
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from k3train.config.counts import advice, read_number
 from k3train.config.schema import Config
 from k3train.errors import InputError
 
@@ -25,6 +27,8 @@ _BOUNDS = {
     "below": (operator.lt, "below"),
 }
 _NOUNS = {bool: "true or false", int: "an integer", float: "a finite number", str: "a string"}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 def parse(cls: type[Section], values: Any, prefix: str = "") -> Section:
@@ -95,7 +99,7 @@ def _section(cls: Any, values: Any, prefix: str, errors: list[str]) -> Any:
     if hasattr(values, "to_dict"):
         values = values.to_dict()
     if not isinstance(values, Mapping):
-        errors.append(f"{prefix.rstrip('.') or 'config'}: must be {describe(cls)}, got {values!r}")
+        errors.append(f"{prefix.rstrip('.') or 'config'}: must be {describe(cls)}, got {_SHORT.repr(values)}")
         return None
     fields = {field.name: field for field in dataclasses.fields(cls)}
     hints = typing.get_type_hints(cls)
@@ -121,7 +125,7 @@ def _section(cls: Any, values: Any, prefix: str, errors: list[str]) -> Any:
     for problem in section.problems() if hasattr(section, "problems") else ():
         if not bad & set(re.findall(r"\w+(?:\.\w+)+", problem)):
             errors.append(problem)
-    return section
+    return section.resolved() if hasattr(section, "resolved") else section
 
 
 def _value(hint: Any, value: Any, path: str, errors: list[str]) -> Any:
@@ -132,6 +136,8 @@ def _value(hint: Any, value: Any, path: str, errors: list[str]) -> Any:
         hint = typing.get_args(hint)[0]
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     is_bool = isinstance(value, bool)
+    if hint in (int, float):
+        value = read_number(value, path, hint)
     if dataclasses.is_dataclass(hint):
         return _section(hint, value, path + ".", errors)
     if origin is tuple and isinstance(value, list | tuple | range):
@@ -149,7 +155,9 @@ def _value(hint: Any, value: Any, path: str, errors: list[str]) -> Any:
         and -1e308 < value < 1e308
     ):
         return float(value)
-    errors.append(f"{path}: must be {describe(wanted)}, got {value!r}")
+    errors.append(
+        f"{path}: must be {describe(wanted)}, got {_SHORT.repr(value)}{advice(value) * (hint is int)}"
+    )
     return None
 
 

@@ -17,13 +17,27 @@ class TrainConfig:
     stop_step: int | None = key(None, "Save and stop here, leaving the schedule alone.", least=1)
     seed: int = key(0, "Seeds the initial weights and the order of the data.", least=0, below=2**32)
     batch_size: int = key(8, "Rows in a step, over all hosts.", least=1)
+    batch_tokens: int | None = key(
+        None, "The same in tokens, in place of `batch_size`. A multiple of `seq_len`, such as `4Mi`.", least=2
+    )
     seq_len: int = key(8192, "Tokens in a row.", least=2)
     microbatches: int = key(1, "Pieces that a step's rows are split into, to save memory.", least=1)
     mtp_weight: float = key(
         0.3, "Weight of the MTP layer's loss, if there is one; 0 leaves that layer out. Our choice.", least=0
     )
+    allow_change: bool = key(
+        False, "Resume although keys that change what is learnt differ, and the command does not name them."
+    )
+
+    def resolved(self) -> "TrainConfig":
+        """With the rows that `batch_tokens` comes to."""
+        if not self.batch_tokens:
+            return self
+        return dataclasses.replace(self, batch_size=max(1, self.batch_tokens // self.seq_len))
 
     def problems(self) -> Iterator[str]:
+        if self.batch_size not in (self.resolved().batch_size, TrainConfig.batch_size):
+            yield "train.batch_tokens: give either this or train.batch_size. Set the other to None."
         if self.tokens and self.steps not in (None, TrainConfig.steps):
             yield "train.tokens: give either this or train.steps. Set the other to None."
 

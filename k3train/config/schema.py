@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -71,6 +72,11 @@ class Config:
     def samples(self) -> bool:
         """Whether it trains on its own rollouts."""
         return self.objective in ("rl", "distill")
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether its checkpoint is kept for good, as those at the end of a stage or of the run are."""
+        every = self.checkpoint.milestone_every
+        return any(step == span.last for span in self.spans) or (every > 0 and step % every == 0)
 
     def stage_of(self, step: int) -> int:
         """Counted from 0."""
@@ -159,6 +165,14 @@ class Config:
     def layout_problems(self) -> Iterator[str]:
         """Those of the batch and the mesh, for a config with no stages."""
         mesh, train, model = self.mesh, self.train, self.model
+        if train.batch_tokens and train.batch_tokens % train.seq_len:
+            power = 2 ** round(math.log2(train.batch_tokens / train.seq_len))
+            near = sorted({train.batch_size, train.batch_size + 1, max(1, power)})
+            yield (
+                f"train.batch_tokens: {train.batch_tokens} must be a multiple of train.seq_len "
+                f"({train.seq_len}), such as {' or '.join(str(rows * train.seq_len) for rows in near)}"
+            )
+            return
         if train.batch_size * train.seq_len >= 2**31:
             yield "train.batch_size: times train.seq_len it must stay below 2**31, as a step counts in int32"
         factors = {
@@ -169,7 +183,8 @@ class Config:
         }
         if train.batch_size % (mesh.replica * (mesh.data or 1) * mesh.expert * train.microbatches):
             product = " x ".join(f"{name} ({size})" for name, size in factors.items() if size > 1)
-            yield f"train.batch_size: {train.batch_size} must be a multiple of {product}"
+            rows = f"train.batch_tokens: makes {train.batch_size} rows, which" if train.batch_tokens else None
+            yield f"{rows or f'train.batch_size: {train.batch_size}'} must be a multiple of {product}"
         if train.seq_len % mesh.context:
             yield f"mesh.context: {mesh.context} must divide train.seq_len ({train.seq_len})"
         elif mesh.context > 1 and train.seq_len // mesh.context < model.short_conv_kernel_size - 1:

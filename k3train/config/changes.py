@@ -1,0 +1,60 @@
+"""Which keys may differ between one start of a run and the next."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from k3train.config.parse import to_dict
+from k3train.config.schema import Config
+
+Changes = dict[str, tuple[Any, Any]]
+
+# These say where and how a run is computed, watched and kept. A key that is not listed is guarded.
+_FREE = re.compile(
+    r"(stages\[\d+\]\.)?(mesh|compute|microbatches)\b.*|(cluster|eval|checkpoint|recovery|monitor)\..*"
+    r"|train\.(microbatches|stop_step)|rl\.(timeout|workers|rows|cache_blocks?)"
+    r"|distill\.keep_on_host"
+)
+# The checkpoint's weights and data position are checked against these, by their content.
+_CHECKED = re.compile(
+    r"(model|data)\..*|objective|optimizer\.name|train\.(batch_size|batch_tokens|seq_len|seed)"
+    r"|rl\.(environment|group_size|thinking)"
+)
+_STAGE_DATA = re.compile(r"stages\[\d+\]\.(sources|batch_size|batch_tokens|seq_len)\b.*")
+
+
+def _changes(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in new:
+            yield from _changes(old[name], new[name], f"{key}.{name}" if key else name)
+    elif old != new and key == "stages" and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _changes(pair[0], pair[1], f"stages[{index}]")
+    elif old != new:
+        yield key, (old, new)
+
+
+def changes(old: Config, new: Config) -> Changes:
+    """The old and the new value of each key that differs."""
+    return {
+        key: pair for key, pair in _changes(to_dict(old), to_dict(new), "") if key != "train.allow_change"
+    }
+
+
+def is_named(key: str, named: Collection[str]) -> bool:
+    """Whether `named` holds the key, or a section around it or a key within it."""
+    return any(f"{key}.".startswith((f"{name}.", f"{name}[")) or name.startswith(f"{key}.") for name in named)
+
+
+def unasked(old: Config, new: Config, named: Collection[str]) -> Changes:
+    """The changes to what is learnt that the command neither names nor allows."""
+    return {
+        key: pair
+        for key, pair in changes(old, new).items()
+        if not (_FREE.fullmatch(key) or _CHECKED.fullmatch(key) or is_named(key, named))
+        and not (new.train.allow_change or (new.data.allow_change and _STAGE_DATA.fullmatch(key)))
+    }
+
+
+def as_lines(found: Changes) -> str:
+    return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in found.items())
