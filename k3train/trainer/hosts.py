@@ -14,10 +14,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from k3train.checkpoint.record import Damaged
 from k3train.config.parse import differences
 from k3train.errors import Diverged, InputError, K3Error, Preempted
+from k3train.storage import Refused, Unavailable
 
 # Messages are padded to a multiple of this, so that few exchanges need compiling.
 _BLOCK = 4096
 _SHARED = "shared_by_all_hosts"
+# If hosts fail in different ways, the first of these is raised. A checkpoint counts as damaged, and is set
+# aside, only if nothing else went wrong.
+_KINDS: tuple[type[K3Error], ...] = (Unavailable, Refused, InputError, K3Error, Damaged)
 
 
 def is_leader() -> bool:
@@ -40,23 +44,29 @@ def is_shared(error: BaseException) -> bool:
     return isinstance(error, Diverged | Preempted) or hasattr(error, _SHARED)
 
 
+def shared(error: K3Error) -> K3Error:
+    """Marks an error that every host is about to raise."""
+    setattr(error, _SHARED, True)
+    return error
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """A barrier at which an InputError of any host's is raised on all. The block must not use the others."""
+    """A barrier at which a K3Error of any host's is raised on all. The block must not use the others."""
     own = None
     try:
         yield
-    except InputError as error:
+    except K3Error as error:
+        if isinstance(error, Diverged | Preempted):
+            raise
         own = error
-    found = gather(own and (isinstance(own, Damaged), str(own)))
-    failed = [index for index, failure in enumerate(found) if failure]
+    found = gather(own and (_KINDS.index(next(k for k in type(own).__mro__ if k in _KINDS)), str(own)))
+    failed = [(failure[0], index, failure[1]) for index, failure in enumerate(found) if failure]
     if not failed:
         return
-    damaged, message = found[failed[0]]
-    where = "" if len(failed) == len(found) else f"process {failed[0]}: "
-    shared: K3Error = (Damaged if damaged else InputError)(where + message)
-    setattr(shared, _SHARED, True)
-    raise shared from own
+    kind, index, message = min(failed)
+    everywhere = sum(failure[0] == kind for failure in failed) == len(found)
+    raise shared(_KINDS[kind](message if everywhere else f"process {index}: {message}")) from own
 
 
 def agree(facts: dict[str, Any]) -> None:
