@@ -1,5 +1,6 @@
 """Paths that may be local, `gs://` or `s3://`, and what to do when their storage fails."""
 
+import contextlib
 import errno
 import functools
 import importlib.util
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 import fsspec
 from etils import epath
+from etils.epath import backend, gpath
 
 from k3train.errors import InputError, K3Error
 
@@ -132,6 +134,7 @@ def _connect(scheme: str, bucket: str) -> None:
     # Other processes write to the same buckets, so a remembered listing goes stale.
     for protocol in ("gs", "gcs", "s3"):
         fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
+    gpath._PREFIX_TO_BACKEND[scheme] = _Buckets()
     try:
         retry(f"{scheme}://{bucket}", lambda: fsspec.filesystem(scheme).info(bucket))
     except Refused as error:
@@ -154,17 +157,27 @@ def as_path(path: epath.PathLike) -> epath.Path:
     return epath.Path(text)
 
 
+def info(path: epath.PathLike) -> dict[str, Any]:
+    """Its `type` (file or directory), its `size`, and a `version` that changes when it is written."""
+    if is_bucket(path):
+        found = retry(path, lambda: filesystem(path).info(os.fspath(path)))
+        kind, size, version = found["type"], found["size"], found.get("ETag") or found.get("generation")
+    else:
+        found = retry(path, lambda: os.stat(path))
+        kind = "directory" if stat.S_ISDIR(found.st_mode) else "file"
+        size, version = found.st_size, found.st_mtime_ns
+    return {"type": kind, "size": size, "version": version}
+
+
 def _type(path: epath.PathLike) -> str | None:
     try:
-        if is_bucket(path):
-            return retry(path, lambda: filesystem(path).info(os.fspath(path))["type"])
-        return "directory" if stat.S_ISDIR(retry(path, lambda: os.stat(path)).st_mode) else "file"
+        return info(path)["type"]
     except _ABSENT:
         return None
 
 
 def exists(path: epath.PathLike) -> bool:
-    """False only if the storage says so. epath's own method also answers False when the storage fails."""
+    """False only if the storage says so. `os.path.exists` also answers False when the storage fails."""
     return _type(path) is not None
 
 
@@ -212,6 +225,12 @@ def _write(path: epath.Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def remove(path: epath.Path) -> None:
+    """A file, or a folder with all that it holds. It need not exist."""
+    with contextlib.suppress(FileNotFoundError):
+        retry(path, path.rmtree)
+
+
 def kvstore(path: epath.Path) -> dict[str, Any]:
     """TensorStore's name for the folder `path`."""
     if not is_bucket(path):
@@ -228,6 +247,21 @@ def kvstore(path: epath.Path) -> dict[str, Any]:
     if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
         spec["aws_region"] = region
     return {"driver": "s3", **spec}
+
+
+class _Buckets(backend._FileSystemSpecBackend):
+    """How epath, and so Orbax, looks into a bucket."""
+
+    def exists(self, path: epath.PathLike) -> bool:
+        return exists(path)
+
+    def isdir(self, path: epath.PathLike) -> bool:
+        return is_dir(path)
+
+    def makedirs(self, path: epath.PathLike, **_: Any) -> None:
+        """A bucket has no folders. The clients would try to create the bucket if they may not inspect it."""
+
+    mkdir = makedirs
 
 
 def cache_folder(name: str) -> str:

@@ -3,46 +3,60 @@
 from collections.abc import Mapping
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from jax import Array
-from jax.experimental import multihost_utils
 
+from k3train import storage
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
-from k3train.checkpoint.record import Damaged, Unavailable, is_transient
+from k3train.checkpoint.host import raise_on_all
+from k3train.checkpoint.record import Damaged
+from k3train.errors import K3Error
 
 
 def array_handler() -> ocp.PyTreeCheckpointHandler:
+    # By default each process writes a file of shapes, and to restore, each reads those of all the others.
+    arrays = ocp.type_handlers.ArrayHandler(array_metadata_store=None)
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
     # Trained weights hardly compress.
-    return ocp.PyTreeCheckpointHandler(use_compression=False)
+    return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+
+
+def _restore(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    how = {
+        name: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape) for name, x in wanted.items()
+    }
+
+    def attempt() -> dict[str, Array]:
+        if not storage.exists(folder / "manifest.ocdbt"):  # Orbax reads a failed look-up as a missing file.
+            raise FileNotFoundError("manifest.ocdbt is missing")
+        return array_handler().restore(orbax_path(folder), args=ocp.args.PyTreeRestore(dict(wanted), how))
+
+    try:
+        return storage.retry(folder, attempt)
+    except (K3Error, MemoryError, jax.errors.JaxRuntimeError):
+        raise  # Not the checkpoint's fault.
+    except Exception as error:  # Orbax wraps TensorStore's errors in the base class.
+        raise Damaged(f"{folder} cannot be read: {storage.reason(error.__cause__ or error)}") from error
 
 
 def read_arrays(
     folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct], expected: Mapping[str, int]
 ) -> dict[str, Array]:
-    """Each host reads its own shards. If any finds damage, all raise `Damaged`; likewise `Unavailable`."""
-    how = {
-        name: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape) for name, x in wanted.items()
-    }
-    failure, transient = None, False
+    """Each host reads its own shards. If any finds damage, or its storage fails, all raise the same."""
+    failure = None
     try:
-        arrays = array_handler().restore(orbax_path(folder), args=ocp.args.PyTreeRestore(dict(wanted), how))
-    except jax.errors.JaxRuntimeError:
-        raise  # Such as running out of memory, which is not the checkpoint's fault.
-    except Exception as error:  # Orbax wraps TensorStore's errors in the base class.
-        failure = str(error.__cause__ or error).partition(" [")[0]
-        transient = is_transient(error)
+        try:
+            arrays = _restore(folder, wanted)
+        except Damaged:  # One failed look-up can pass for a lost file, so damage must show twice.
+            arrays = _restore(folder, wanted)
+    except K3Error as error:
+        failure = error
     if not all(x.sharding.is_fully_addressable for x in wanted.values()):
-        found_by = multihost_utils.process_allgather(np.array([failure is not None, transient]))
-        failed, transient = np.flatnonzero(found_by[:, 0]), bool(found_by[:, 1].any())
-        if failed.size and failure is None:
-            failure = f"process {failed[0]} could not read its shards"
-    if transient:
-        raise Unavailable(folder, failure)
-    if failure is not None:
-        raise Damaged(f"{folder} cannot be read: {failure}")
+        raise_on_all(failure)
+    if failure:
+        raise failure
     for name, found in checksums(arrays).items():
         if found != expected.get(name):
             raise Damaged(f"{folder}: the array {name} does not match its checksum")

@@ -4,10 +4,13 @@ import functools
 import os
 from typing import Any
 
+import jax
 from etils import epath
+from jax.experimental import multihost_utils
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from k3train import storage
+from k3train.checkpoint import steps
 
 _STAND_IN = "/k3train-s3/"
 
@@ -37,3 +40,12 @@ def orbax_path(path: epath.Path) -> epath.Path:
     if str(path).startswith("s3://"):
         _teach_s3()
     return path if storage.is_bucket(path) else epath.Path(os.path.abspath(path))
+
+
+def free_name(folder: epath.Path, step: int) -> None:
+    """Every host calls this before a save. Orbax refuses a name that a step set aside still has."""
+    if storage.is_bucket(folder):
+        if jax.process_index() == 0:
+            steps.make_room(folder, step)
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("free_name")

@@ -1,9 +1,11 @@
 """Writes stored weights of any kind in the released Hugging Face layout, one tensor at a time."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,19 +13,23 @@ import jax
 import numpy as np
 from etils import epath
 
-from k3train import storage
+from k3train import __version__, storage
 from k3train.checkpoint import destination
 from k3train.checkpoint.export_plan import Format, Plan, plan, shards, total_bytes
+from k3train.checkpoint.export_tokens import token_settings
 from k3train.checkpoint.load import Source, open_source
+from k3train.checkpoint.record import digest, read_record
 from k3train.checkpoint.released import Tensor
-from k3train.checkpoint.released_config import CONFIG, inherited_keys, released_config, token_ids
+from k3train.checkpoint.released_config import CONFIG, released_config
 from k3train.checkpoint.released_reader import INDEX
 from k3train.checkpoint.slices import SliceReader
 from k3train.checkpoint.tensor_files import DTYPES, Entry, header
 from k3train.config.qat import QatConfig
-from k3train.data.tokenizer_files import tokenizer_files
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
 from k3train.ops import mx
+
+# Gives a tensor, and adds its share of each checksum to the counter.
+Read = Callable[[Tensor, Counter[str]], np.ndarray]
 
 log = logging.getLogger(__name__)
 _encode = jax.jit(mx.encode, static_argnums=(1, 2))
@@ -41,17 +47,12 @@ class Exported:
     tensors: int
     bytes: int
     shards: int
+    complete: bool = True
+    """False while other processes have shards left to write."""
 
 
 def _json(content: dict[str, Any]) -> str:
     return json.dumps(content, indent=2, sort_keys=True) + "\n"
-
-
-def _reader(source: Source) -> Callable[[Tensor], np.ndarray]:
-    if source.steps:
-        return SliceReader(source.path).read
-    source.released.report_unused()
-    return source.released.read
 
 
 def _stored(tensor: Tensor, x: np.ndarray, entry: Entry, qat: QatConfig | None) -> list[np.ndarray]:
@@ -70,17 +71,33 @@ def _stored(tensor: Tensor, x: np.ndarray, entry: Entry, qat: QatConfig | None) 
     return [x.astype(DTYPES[entry.dtype])]
 
 
+def _header(shard: Plan) -> bytes:
+    return header(entry for stored in shard.values() for entry in stored)
+
+
 def _write_shard(
-    path: epath.Path, shard: Plan, read: Callable[[Tensor], np.ndarray], qat: QatConfig | None
+    staging: destination.Staging, name: str, shard: Plan, read: Read, qat: QatConfig | None
 ) -> None:
-    with destination.create(path) as file:
-        file.write(header(entry for stored in shard.values() for entry in stored))
+    sums: Counter[str] = Counter()
+    with staging.create(name) as file:
+        file.write(_header(shard))
         for tensor, stored in shard.items():
-            for x in _stored(tensor, read(tensor), stored[0], qat):
+            for x in _stored(tensor, read(tensor, sums), stored[0], qat):
                 file.write(x.reshape(-1).view(np.uint8).data)
+    staging.note(name, sums)
 
 
-def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int) -> Exported:
+def _all_sums(staging: destination.Staging, names: list[str]) -> Counter[str] | None:
+    """The checksums of what every process has read, or None while a shard is missing."""
+    total: Counter[str] = Counter()
+    for name in reversed(names):
+        if (sums := staging.done(name)) is None:
+            return None
+        total.update(sums)
+    return total
+
+
+def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int, part: slice) -> Exported:
     cfg, qat, tokenizer = source.model_config(), source.qat(), source.tokenizer()
     planned = plan(cfg, format)
     files, size = shards(planned, shard_bytes), total_bytes(planned)
@@ -96,29 +113,59 @@ def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int) -
         log.info("The MTP layer is left out, as it is from the released model.")
     if tokenizer is None:
         log.warning(f"{source.path} holds no tokenizer, so the export has none.")
-    extra = (token_ids(tokenizer) if tokenizer else {}) | (
-        {} if source.steps else inherited_keys(source.path / CONFIG)
-    )
+    extra, token_files = token_settings(source, tokenizer)
     weight_map = {entry.name: name for name in files for stored in files[name].values() for entry in stored}
-    texts = (tokenizer_files(tokenizer) if tokenizer else {}) | {
+    texts = token_files | {
         INDEX: _json({"metadata": {"total_size": size}, "weight_map": weight_map}),
         CONFIG: _json(released_config(cfg, format, qat, extra)),
     }
-    read = _reader(source)
-    with destination.staged(out, [*files, *texts], size) as folder:
-        for name, shard in files.items():
-            log.info(f"Writing {name} ({total_bytes(shard) / 1e6:,.1f} MB).")
-            _write_shard(folder / name, shard, read, qat)
-        for name, text in texts.items():
-            with destination.create(folder / name) as file:
-                file.write(text.encode())
-    return Exported(str(source.path), str(out), format, qat is not None, len(weight_map), size, len(files))
+    slices = SliceReader(source.path) if source.steps else None
+    read: Read = slices.read if slices else lambda tensor, _: source.released.read(tensor)
+    if not slices:
+        source.released.report_unused()
+    weights = read_record(source.path).checksums["weights"] if slices else source.released.versions()
+    identity, names = digest([__version__, weights, format, texts]), list(files)
+    sizes = {name: len(_header(shard)) + total_bytes(shard) for name, shard in files.items()}
+    result = Exported(str(source.path), str(out), format, qat is not None, len(weight_map), size, len(files))
+    if not names[part]:
+        return dataclasses.replace(result, complete=False)
+    with destination.staged(out, identity, sizes, is_shared=part.step > 1) as staging:
+        left = [name for name in names[part] if staging.done(name) is None]
+        if kept := len(names[part]) - len(left):
+            log.info(f"Going on with an unfinished export: {kept} of {len(names[part])} shards are done.")
+        staging.reserve(left)
+        for name in left:
+            log.info(f"Writing {name} ({sizes[name] / 1e6:,.1f} MB).")
+            storage.retry(out, functools.partial(_write_shard, staging, name, files[name], read, qat))
+        if (sums := _all_sums(staging, names)) is not None:
+            if slices:
+                slices.check(sums)
+            staging.publish(texts)
+        elif part.step == 1 and not staging.is_published():
+            raise K3Error(f"Some shards of {out} were deleted or changed meanwhile. Run the command again.")
+        return dataclasses.replace(result, complete=staging.is_published())
 
 
 def export(
-    src: str | os.PathLike, out: str | os.PathLike, format: Format, shard_bytes: int = 5 * 10**9
+    src: str | os.PathLike,
+    out: str | os.PathLike,
+    format: Format,
+    shard_bytes: int = 5 * 10**9,
+    *,
+    process_id: int = 0,
+    num_processes: int = 1,
 ) -> Exported:
-    """`src` is a workdir (its newest good step), one step's folder or a Hugging Face directory."""
-    source, path = open_source(src), storage.as_path(out)
-    destination.refuse_if_taken(path)
-    return source.from_newest(lambda step: _export(step, path, format, shard_bytes))
+    """`src` is a workdir (its newest good step), one step's folder or a Hugging Face directory.
+
+    Several processes each write their own shards, at any time. The last to finish completes the export.
+    """
+    if not 0 <= process_id < num_processes:
+        raise InputError(
+            f"--process-id {process_id} must be at least 0 and below --num-processes {num_processes}"
+        )
+    source, path, part = open_source(src), storage.as_path(out), slice(process_id, None, num_processes)
+    if num_processes > 1:  # They could not agree on passing over a damaged step.
+        source = Source(source.path, source.steps[:1])
+    else:
+        destination.refuse_if_taken(path)
+    return source.from_newest(lambda step: _export(step, path, format, shard_bytes, part))

@@ -80,7 +80,11 @@ class Source:
         if self.steps:
             return self.from_newest(lambda step: read_tokenizer(step.path, read_record(step.path)))
         names = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
-        return load_tokenizer(str(self.path)) if any((self.path / name).exists() for name in names) else None
+        return (
+            load_tokenizer(str(self.path))
+            if any(storage.exists(self.path / name) for name in names)
+            else None
+        )
 
     def weights(self, model: K3) -> dict[str, jax.Array]:
         """Float32 values for every Variable of `model`, read straight into its mesh's shards."""
@@ -106,15 +110,15 @@ class Source:
 
 def open_source(src: str | os.PathLike) -> Source:
     path = storage.as_path(src)
-    if not path.is_dir():
+    if not storage.is_dir(path):
         raise InputError(
             f"{path}: no such folder; give a workdir, one of its steps or a Hugging Face directory"
         )
-    if (path / RECORD).parent.is_dir() and (path / "weights").is_dir():
+    if storage.is_dir((path / RECORD).parent) and storage.is_dir(path / "weights"):
         return Source(path, [path])
     folder = path / "checkpoints"
     steps = [folder / str(step) for step in reversed(whole_steps(folder))]
-    if not steps and not (path / CONFIG).exists():
+    if not steps and not storage.exists(path / CONFIG):
         raise InputError(f"{path} holds neither a whole checkpoint nor a Hugging Face config.json")
     return Source(path, steps)
 

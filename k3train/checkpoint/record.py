@@ -3,51 +3,24 @@
 import dataclasses
 import hashlib
 import json
-import re
 from typing import Any
 
 from etils import epath
 
+from k3train import storage
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
 from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
-from k3train.errors import InputError, K3Error
+from k3train.errors import InputError
 
 FORMAT_VERSION = 1
 RECORD = "run/run.json"
 TOKENIZER = f"tokenizer/{SAVED_TOKENIZER}"
-# TensorStore raises ValueError for everything, and gives its status in the message.
-_TRANSIENT = re.compile(
-    r"\b(UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED): "
-)
 
 
 class Damaged(InputError):
     """A checkpoint cannot be read, or does not hold what was saved."""
-
-
-class Unavailable(K3Error):
-    """The storage failed or refused a read, which says nothing about the checkpoint."""
-
-    def __init__(self, path: epath.Path, reason: object) -> None:
-        super().__init__(
-            f"{path} cannot be read at present: {reason}. Check the storage and its permissions, then run "
-            "the same command again."
-        )
-
-
-def is_unavailable(error: BaseException) -> bool:
-    """Whether the system refused or failed a read, and not because a file is missing."""
-    missing = FileNotFoundError | NotADirectoryError | IsADirectoryError
-    return isinstance(error, OSError) and not isinstance(error, missing)
-
-
-def is_transient(error: BaseException | None) -> bool:
-    """The same for an error of TensorStore's, or one that wraps it."""
-    if error is None:
-        return False
-    return is_unavailable(error) or bool(_TRANSIENT.search(str(error))) or is_transient(error.__cause__)
 
 
 def digest(content: Any) -> str:
@@ -56,10 +29,10 @@ def digest(content: Any) -> str:
 
 def _read_json(path: epath.Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(storage.read_bytes(path)))
+    except storage.Refused:
+        raise
     except (OSError, TypeError, ValueError) as error:
-        if is_unavailable(error):
-            raise Unavailable(path, error) from error
         raise Damaged(f"{path} cannot be read: {error}") from error
 
 

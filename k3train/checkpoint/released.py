@@ -5,9 +5,10 @@ import math
 import operator
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from jax import Array
 
 from k3train.checkpoint import released_vision
 from k3train.checkpoint.host import on_host
@@ -16,6 +17,7 @@ from k3train.model.k3 import K3
 from k3train.params import values
 
 PREFIX = "language_model."
+Values = TypeVar("Values", np.ndarray, Array)
 
 _TRUNK = {
     "embed_tokens": "model.embed_tokens",
@@ -121,13 +123,14 @@ def _is_transposed(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and name not in ("embed_tokens", "dt_bias", "pos_emb")
 
 
-def from_released(cfg: ModelConfig, path: str, shape: tuple[int, ...], tensor: np.ndarray) -> np.ndarray:
+def from_released(cfg: ModelConfig, path: str, shape: tuple[int, ...], tensor: Values) -> Values:
     name = path.rpartition(".")[2]
     if name == "A_log":
         return tensor[: shape[0]]
     tensor = tensor.reshape(len(tensor), -1).T if _is_transposed(name, shape) else tensor
     if name in ("k_b_proj", "v_b_proj"):
-        return np.split(tensor.reshape(*shape[:2], -1), [cfg.qk_nope_head_dim], axis=-1)[name == "v_b_proj"]
+        both = tensor.reshape(*shape[:2], -1)
+        return both[..., : cfg.qk_nope_head_dim] if name == "k_b_proj" else both[..., cfg.qk_nope_head_dim :]
     return tensor.reshape(shape)
 
 

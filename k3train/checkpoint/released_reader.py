@@ -1,13 +1,15 @@
 """Reads a Hugging Face K3 directory, one tensor at a time, straight into each device's shard."""
 
+import functools
 import itertools
 import logging
 
 import jax
 import numpy as np
 from etils import epath
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding
 
+from k3train import storage
 from k3train.checkpoint.export_plan import entries
 from k3train.checkpoint.released import (
     PREFIX,
@@ -18,6 +20,7 @@ from k3train.checkpoint.released import (
 )
 from k3train.checkpoint.released_config import CONFIG, read_json, read_model_config, read_qat
 from k3train.checkpoint.released_vision import PREFIXES
+from k3train.checkpoint.shared_reading import read_together
 from k3train.checkpoint.tensor_files import Entry, Located, read_header, read_tensor
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.errors import InputError
@@ -33,12 +36,12 @@ _decode = jax.jit(mx.decode_fp4)
 
 def _locate(directory: epath.Path) -> dict[str, Located]:
     shards = ["model.safetensors"]
-    if (directory / INDEX).exists():
+    if storage.exists(directory / INDEX):
         weight_map = read_json(directory / INDEX).get("weight_map")
         if not isinstance(weight_map, dict):
             raise InputError(f"{directory / INDEX}: has no weight_map")
         shards = sorted(set(map(str, weight_map.values())))
-    elif not (directory / shards[0]).exists():
+    elif not storage.exists(directory / shards[0]):
         raise InputError(f"{directory}: holds neither {INDEX} nor {shards[0]}")
     found: dict[str, Located] = {}
     for shard in shards:
@@ -93,9 +96,13 @@ class ReleasedReader:
         if not self.cfg.vision and read_json(self._directory / CONFIG).get("vision_config"):
             log.warning(f"{self._directory} has a vision_config but no tower, so it is read as a text model.")
 
-    def read(self, tensor: Tensor) -> np.ndarray:
-        """In float32, in its released shape."""
-        x, *scale = (read_tensor(self._found[entry.name]) for entry in self._entries(tensor))
+    def versions(self) -> dict[str, object]:
+        """By file, what changes when it is written again."""
+        return {file.name: storage.info(file) for file in {found.file for found in self._found.values()}}
+
+    def read(self, tensor: Tensor, rows: range | None = None) -> np.ndarray:
+        """In float32, in its released shape, or only `rows` of that."""
+        x, *scale = (read_tensor(self._found[entry.name], rows) for entry in self._entries(tensor))
         if scale and (scale[0] == _NAN_SCALE).any():
             raise InputError(f"{self._directory}: {tensor.name}_scale holds 255, which stands for NaN")
         x = np.asarray(_decode(x, *scale) if scale else x, np.float32)
@@ -107,10 +114,13 @@ class ReleasedReader:
             log.warning(f"{tensor.name} is not zero past its {heads} heads; K3 has one rate a head.")
         return padded_a_log(x[:heads])
 
-    def array(self, path: str, shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:
-        """Our Variable at `path`. A host reads each tensor once, and only if its devices hold some of it."""
+    def array(self, path: str, shape: tuple[int, ...], sharding: NamedSharding | None) -> jax.Array:
+        """Our Variable at `path`. If `sharding` spans hosts, all of them must call this."""
         tensors = {tensor.place: tensor for tensor in self._tensors if path in tensor.paths}
-        depth = len(next(iter(tensors)))
+        depth, first = next((len(place), tensor) for place, tensor in tensors.items())
+        if sharding and not sharding.is_fully_addressable and len(first.shape) > 1:
+            convert = functools.partial(from_released, self.cfg, path, shape[depth:])
+            return read_together(tensors, self.read, convert, shape, sharding)
 
         def bounds(region: tuple[slice, ...] | None) -> tuple[range, ...]:
             cuts = region or (slice(None),) * len(shape)

@@ -5,7 +5,6 @@ The `safetensors` library writes a file only from all of its tensors at once, an
 
 import json
 import math
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ import numpy as np
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.record import Unavailable, is_unavailable
 from k3train.errors import InputError
 
 DTYPES = {
@@ -56,20 +54,22 @@ def header(entries: Iterable[Entry]) -> bytes:
 
 
 def _unreadable(file: epath.Path, error: Exception | str) -> Exception:
-    if isinstance(error, OSError) and is_unavailable(error):
-        return Unavailable(file, error)
+    if isinstance(error, storage.Refused):
+        return error
     reason = "no such file" if isinstance(error, FileNotFoundError) else error
     return InputError(f"{file}: missing or damaged ({reason}); copy it again")
 
 
 def _read(file: epath.Path, start: int, count: int) -> bytes:
-    try:
+    def fetch() -> bytes:
         if storage.is_bucket(file):
-            data = storage.filesystem(file).cat_file(str(file), start=start, end=start + count)
-        else:
-            with open(file, "rb") as opened:
-                opened.seek(start)
-                data = opened.read(count)
+            return storage.filesystem(file).cat_file(str(file), start=start, end=start + count)
+        with open(file, "rb") as opened:
+            opened.seek(start)
+            return opened.read(count)
+
+    try:
+        data = storage.retry(file, fetch)
     except OSError as error:
         raise _unreadable(file, error) from error
     if len(data) != count:
@@ -80,7 +80,7 @@ def _read(file: epath.Path, start: int, count: int) -> bytes:
 def read_header(file: epath.Path) -> list[Located]:
     """The file's tensors, after checking that they fill it exactly."""
     try:
-        size = storage.filesystem(file).size(str(file)) if storage.is_bucket(file) else os.path.getsize(file)
+        size = storage.info(file)["size"]
     except OSError as error:
         raise _unreadable(file, error) from error
     length = int.from_bytes(_read(file, 0, _LENGTH_BYTES), "little") if size > _LENGTH_BYTES else 0
@@ -103,6 +103,10 @@ def read_header(file: epath.Path) -> list[Located]:
     return found
 
 
-def read_tensor(located: Located) -> np.ndarray:
+def read_tensor(located: Located, rows: range | None = None) -> np.ndarray:
+    """All of it, or only `rows` of its first axis."""
     entry, file, start = located
+    if rows is not None:
+        start += rows.start * entry.nbytes // entry.shape[0]
+        entry = entry._replace(shape=(len(rows), *entry.shape[1:]))
     return np.frombuffer(_read(file, start, entry.nbytes), DTYPES[entry.dtype]).reshape(entry.shape)

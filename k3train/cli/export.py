@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from k3train.cli import arguments
+from k3train.errors import InputError
 
 EXAMPLE = "k3train export runs/tiny --out exports/tiny --format mxfp4"
 
@@ -43,6 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-parity", action="store_true", help="do not compare logits, which needs the model in memory"
     )
+    parser.add_argument(
+        "--num-processes", type=int, metavar="N", help="share the shards among N commands, on any machines"
+    )
+    parser.add_argument("--process-id", type=int, metavar="I", help="which of those this is, from 0")
     arguments.add_json(parser)
 
 
@@ -54,7 +59,7 @@ def _print(result: dict[str, Any]) -> None:
             ("Format", result["format"] + ", runs as QAT runs it" * result["quantized"]),
             ("Tensors", f"{result['tensors']:,}"),
             ("Size", f"{result['bytes'] / 1e6:,.1f} MB"),
-            ("Shards", str(result["shards"])),
+            ("Shards", str(result["shards"]) + ", not all written yet" * (not result["complete"])),
             ("Time", f"{result['seconds']:.1f} s"),
             ("Peak memory", f"{result['peak_memory_bytes'] / 2**30:.2f} GiB"),
         ],
@@ -79,16 +84,22 @@ def run(args: argparse.Namespace) -> None:
     from k3train.checkpoint.parity import parity
 
     jax.config.update("jax_platforms", "cpu")  # A trainer may be using the accelerators.
+    share = {name: x for name in ("process_id", "num_processes") if (x := getattr(args, name)) is not None}
+    if len(share) == 1:
+        raise InputError("--num-processes and --process-id go together")
     started = time.perf_counter()
-    exported = export(args.src, args.out, args.format, args.shard_size)
+    exported = export(args.src, args.out, args.format, args.shard_size, **share)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result: dict[str, Any] = dataclasses.asdict(exported) | {
         "seconds": time.perf_counter() - started,
         "peak_memory_bytes": peak,
-        "parity": {"skipped": "--no-parity was given"},
+        "parity": {"skipped": "--no-parity was given" if exported.complete else "the export is not complete"},
     }
-    log.info(f"{exported.out} is complete.")
-    if not args.no_parity:
+    if exported.complete:
+        log.info(f"{exported.out} is complete.")
+    else:
+        log.info(f"This process has done its part. The last one to finish completes {exported.out}.")
+    if exported.complete and not args.no_parity:
         result["parity"] = parity(exported)
         if reason := result["parity"].get("skipped"):
             log.warning(f"The logits were not compared: {reason}.")

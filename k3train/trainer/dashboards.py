@@ -1,17 +1,29 @@
-"""Copies each row of metrics to TensorBoard and to Weights & Biases."""
+"""Copies each row of metrics to TensorBoard and to Weights & Biases. Neither can stop or hold up a run."""
 
 import contextlib
+import logging
 import math
+import os
 import pathlib
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from etils import epath
+
+from k3train import storage
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
-from k3train.errors import InputError
 
 Sink = Callable[[dict[str, Any]], None]
+
+REOPEN_SECONDS = 300.0
+# The longest that the end of a run waits for W&B.
+FINISH_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
 
 
 def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:
@@ -26,7 +38,56 @@ def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def tensorboard(folder: pathlib.Path, first_step: int) -> Iterator[Sink]:
+def _optional(name: str, start: Callable[[int], contextlib.AbstractContextManager[Sink]]) -> Iterator[Sink]:
+    """The sink that `start(step)` opens at the first row. After a failure it is opened again, later."""
+    opened, next_try = contextlib.ExitStack(), 0.0
+    sink: Sink | None = None
+
+    def write(row: dict[str, Any]) -> None:
+        nonlocal sink, next_try
+        if time.monotonic() < next_try:
+            return
+        try:
+            sink = sink or opened.enter_context(start(row["step"]))
+            sink(row)
+        except Exception as error:  # Whatever it is, metrics.jsonl has the row.
+            sink, next_try = None, time.monotonic() + REOPEN_SECONDS
+            log.warning(
+                f"{name} failed at step {row['step']}: {error}\nTraining goes on, and metrics.jsonl holds "
+                f"every row. {name} is tried again in {REOPEN_SECONDS:g} s."
+            )
+            with contextlib.suppress(Exception):
+                opened.close()
+
+    try:
+        yield write
+    finally:
+        try:
+            opened.close()
+        except Exception as error:
+            log.warning(f"{name} could not be closed: {error}")
+
+
+@contextlib.contextmanager
+def _in_background(dashboard: contextlib.AbstractContextManager[Sink]) -> Iterator[Sink]:
+    rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+
+    def drain() -> None:
+        with dashboard as write:
+            while (row := rows.get()) is not None:
+                write(row)
+
+    thread = threading.Thread(target=drain, name="dashboard", daemon=True)
+    thread.start()
+    try:
+        yield lambda row: rows.put(dict(row))
+    finally:
+        rows.put(None)
+        thread.join(FINISH_SECONDS)
+
+
+@contextlib.contextmanager
+def _events(folder: pathlib.Path, first_step: int) -> Iterator[Sink]:
     # The plain writer, because SummaryWriter's thread dies on a full disk and then blocks the run.
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -47,17 +108,34 @@ def tensorboard(folder: pathlib.Path, first_step: int) -> Iterator[Sink]:
 
 
 @contextlib.contextmanager
-def weights_and_biases(config: Config, folder: pathlib.Path, name: str, run_id: str) -> Iterator[Sink]:
+def _wandb_run(config: Config, workdir: epath.PathLike, name: str, run_id: str) -> Iterator[Sink]:
     import wandb
 
-    project, values = config.monitor.wandb_project, to_dict(config)
+    # All the time W&B adds to its files, and a bucket could only take each anew, whole.
+    in_bucket = storage.is_bucket(workdir)
+    folder = storage.cache_folder("wandb") if in_bucket else os.path.abspath(workdir)
+    os.makedirs(folder, exist_ok=True)
+    settings = wandb.Settings(finish_timeout=FINISH_SECONDS / 2, login_timeout=FINISH_SECONDS)
+    known: dict[str, Any] = {"project": config.monitor.wandb_project, "name": name, "id": run_id}
+    run = wandb.init(**known, resume="allow", dir=folder, config=to_dict(config), settings=settings)
+    record, is_offline = pathlib.Path(run.settings.sync_file), run.offline
     try:
-        run = wandb.init(project=project, name=name, id=run_id, resume="allow", dir=folder, config=values)
-    except wandb.Error as error:
-        raise InputError(
-            f"monitor.wandb_project: {error} Run `wandb login`, or set WANDB_MODE=offline."
-        ) from error
-    with run:
-        # W&B's own step may never go back, and ours does after a resume.
-        run.define_metric("*", step_metric="step")
-        yield lambda row: run.log(scalars(row))
+        with run:
+            # W&B's own step may never go back, and ours does after a resume.
+            run.define_metric("*", step_metric="step")
+            yield lambda row: run.log(scalars(row))
+    finally:
+        if in_bucket and is_offline:  # What `wandb sync` needs.
+            storage.write_atomically(
+                epath.Path(workdir) / str(record.relative_to(folder)), record.read_bytes()
+            )
+
+
+def tensorboard(folder: pathlib.Path, first_step: int) -> contextlib.AbstractContextManager[Sink]:
+    return _optional("TensorBoard", lambda step: _events(folder, max(step, first_step)))
+
+
+def weights_and_biases(
+    config: Config, workdir: epath.PathLike, name: str, run_id: str
+) -> contextlib.AbstractContextManager[Sink]:
+    return _in_background(_optional("W&B", lambda _: _wandb_run(config, workdir, name, run_id)))

@@ -41,7 +41,7 @@ def _file_lock(path: epath.Path) -> Iterator[None]:
 
 def _read(path: epath.Path) -> str:
     try:
-        return path.read_text()
+        return storage.read_bytes(path).decode()
     except FileNotFoundError:
         return ""
 
@@ -79,7 +79,9 @@ def _lease(path: epath.Path) -> Iterator[None]:
     finally:
         released.set()
         thread.join()
-        path.unlink(missing_ok=True)
+        # A lease that stays behind runs out by itself, and must not hide why the run ended.
+        with contextlib.suppress(Exception):
+            path.unlink()
 
 
 def locked(workdir: epath.Path) -> contextlib.AbstractContextManager[None]:

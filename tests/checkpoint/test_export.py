@@ -171,7 +171,7 @@ export.export(*sys.argv[1:], "bf16", 10**4)
 def test_a_kill_leaves_nothing_under_the_name_and_blocks_nothing(plain, tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILLED, plain, tmp_path / "out"])
     assert killed.returncode == -signal.SIGKILL
-    assert [path.parent.name for path in tmp_path.glob("*/*")] == [".out.k3train-partial"]
+    assert os.listdir(tmp_path) == [".out.k3train-partial"]
     export(plain, tmp_path / "out", "bf16")
     assert os.listdir(tmp_path) == ["out"] and stored(tmp_path / "out")
 
@@ -183,17 +183,19 @@ def test_nothing_is_overwritten(plain, tmp_path, capsys):
         assert "--out" in capsys.readouterr().err
     with (
         pytest.raises(InputError, match="never overwritten"),
-        destination.staged(as_path(tmp_path / "out"), [], 0),
+        destination.staged(as_path(tmp_path / "out"), "plan", {}, False) as staging,
     ):
         with pytest.raises(InputError, match="another export"):
             export(plain, tmp_path / "out", "f32")
         (tmp_path / "out").write_text("came meanwhile")
+        staging.publish({})
     assert files(tmp_path) == {"notes": b"mine", "out": b"came meanwhile"}
 
 
 def test_a_disk_that_is_too_small_or_fails(plain, tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="needs"), destination.staged(as_path(tmp_path / "out"), [], 10**18):
-        pass
+    huge = destination.staged(as_path(tmp_path / "out"), "plan", {"huge": 10**18}, False)
+    with pytest.raises(InputError, match="needs"), huge as staging:
+        staging.reserve(["huge"])
     monkeypatch.setattr(os, "fsync", lambda handle: os.close(-1))
     with pytest.raises(K3Error, match="could not be written"):
         export(plain, tmp_path / "out", "f32")

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import k3train
-from k3train.checkpoint import saver, steps
+from k3train.checkpoint import saver, slices, steps
 from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import RECORD, TOKENIZER, Damaged
@@ -114,8 +114,8 @@ def test_saved_on_eight_devices_read_on_one_and_resumed_on_four(
         writer.save(4, resume.stored(state), dataclasses.asdict(progress))
         writer.wait()
 
-    arrays = json.loads((workdir / "checkpoints/4/weights/array_metadatas/process_0").read_text())
-    assert max(4 * np.prod(x["array_metadata"]["chunk_shape"]) for x in arrays["array_metadatas"]) <= 1024
+    arrays = slices.SliceReader(as_path(workdir / "checkpoints/4"))._arrays.values()
+    assert max(4 * np.prod(x.chunk_layout.read_chunk.shape) for x in arrays) <= 1024
     assert_holds(k3train.load(workdir), unbroken, 4)
     sharded = k3train.load(workdir, mesh=jax.make_mesh((2,), ("data",), devices=jax.devices()[:2]))
     assert sharded.lm_head[...].addressable_shards[0].data.shape == (8, 288)
