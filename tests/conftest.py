@@ -24,6 +24,9 @@ os.environ.setdefault("XLA_FLAGS", QUICK)
 import jax  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from k3train import storage  # noqa: E402
+
+storage.WAITS = (0, 0)
 jax.config.update("jax_num_cpu_devices", 16)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

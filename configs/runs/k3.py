@@ -11,4 +11,5 @@ def get_config() -> ConfigDict:
     config.optimizer.peak_lr = 2e-4
     config.mesh.update(stage=4, interleave=6, expert=32, context=2)
     config.eval.every = config.checkpoint.every = 1000
+    config.cluster.accelerator = True
     return config

@@ -10,4 +10,5 @@ def get_config() -> ConfigDict:
     config.train.update(steps=20_000, batch_size=32, seq_len=8192, microbatches=8)
     config.optimizer.peak_lr = 1e-3
     config.eval.every = config.checkpoint.every = 1000
+    config.cluster.accelerator = True
     return config

@@ -11,4 +11,5 @@ def get_config() -> ConfigDict:
     config.optimizer.peak_lr = 6e-4
     config.mesh.expert = 8
     config.eval.every = config.checkpoint.every = 1000
+    config.cluster.accelerator = True
     return config

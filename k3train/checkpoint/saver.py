@@ -1,8 +1,9 @@
 """Writes checkpoints in the background, and deletes the old ones."""
 
 import concurrent.futures
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.arrays import array_handler
-from k3train.checkpoint.buckets import orbax_path
+from k3train.checkpoint.buckets import free_name, orbax_path
 from k3train.checkpoint.checksum import checksums
+from k3train.checkpoint.milestones import MILESTONE, is_milestone
 from k3train.checkpoint.record import RECORD, TOKENIZER, Record, digest
 from k3train.checkpoint.released import stacked_axes
 from k3train.checkpoint.steps import remove_step, whole_steps
@@ -55,6 +57,7 @@ class Saver:
         self._background = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._jobs: list[concurrent.futures.Future] = []
         self._may_prune = True
+        self._milestones: set[int] = set()
 
     def __enter__(self) -> "Saver":
         return self
@@ -80,16 +83,23 @@ class Saver:
                 for item, group in arrays.items()
             },
         )
-        self._orbax.save(orbax_path(self._folder / str(step)), args=items)
+        with self._saving(step):
+            free_name(self._folder, step)
+            self._orbax.save(orbax_path(self._folder / str(step)), args=items)
         self._jobs.append(self._background.submit(self._finish, step))
         self._may_prune = True
 
     def _finish(self, step: int) -> None:
-        try:
+        with self._saving(step):
             self._orbax.wait_until_finished()
+
+    @contextlib.contextmanager
+    def _saving(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            raise K3Error(
-                f"Step {step} could not be saved in {self._folder}: {str(error).partition(' [')[0]}. Earlier "
+            raise storage.fault(self._folder, error) or K3Error(
+                f"Step {step} could not be saved in {self._folder}: {storage.reason(error)}. Earlier "
                 "checkpoints are intact; once that is mended, the same command goes on from the newest."
             ) from error
 
@@ -100,9 +110,12 @@ class Saver:
         self._may_prune = False
 
     def _prune(self) -> None:
-        cfg, edges = self._config.checkpoint, [span.last for span in self._config.spans[:-1]]
-        for step in whole_steps(self._folder)[: -cfg.keep]:
-            if step not in edges and (not cfg.milestone_every or step % cfg.milestone_every):
+        for step in whole_steps(self._folder)[: -self._config.checkpoint.keep]:
+            if step in self._milestones or is_milestone(self._folder, step):
+                self._milestones.add(step)
+            elif self._config.is_milestone(step):
+                storage.write_atomically(self._folder / str(step) / MILESTONE, "")
+            else:
                 remove_step(self._folder, step)
 
     def raise_failures(self) -> None:

@@ -1,20 +1,25 @@
 """Train a model, or go on from the newest checkpoint in the workdir.
 
-Exit codes: 0 done, 2 bad config or input, 3 diverged, 75 preempted and saved (run it again).
+With --workdir and no --config, the run goes on as it was saved.
+Exit codes: 0 done, 2 bad config or input, 3 diverged, 75 preempted or storage unreachable (run it again).
 """
 
 import argparse
 import logging
 import pathlib
+from typing import TYPE_CHECKING
 
 from k3train.cli import arguments
 from k3train.errors import InputError
+
+if TYPE_CHECKING:
+    from k3train.config.schema import Config
 
 EXAMPLE = "k3train train --config tiny --workdir runs/tiny --config.train.steps=200"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_config(parser)
+    arguments.add_config(parser, default="")
     add = parser.add_argument
     add("--workdir", metavar="W", help="for checkpoints and metrics (default: runs/ and the config's name)")
     add(
@@ -35,10 +40,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_processes(parser)
 
 
+def _read_config(args: argparse.Namespace) -> "Config":
+    """With no `--config`, the saved one, and `args` takes the saved sources too."""
+    if args.config:
+        return arguments.read_config(args)
+
+    from k3train import storage
+    from k3train.config.files import load_config
+    from k3train.trainer.start import as_saved
+
+    start = as_saved(storage.as_path(args.workdir), args.branch_from)
+    if not (args.init_from or args.branch_from):
+        args.branch_from = start.branch_from
+        args.init_from = None if start.branch_from else start.init_from
+    return load_config(start.config, args.overrides)
+
+
 def _check(args: argparse.Namespace) -> None:
+    from k3train.config.files import with_implied
     from k3train.trainer.inputs import check
 
-    check(arguments.read_config(args), args.init_from, args.devices, args.workdir, args.branch_from)
+    config, named = _read_config(args), with_implied(args.overrides)
+    check(config, args.init_from, args.devices, args.workdir, args.branch_from, named)
     if args.json:
         arguments.print_json({"valid": True})
 
@@ -47,14 +70,19 @@ def run(args: argparse.Namespace) -> None:
     from k3train.trainer.preemption import catching_signals
 
     arguments.check_processes(args)
+    if args.workdir is None and not args.config:
+        raise InputError("Give --config to start a run, or --workdir to resume one as it was saved.")
+    if args.workdir is None:
+        args.workdir = f"runs/{pathlib.Path(args.config).stem}"
+    if not args.workdir:
+        raise InputError("--workdir is empty. Name a folder.")
     if args.check:
         return _check(args)
     if args.devices:
         raise InputError("--devices goes with --check. To train on several CPU devices, use --cpu-devices.")
-    workdir = f"runs/{pathlib.Path(args.config).stem}" if args.workdir is None else args.workdir
     # Before the slow imports, so that an early signal also ends in exit code 75.
     with catching_signals():
-        config = arguments.read_config(args)
+        config = _read_config(args)
 
         from k3train.trainer.cluster import joined
         from k3train.trainer.loop import train
@@ -64,6 +92,12 @@ def run(args: argparse.Namespace) -> None:
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
-            summary = train(config, workdir, init_from=args.init_from, branch_from=args.branch_from)
+            summary = train(
+                config,
+                args.workdir,
+                init_from=args.init_from,
+                branch_from=args.branch_from,
+                overrides=args.overrides,
+            )
     if args.json:
         arguments.print_json(summary)

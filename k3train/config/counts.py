@@ -14,10 +14,10 @@ _COUNTED = re.compile(r".*(tokens|steps|every|(start|stop)_step)(\[\d+\])?")
 def read_number(value: Any, key: str, kind: type) -> Any:
     """The `int` or `float` that `value` spells, or else `value` itself."""
     counted = _COUNTED.fullmatch(key)
-    if isinstance(value, str) and (found := _NUMBER.fullmatch(value.lower())) and (counted or kind is int):
-        if unit := (_BINARY | _DECIMAL if counted else _BINARY).get(found[2]):
-            number = Fraction(found[1]) * unit
-            return int(number) if number.denominator == 1 else float(number)
+    units = _BINARY | _DECIMAL if counted else _BINARY if kind is int else {}
+    if isinstance(value, str) and (found := _NUMBER.fullmatch(value.lower())) and found[2] in units:
+        number = Fraction(found[1]) * units[found[2]]
+        return int(number) if number.denominator == 1 else float(number)
     if kind is int and isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)
     return value

@@ -14,7 +14,11 @@ def _idle(config: Config) -> Iterator[tuple[str, object, str]]:
     yield "rl", not config.samples, f"on the objective {objective}"
     yield "distill", objective != "distill", f"on the objective {objective}"
     yield "draft", objective != "draft", f"on the objective {objective}"
-    yield "train.mtp_weight", not config.model.mtp_layers, "when model.mtp_layers is 0"
+    yield (
+        "train.mtp_weight",
+        config.train.mtp_weight and not config.model.mtp_layers,
+        "when model.mtp_layers is 0",
+    )
     for rule in ("weight_rule", "activation_rule"):
         yield f"qat.{rule}", config.qat.start_step is None, "without qat.start_step"
     yield "optimizer.warmup_fraction", optimizer.warmup_tokens, "when optimizer.warmup_tokens is set"

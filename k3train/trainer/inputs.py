@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import logging
 import os
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import Damaged, Record, read_record, read_tokenizer
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.files import load_config
-from k3train.config.parse import differences, to_dict
+from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.console import console
@@ -24,7 +25,9 @@ from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.mesh import fit_config
 from k3train.posttrain.tasks import Tasks
+from k3train.trainer import guards
 from k3train.trainer.stages import naming_stage, stage_text
+from k3train.trainer.start import Start, read_start, refuse_foreign
 from k3train.trainer.supply import describe_tasks
 
 Src = str | os.PathLike | None
@@ -42,6 +45,8 @@ class Inputs:
     """Another run's checkpoint, to go on from while the workdir has none."""
     branch_from: str | None = None
     """That run, as the user named it."""
+    before: Config | None = None
+    """The config that the run had until this command."""
 
     def facts(self) -> dict[str, Any]:
         """What all hosts must agree on."""
@@ -71,30 +76,14 @@ def _newest(workdir: epath.Path) -> tuple[Record, Tokenizer] | None:
     return None
 
 
-def _refuse_changes(config: Config, record: Record, workdir: epath.Path) -> None:
-    def fixed(model: Any, keys: dict[str, Any]) -> dict[str, Any]:
-        # The optimiser holds moments only for what is trained.
-        mtp = "trained" if model.mtp_layers and keys["train"].get("mtp_weight") else "left out"
-        kept = {"objective": keys["objective"], "optimizer.name": keys["optimizer"]["name"]}
-        return kept | {"model": to_dict(model.simplified()), "the MTP layer (train.mtp_weight)": mtp}
-
-    old, new = fixed(record.model, record.config), fixed(config.model, to_dict(config))
-    if changes := "".join(f"\n  {line}" for line in differences(old, new)):
-        raise InputError(
-            f"{workdir} holds a run that cannot go on with these changes:{changes}\nUndo them, resume with "
-            f"--config {workdir / 'config.yaml'}, or use a new workdir."
-        )
-
-
-def _warn_if_rounding_changes(source: str, old: QatConfig | None, new: QatConfig, step: int) -> None:
-    """QAT is often switched on by an override, which is easily left out of the next command."""
-    if old and (not new.covers(step) or dataclasses.replace(new, start_step=old.start_step) != old):
-        change = "will round them by other rules" if new.covers(step) else f"will not, at step {step}"
-        log.warning(
-            f"{source} runs with quantised experts, but this run {change}. To keep them as they are, set "
-            f"qat.start_step=0, qat.weight_rule={old.weight_rule} and "
-            f"qat.activation_rule={old.activation_rule}."
-        )
+def _keeping_qat(config: Config, theirs: QatConfig, named: Collection[str]) -> Config:
+    """Each key of `qat` that is neither named nor set takes the value in `theirs`."""
+    own = {
+        name: value
+        for name, value in vars(config.qat).items()
+        if f"qat.{name}" in named or value != getattr(QatConfig, name)
+    }
+    return dataclasses.replace(config, qat=dataclasses.replace(theirs, **own))
 
 
 def _cooling_from(config: Config, step: int | None) -> Config:
@@ -111,18 +100,27 @@ def _cooling_from(config: Config, step: int | None) -> Config:
 
 
 def _resumed(
-    config: Config, init_from: str | None, workdir: epath.Path, record: Record, saved: Tokenizer
+    config: Config,
+    named: Collection[str],
+    init_from: str | None,
+    workdir: epath.Path,
+    start: Start,
+    record: Record,
+    saved: Tokenizer,
 ) -> Inputs:
+    before = load_config(start.config)
     if init_from is not None:
         if init_from != record.progress["init_from"]:
             raise InputError(
                 f"--init-from: {workdir} already holds a run that did not start from {init_from}. Use a new "
                 "workdir, or leave the flag out to resume that run."
             )
-        config = load_config(dataclasses.replace(config, model=record.model))
-    _refuse_changes(config, record, workdir)
+        asked, config = config, dataclasses.replace(config, model=record.model)
+        guards.refuse_other_model(asked, config, named, init_from)
+        config = load_config(_keeping_qat(config, before.qat, named))
+    guards.refuse_other_state(config, record, workdir)
     config = _cooling_from(config, record.config.get("cooldown", {}).get("start_step"))
-    _warn_if_rounding_changes(str(workdir), record.qat, config.qat, record.progress["step"] + 1)
+    guards.refuse_unasked(config, start, named, workdir)
     try:
         tokenizer = saved if config.data.tokenizer == "auto" else load_tokenizer(config.data.tokenizer)
     except InputError as error:
@@ -130,17 +128,20 @@ def _resumed(
             raise
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
-    return _with_data(config, tokenizer, record.progress["init_from"])
+    inputs = _with_data(config, tokenizer, record.progress["init_from"])
+    return dataclasses.replace(inputs, before=before)
 
 
-def _branched(config: Config, branch_from: str) -> Inputs:
+def _branched(config: Config, named: Collection[str], branch_from: str) -> Inputs:
     source = open_source(branch_from)
     if not source.steps:
         raise InputError(
             f"--branch-from: {branch_from} has no optimiser state to go on with. Use --init-from."
         )
     step, (record, tokenizer) = source.from_newest(lambda step: (step.path, _read(step.path)))
-    inputs = _resumed(_cooling_from(config, record.progress["step"]), None, source.path, record, tokenizer)
+    # A cooldown is what a branch is for, and the other run's checkpoints are left alone.
+    config, named = _cooling_from(config, record.progress["step"]), [*named, "cooldown", "checkpoint"]
+    inputs = _resumed(config, named, None, source.path, Start.of(record, source.path), record, tokenizer)
     if inputs.config.last_step <= record.progress["step"]:
         raise InputError(
             f"--branch-from: {step} is already at this config's last step, {inputs.config.last_step}. Set "
@@ -149,15 +150,18 @@ def _branched(config: Config, branch_from: str) -> Inputs:
     return dataclasses.replace(inputs, branch=step, branch_from=branch_from)
 
 
-def _fresh(config: Config, init_from: str | None) -> Inputs:
+def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inputs:
+    guards.refuse_demo_data(config)
     config, tokenizer = _cooling_from(config, None), own_tokenizer(config)
     if init_from is not None:
         source = open_source(init_from)
         if config.model.mtp_layers > (model := source.model_config()).mtp_layers:
             log.warning(f"{init_from} has no MTP layer, so this run's starts from fresh weights.")
-        mtp_layers = max(model.mtp_layers, config.model.mtp_layers)
+        mtp_layers = max(0 if "model.mtp_layers" in named else model.mtp_layers, config.model.mtp_layers)
         model = dataclasses.replace(model, mtp_layers=mtp_layers, draft=config.model.draft)
-        config = load_config(dataclasses.replace(config, model=model))
+        asked, config = config, dataclasses.replace(config, model=model)
+        guards.refuse_other_model(asked, config, named, init_from)
+        config = load_config(_keeping_qat(config, source.qat() or QatConfig(), named))
         if (theirs := source.tokenizer()) and config.data.tokenizer == "auto":
             tokenizer = theirs
         elif not theirs and config.data.tokenizer == "auto":
@@ -169,7 +173,6 @@ def _fresh(config: Config, init_from: str | None) -> Inputs:
                 f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
-        _warn_if_rounding_changes(init_from, source.qat(), config.qat, 1)
     return _with_data(config, tokenizer, init_from)
 
 
@@ -180,31 +183,50 @@ def _absolute(src: Src) -> str | None:
 
 
 def open_inputs(
-    config: Config, init_from: Src, workdir: epath.Path | None, branch_from: Src = None
+    config: Config,
+    init_from: Src,
+    workdir: epath.Path | None,
+    branch_from: Src = None,
+    named: Collection[str] = (),
 ) -> Inputs:
-    """Refuses a config that the workdir's checkpoints, the source of the weights or the data do not fit."""
+    """Refuses a config that the workdir's checkpoints, the source of the weights or the data do not fit.
+
+    `named` holds the dotted keys that the command itself sets.
+    """
     if config.monitor.wandb_project and importlib.util.find_spec("wandb") is None:
         raise InputError("monitor.wandb_project needs the wandb extra: pip install 'k3train[wandb]'")
     init_from, branch_from = _absolute(init_from), _absolute(branch_from)
     if init_from and branch_from:
         raise InputError("Give either --init-from, for weights alone, or --branch-from, for a whole run.")
+    if workdir is not None:
+        refuse_foreign(workdir)
     if workdir is not None and (newest := _newest(workdir)):
         if branch_from not in (None, newest[0].progress.get("branch_from")):
             raise InputError(
                 f"--branch-from: {workdir} already holds a run that did not branch from {branch_from}. Use a "
                 "new workdir, or leave the flag out to resume that run."
             )
-        return _resumed(config, init_from, workdir, *newest)
-    return _branched(config, branch_from) if branch_from else _fresh(config, init_from)
+        start = read_start(workdir) or Start.of(newest[0], workdir)
+        inputs = _resumed(config, named, init_from, workdir, start, *newest)
+    else:
+        inputs = _branched(config, named, branch_from) if branch_from else _fresh(config, named, init_from)
+    guards.refuse_unused(inputs.config, named)
+    return inputs
 
 
-def check(config: Config, init_from: Src, devices: int | None, workdir: str | None, branch_from: Src) -> None:
-    """All the checks that need no device. A local workdir is read, in case the run is one that resumes."""
+def check(
+    config: Config,
+    init_from: Src,
+    devices: int | None,
+    workdir: str,
+    branch_from: Src,
+    named: Collection[str] = (),
+) -> None:
+    """All the checks that need no device. The workdir is read, in case the run is one that resumes."""
     for index in range(len(config.spans) if devices else 0):
         with naming_stage(config, index):
             fit_config(config.stage(index), devices or 1)
-    local = storage.as_path(workdir) if workdir and not storage.is_bucket(workdir) else None
-    inputs = open_inputs(config, init_from, local, branch_from)
+    inputs = open_inputs(config, init_from, storage.as_path(workdir), branch_from, named)
     config, data = inputs.config, inputs.data
     for index, span in enumerate(config.spans):
         if config.stages:

@@ -29,12 +29,18 @@ def _is_kept(line: bytes, step: float) -> bool:
         return False
 
 
-def cut_after(path: pathlib.Path, step: float = math.inf) -> None:
-    """Drops the rows of later steps, and a torn last line. Reads from the end, only as far as it must."""
+def cut_after(path: pathlib.Path, step: float = math.inf, keep_in: pathlib.Path | None = None) -> None:
+    """Drops a torn last line, and the rows of later steps, which `keep_in` gets. Reads from the end."""
     if not path.exists() or not path.stat().st_size:
         return
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         end = len(text)
         while end and not _is_kept(text[(start := text.rfind(b"\n", 0, end - 1) + 1) : end], step):
             end = start
+        if keep_in and (rows := text[end : text.rfind(b"\n") + 1]):
+            cut_after(keep_in)
+            with open(keep_in, "ab") as kept:
+                kept.write(rows)
+                kept.flush()
+                os.fsync(kept.fileno())
     os.truncate(path, end)

@@ -8,7 +8,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,8 @@ from etils import epath
 from k3train import storage
 from k3train.checkpoint.load import open_source
 from k3train.checkpoint.saver import Saver
-from k3train.config.files import load_config
+from k3train.config.changes import as_lines, changes
+from k3train.config.files import load_config, with_implied
 from k3train.console import console, show_logs
 from k3train.errors import InputError, K3Error, Preempted
 from k3train.model.k3 import K3
@@ -51,6 +52,7 @@ def train(
     init_from: str | os.PathLike | None = None,
     branch_from: str | os.PathLike | None = None,
     devices: Sequence[Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Trains in `workdir`, going on from its newest checkpoint if it has one.
 
@@ -59,6 +61,8 @@ def train(
         init_from: A workdir, a step or a Hugging Face directory, for its weights and model section.
         branch_from: Another workdir or one of its steps, to go on from with its optimiser and data position.
         devices: By default, all of them.
+        overrides: Values by dotted key, as the command line's flags give them. A run that resumes may change
+            what it learns only in these keys, unless `train.allow_change` is set.
 
     Returns:
         The last `step`, the `tokens` so far, and that step's `eval_` fields if it was evaluated.
@@ -67,12 +71,14 @@ def train(
     configure_runtime()
     with catching_signals():
         if devices is None and not jax.distributed.is_initialized():
-            split_cpu(config := load_config(config))
+            split_cpu(config := load_config(config, overrides))
         with hosts.together():
             if not os.fspath(workdir):
                 raise InputError("--workdir is empty. Name a folder.")
             path = storage.as_path(workdir)
-            inputs = open_inputs(load_config(config), init_from, path, branch_from)
+            inputs = open_inputs(
+                load_config(config, overrides), init_from, path, branch_from, with_implied(overrides)
+            )
         hosts.agree(inputs.facts())
         stages = inputs.data.stages
         with hosts.together():
@@ -91,6 +97,7 @@ def train(
                 while True:
                     with contextlib.suppress(_Resume):
                         return _Run(inputs, programs, folder, watchdog).run()
+                    inputs = dataclasses.replace(inputs, before=None)
                     gc.collect()  # The devices may not have room for two states.
         except OSError as error:
             raise K3Error(
@@ -131,7 +138,8 @@ class _Run:
 
     def run(self) -> dict[str, Any]:
         if not self.restore():
-            return self.summary(f"Nothing to do: {self.workdir.path} has already finished", new=False)
+            state = "finished" if self.progress.step >= self.config.steps else "reached train.stop_step"
+            return self.summary(f"Nothing to do: {self.workdir.path} has already {state}", new=False)
         if self.ask_hosts(stop_requested()):
             raise self.preempted()
         self.compile(self.progress.step + 1)
@@ -180,16 +188,18 @@ class _Run:
             progress.health = Health()  # Other data has other losses.
         progress.init_from = inputs.init_from
         self.state: TrainState = state or self.initial_state()
-        if not progress.step:
+        if not state:
             resume.retire_lost_run(workdir, self.config)
         progress.detours = resume.read_detours(workdir, progress.detours)
 
-        if branch:
-            workdir.inherit_metrics(branch)
-        elif progress.step:
+        if state:
             resume.drop_undone(workdir)
         resume.clear_wreckage(workdir, damage)  # First, as that may be what makes room on a full disk.
-        workdir.begin(self.config, progress.step)
+        with hosts.together():
+            workdir.begin(self.config, progress.init_from, progress.branch_from)
+            if branch:
+                workdir.inherit_metrics(branch)
+            workdir.cut_metrics(progress.step)
         self.announce(branch)
         if branch:  # So that it no longer depends on the other run, which may delete that step.
             self.saver.save(progress.step, resume.stored(self.state), dataclasses.asdict(progress))
@@ -215,6 +225,9 @@ class _Run:
             workdir.event(progress.step, "resume", f"Resuming from step {progress.step} {where}")
         else:
             workdir.event(0, "start", f"Starting from {inputs.init_from or 'fresh weights'} {where}")
+        if changed := changes(inputs.before or self.config, self.config):
+            detail = f"From step {progress.step + 1}, these keys change:{as_lines(changed)}"
+            workdir.event(progress.step, "change", detail, changes=changed)
         if self.config.stages:
             workdir.event(progress.step, "stage", stage_text(self.config, self.index))
         if hosts.is_leader():

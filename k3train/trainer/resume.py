@@ -17,10 +17,11 @@ from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.trainer import hosts
 from k3train.trainer.recovery import Detours, Health
+from k3train.trainer.start import DETOURS
 from k3train.trainer.state import TrainState
 from k3train.trainer.workdir import Workdir
 
-DETOURS, DETOURS_VERSION = "recovery.json", 1
+DETOURS_VERSION = 1
 # From the steps done to the abstract state that takes the next.
 Layout = Callable[[int], TrainState]
 
@@ -97,7 +98,7 @@ def restore(workdir: Workdir, like_after: Layout) -> tuple[TrainState | None, Pr
     with hosts.together():
         if damage:
             undone = [
-                f"{path} was set aside by a rollback. Rename it to {path.stem} to go on from it."
+                f"{path} was set aside by a rollback. {steps.way_back(path)} to go on from it."
                 for path in steps.undone_steps(workdir.checkpoints)
             ]
             found = "\n  ".join([*damage.values(), *undone])
@@ -116,10 +117,11 @@ def write_detours(workdir: Workdir, detours: Detours, target: int) -> None:
 def _last_rollback(workdir: Workdir) -> tuple[Detours | None, int]:
     """What it decided, and the step that it went back to."""
     path = workdir.path / DETOURS
-    if not path.exists():
+    if not storage.exists(path):
         return None, 0
+    content = storage.read_bytes(path)
     try:
-        saved = dict(json.loads(path.read_bytes()))
+        saved = dict(json.loads(content))
         if (version := saved.pop("format_version", 1)) == DETOURS_VERSION:
             target = int(saved.pop("target", 0))
             return Detours(**saved), target
@@ -140,7 +142,7 @@ def read_detours(workdir: Workdir, saved: Detours) -> Detours:
 
 
 def retire_lost_run(workdir: Workdir, config: Config) -> None:
-    """For a start at step 0: a run whose checkpoints are gone keeps its metrics, and passes on no skips."""
+    """For a start with no checkpoint. Old metrics are kept; a run that lost its own passes on no skips."""
     cfg = config.checkpoint
     first_save = min(step for step in (cfg.every, cfg.milestone_every, config.spans[0].last) if step)
     with hosts.together():
@@ -150,10 +152,13 @@ def retire_lost_run(workdir: Workdir, config: Config) -> None:
             lost = target > 0 or (had_saved and not steps.was_interrupted(workdir.checkpoints))
             gone = f"{workdir.checkpoints} has lost the checkpoints of an earlier run"
             if lost and detours:
-                (workdir.path / DETOURS).unlink()
+                storage.remove(workdir.path / DETOURS)
                 log.warning(f"{gone}, so the batches that it skipped are not skipped in this one.")
-            if lost and had_saved:
-                log.warning(f"{gone}. Its metrics are kept as {workdir.copy_metrics()}.")
+            if workdir.logged_steps():
+                kept = workdir.retire_metrics()
+                log.warning(
+                    f"{workdir.checkpoints} has no step to go on from. The old metrics are in {kept}."
+                )
 
 
 def drop_undone(workdir: Workdir) -> None:
@@ -161,7 +166,7 @@ def drop_undone(workdir: Workdir) -> None:
     with hosts.together():
         if hosts.is_leader():
             for path in steps.undone_steps(workdir.checkpoints):
-                path.rmtree()
+                storage.remove(path)
 
 
 def clear_wreckage(workdir: Workdir, damage: dict[int, str]) -> None:
@@ -172,5 +177,5 @@ def clear_wreckage(workdir: Workdir, damage: dict[int, str]) -> None:
                 workdir.event(step, "damaged", f"Skipped the checkpoint of step {step}: it was half-written.")
             for step, reason in damage.items():
                 aside = steps.set_aside(workdir.checkpoints, step, "damaged")
-                detail = f"Skipped the damaged checkpoint of step {step}, now {aside}: {reason}"
+                detail = f"Skipped the damaged checkpoint of step {step}, kept in {aside}: {reason}"
                 workdir.event(step, "damaged", detail)

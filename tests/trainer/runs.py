@@ -19,6 +19,7 @@ from k3train.checkpoint.record import digest, read_record
 from k3train.config.files import load_config, to_yaml
 from k3train.config.parse import to_dict
 from k3train.trainer import loop, monitor
+from k3train.trainer import workdir as workdirs
 from k3train.trainer.program import Program
 
 TIMED = ("tokens_per_second", "mfu", "data_wait", "peak_flops")
@@ -100,6 +101,7 @@ def speed_up(patch):
         return found
 
     patch(loop, "Program", program)
+    patch(workdirs, "SHARING_SECONDS", 1.0)
     patch(monitor, "peak_flops", lambda device, dtype: (1e9, "a test's figure"))
 
 

@@ -1,0 +1,80 @@
+"""Refuses a command whose run would not be the one that was asked for."""
+
+from collections.abc import Collection
+from typing import Any
+
+from etils import epath
+
+from k3train.checkpoint.record import Record
+from k3train.checkpoint.steps import whole_steps
+from k3train.config.changes import Changes, as_lines, changes, is_named, unasked
+from k3train.config.files import load_config
+from k3train.config.parse import differences, to_dict
+from k3train.config.schema import Config
+from k3train.config.unused import unused_keys
+from k3train.errors import InputError
+from k3train.trainer.start import Start
+
+
+def refuse_other_state(config: Config, record: Record, workdir: epath.Path) -> None:
+    """Changes that the checkpoint's arrays do not fit."""
+
+    def fixed(model: Any, keys: dict[str, Any]) -> dict[str, Any]:
+        # The optimiser holds moments only for what is trained.
+        mtp = "trained" if model.mtp_layers and keys["train"].get("mtp_weight") else "left out"
+        kept = {"objective": keys["objective"], "optimizer.name": keys["optimizer"]["name"]}
+        return kept | {"model": to_dict(model.simplified()), "the MTP layer (train.mtp_weight)": mtp}
+
+    old, new = fixed(record.model, record.config), fixed(config.model, to_dict(config))
+    if found := "".join(f"\n  {line}" for line in differences(old, new)):
+        raise InputError(
+            f"{workdir} holds a run that cannot go on with these changes:{found}\nUndo them, leave out "
+            "--config to go on as saved, or use a new workdir."
+        )
+
+
+def refuse_unasked(config: Config, start: Start, named: Collection[str], run: epath.Path) -> None:
+    """Changes to what is learnt, or to what is kept, that look like a forgotten flag."""
+    before = load_config(start.config)
+    # A relative path is unchanged if it reads the same, or leads to the same place.
+    moved = unasked(load_config(start.anchored(start.config)), config, named)
+    found: Changes = {key: pair for key, pair in unasked(before, config, named).items() if key in moved}
+    keep, is_asked = config.checkpoint.keep, is_named("checkpoint.keep", named) or config.train.allow_change
+    if not is_asked and keep < min(before.checkpoint.keep, len(whole_steps(run / "checkpoints"))):
+        found["checkpoint.keep"] = before.checkpoint.keep, keep
+    if found:
+        key, (_, new) = next(iter(found.items()))
+        flag = f" (--config.{key}={new})" if isinstance(new, int | float | None) and "[" not in key else ""
+        raise InputError(
+            f"This command would change the run in {run}, and does not say so:{as_lines(found)}\nTo go on as "
+            f"saved, leave out --config. To make the change, name each key{flag}, or set "
+            "train.allow_change=true."
+        )
+
+
+def refuse_other_model(asked: Config, taken: Config, named: Collection[str], source: str) -> None:
+    """Flags for the model section, where the weights come with their own."""
+    found = changes(taken, asked)
+    if found := {
+        key: pair for key, pair in found.items() if key.startswith("model.") and is_named(key, named)
+    }:
+        raise InputError(
+            f"--init-from: the weights of {source} bring their own model section, and these flags would "
+            f"change it:{as_lines(found)}\nLeave them out."
+        )
+
+
+def refuse_unused(config: Config, named: Collection[str]) -> None:
+    if problems := list(unused_keys(config, named)):
+        raise InputError("\n".join(problems))
+
+
+def refuse_demo_data(config: Config) -> None:
+    """The default data are a few megabytes, which a run of this size would repeat thousands of times."""
+    stages = [config.stage(index).data for index in range(len(config.spans))]
+    if config.cluster.accelerator and not config.samples and not all(x.path or x.sources for x in stages):
+        raise InputError(
+            "data.path: this config is sized for accelerators, and names no data. Give yours, such as "
+            "--config.data.path=/data/corpus. To try a machine on Python's standard library, give "
+            "--config.data.sources='[{name: stdlib}]'."
+        )
