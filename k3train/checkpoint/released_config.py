@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from k3train import storage
 from k3train.checkpoint.export_plan import Format
 from k3train.checkpoint.released_quantization import QUANTIZATION_CONFIG, unsupported_quantization
 from k3train.checkpoint.released_vision import PLACEHOLDER_ID, vision_keys, vision_problems, vision_section
@@ -66,7 +67,9 @@ _MOST_POSITIONS = 2**20
 
 def read_json(path: epath.Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(storage.read_bytes(path))
+    except storage.Refused:
+        raise
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror or error}") from error
     except ValueError as error:

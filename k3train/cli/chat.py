@@ -1,7 +1,6 @@
 """`generate --chat`: the thinking goes to standard error, and the answer and its calls to standard output."""
 
 import argparse
-import codecs
 import io
 import json
 import logging
@@ -13,6 +12,7 @@ from k3train.cli import arguments
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
+    from k3train.data.text_stream import TextStream
     from k3train.data.tokenizers import Tokenizer
 
 # From prompts' ids to their new ids a step at a time, as `inference.generation.stream` gives them.
@@ -90,9 +90,14 @@ class _Reply:
 
         self._tokenizer, self._marks, self._shown = tokenizer, marks_of(tokenizer), shown
         self._thinking, self._inside = thinking, "think" if thinking else "response"
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = self._new_stream()
         self._texts, self._ids = {"think": "", "response": ""}, list[int]()
         self._tag_start, self._open_line = 0, False
+
+    def _new_stream(self) -> "TextStream":
+        from k3train.data.text_stream import TextStream
+
+        return TextStream(self._tokenizer)
 
     def _say(self, text: str) -> None:
         if text and self._inside in self._texts:
@@ -103,19 +108,20 @@ class _Reply:
             self._open_line = True
 
     def _leave(self) -> None:
-        self._say(self._decoder.decode(b"", final=True))
+        self._say(self._decoder.held())
+        self._decoder = self._new_stream()
         if self._open_line and self._shown:
             show("\n", aside=self._inside == "think")
         self._inside, self._open_line = "", False
 
     def add(self, token: int) -> None:
         if token not in self._marks:
-            self._say(self._decoder.decode(self._tokenizer.spell([token])))
+            self._say(self._decoder.add(token))
         else:
             self._leave()
-            if token == self._marks.sep:
-                tag = self._tokenizer.decode(self._ids[self._tag_start :])
-                self._inside = tag.removeprefix("<|open|>")
+            tag = self._ids[self._tag_start :]
+            if token == self._marks.sep and tag[:1] == [self._marks.open]:
+                self._inside = self._tokenizer.decode(tag[1:])
             self._tag_start = len(self._ids)
         self._ids.append(token)
 

@@ -5,7 +5,6 @@ One prompt's text is printed as it is made. A sample ends at the tokenizer's sep
 """
 
 import argparse
-import codecs
 import functools
 from typing import TYPE_CHECKING
 
@@ -37,13 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_processes(parser)
 
 
-def _stop_id(tokenizer: "Tokenizer", text: str) -> int:
-    ids = [tokenizer.specials[text]] if text in tokenizer.specials else tokenizer.encode(text).tolist()
-    if len(ids) != 1:
+def _stop_ids(tokenizer: "Tokenizer", text: str) -> set[int]:
+    """Some tokenizers have one token for a text within a word, and another for it as a word."""
+    if text in tokenizer.specials:
+        return {tokenizer.specials[text]}
+    ids, wanted = tokenizer.encode(text).tolist(), text.encode()
+    found = {i for i, piece in enumerate(tokenizer.pieces()) if piece and piece == wanted}
+    if len(ids) == 1 and ids != [tokenizer.unknown_id]:
+        found.add(ids[0])
+    if not found and tokenizer.unknown_id in ids:
+        raise InputError(f"--stop: the tokenizer has no token for {text!r}.")
+    if not found:
         raise InputError(
             f"--stop: {text!r} is {len(ids)} tokens, and must be one. In a shell, a newline is $'\\n'"
         )
-    return ids[0]
+    return found
 
 
 def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list[list[int]], dict]:
@@ -63,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
     args.max_tokens = args.max_tokens or (1024 if args.chat else 128)
 
     from k3train.checkpoint.load import open_source
+    from k3train.data.text_stream import TextStream
     from k3train.data.xtml import marks_of
     from k3train.inference.generation import generate, stream
     from k3train.inference.prompts import check_sampling
@@ -79,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
         how |= images
     if not all(prompts):
         raise InputError("--prompt: is empty. The model never learns a document's first token, so give one.")
-    how["stop_ids"] = {tokenizer.eos_id, *(_stop_id(tokenizer, text) for text in args.stop)}
+    how["stop_ids"] = {tokenizer.eos_id}.union(*(_stop_ids(tokenizer, text) for text in args.stop))
     how["stop_ids"] |= open_source(args.src).end_ids()
     how |= {"vocab_size": tokenizer.vocab_size, "draft_tokens": args.draft}
     if args.chat:
@@ -92,15 +100,14 @@ def run(args: argparse.Namespace) -> None:
         if args.chat:
             return chat.talk(args, tokenizer, opening, functools.partial(stream, model, **how))
         if len(prompts) == 1 and not args.json and speaking:
-            # A character may take several tokens.
-            text = codecs.getincrementaldecoder("utf-8")("replace")
+            text = TextStream(tokenizer, after=prompts[0])
             show(args.prompt[0])
             for tokens in stream(model, prompts, **how):
-                show(text.decode(tokenizer.spell(token for token in tokens if token is not None)))
-            return show(text.decode(b"", final=True) + "\n")
+                show("".join(text.add(token) for token in tokens if token is not None))
+            return show(text.held() + "\n")
         samples = [
-            {"prompt": prompt, "text": tokenizer.decode(ids), "ids": ids}
-            for prompt, ids in zip(args.prompt, generate(model, prompts, **how), strict=True)
+            {"prompt": prompt, "text": tokenizer.decode(ids, after=before), "ids": ids}
+            for prompt, before, ids in zip(args.prompt, prompts, generate(model, prompts, **how), strict=True)
         ]
     if speaking and args.json:
         arguments.print_json({"samples": samples})

@@ -28,7 +28,9 @@ def _byte_level_bpe(tokenizer: Tokenizer, pattern: str | None) -> tokenizers.Tok
     return built
 
 
-def tokenizer_files(tokenizer: Tokenizer, end_id: int | None = None) -> dict[str, str]:
+def tokenizer_files(
+    tokenizer: Tokenizer, end_id: int | None = None, chat_template: object = None
+) -> dict[str, str]:
     """Text by file name. `load_tokenizer` prefers our own file, which keeps the tokenizer's identity.
 
     `end_id` is the special token that ends a sample, if that is not the separator.
@@ -47,6 +49,7 @@ def tokenizer_files(tokenizer: Tokenizer, end_id: int | None = None) -> dict[str
     roles = {"bos_token": "[BOS]", "eos_token": end, "pad_token": "[PAD]"}
     config = {
         "added_tokens_decoder": {i: {"content": names[i], "special": True} for i in sorted(names)},
+        **({"chat_template": chat_template} if chat_template else {}),
         "clean_up_tokenization_spaces": False,
         "tokenizer_class": "PreTrainedTokenizerFast",
         **{role: name for role, name in roles.items() if name in tokenizer.specials},

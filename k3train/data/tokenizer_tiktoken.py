@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tiktoken
 
-from k3train.data.tokenizers import K3_SPECIALS, Tokenizer
+from k3train.data.tokenizers import K3_SPECIALS, PROBE, Tokenizer
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -52,7 +52,8 @@ class TiktokenTokenizer(Tokenizer):
         self._backend = tiktoken.Encoding(
             "k3", pat_str=PATTERN, mergeable_ranks=self._ranks, special_tokens={"[EOS]": self.eos_id}
         )
-        self.identity = self._identify("tiktoken", [piece.hex() for piece in self.pieces()])
+        vocabulary = [piece.hex() for piece in self.pieces()]
+        self.identity = self._identify("tiktoken", vocabulary, self.encode(PROBE).tolist())
 
     def _encode(self, text: str) -> np.ndarray:
         try:

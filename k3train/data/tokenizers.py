@@ -1,9 +1,10 @@
-"""Tokenizers. Whatever a text says, it never encodes to a special token."""
+"""Tokenizers. No text encodes to a special token other than the unknown one, and none is dropped."""
 
 import abc
 import functools
 import hashlib
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ from k3train.errors import InputError
 SAVED_TOKENIZER = "k3train-tokenizer.json"
 _FILE_NAMES = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
 # Tells apart tokenizers that share a vocabulary but normalise or split text differently.
-_PROBE = "The  fox's 1234567 jumps,\r\n\n\t    DON'T re-run camelCase(x_y); café cafe\u0301 \ufb01 你好"
+PROBE = "The  fox's 1234567 jumps,\r\n\n\t    DON'T re-run camelCase(x_y); café cafe\u0301 \ufb01 你好"
 
 # K3's named special tokens, as offsets from the first special id.
 K3_SPECIALS = {
@@ -42,14 +43,29 @@ K3_SPECIALS = {
 }
 
 
+def named(text: str) -> str:
+    """For a message: a character may be invisible, or look like another."""
+    return f"{text!r} (U+{ord(text):04X})" if len(text) == 1 else repr(text[:40])
+
+
+class Unencodable(InputError):
+    """A text that the tokenizer cannot hold. `at` is the index of the first character to blame."""
+
+    def __init__(self, text: str, at: int, problem: str, advice: str) -> None:
+        self.text, self.at, self.problem, self.advice = text, at, problem, advice
+        super().__init__(f"In the text {text[max(0, at - 20) : at + 20]!r}, {problem}. {advice}")
+
+
 class Tokenizer(abc.ABC):
     vocab_size: int
     eos_id: int  # the separator, which follows every document
     identity: str  # equal for tokenizers that give the same ids, wherever they were loaded from
     specials: dict[str, int]
+    unknown_id: int | None = None  # stands for text that the vocabulary does not cover
 
     @abc.abstractmethod
-    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Raises `Unencodable` where some text would be lost."""
 
     @abc.abstractmethod
     def pieces(self) -> list[bytes]:
@@ -59,12 +75,8 @@ class Tokenizer(abc.ABC):
     def to_json(self) -> dict[str, Any]:
         """All that `tokenizer_from_json` needs, with no reference to any file."""
 
-    def _identify(self, kind: str, vocabulary: list[Any]) -> str:
-        """From behaviour and not from the file, which libraries spell differently each time they save it."""
-        try:
-            probe = self.encode(_PROBE).tolist()
-        except Exception:  # A toy vocabulary may not cover it.
-            probe = []
+    def _identify(self, kind: str, vocabulary: list[Any], probe: list[int]) -> str:
+        """From the ids of `PROBE` and not from the file, which libraries spell differently at each save."""
         described = json.dumps([vocabulary, self.eos_id, probe])
         return f"{kind}:{hashlib.sha256(described.encode()).hexdigest()[:16]}"
 
@@ -83,7 +95,24 @@ class Tokenizer(abc.ABC):
         return dict(enumerate(self.pieces())) | {i: name.encode() for name, i in self.specials.items()}
 
     def encode(self, text: str) -> np.ndarray:
+        if broken := re.search("[\ud800-\udfff]", text):  # As Python gives them from a command line.
+            raise Unencodable(text, broken.start(), "some bytes are not UTF-8", "Give the text as UTF-8.")
         return self.encode_batch([text])[0].astype(np.int32)
+
+    def encode_pair(self, context: str, continuation: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of each, which together spell the whole. The separator stands for an empty context."""
+        before, joint = self.encode(context), self.encode(context + continuation)
+        if np.array_equal(joint[: len(before)], before):
+            rest = joint[len(before) :]
+        elif self.decode([*before, *(rest := self.encode(continuation))]) != self.decode(joint):
+            # A token spans the join, and the continuation alone would start a new word.
+            same = itertools.takewhile(bool, (a == b for a, b in zip(before, joint, strict=False)))
+            before, rest = np.split(joint, [len(list(same))])
+        return before if len(before) else np.array([self.eos_id], np.int32), rest
+
+    def first_uncovered(self, text: str) -> slice:
+        """Where the text first has something that the vocabulary does not cover. Empty if nowhere."""
+        return slice(0, 0)
 
     def encode_documents(self, texts: Sequence[str]) -> np.ndarray:
         """The texts' tokens end to end, with the separator after each."""
@@ -91,14 +120,18 @@ class Tokenizer(abc.ABC):
         parts = [part for tokens in self.encode_batch(texts) for part in (tokens, separator)]
         return np.concatenate(parts or [separator[:0]], dtype=self.dtype, casting="unsafe")
 
-    def spell(self, ids: Iterable[int]) -> bytes:
-        """Special tokens by their names, and unknown ids as U+FFFD."""
+    def _decode(self, ids: list[int]) -> str:
         unknown = "\ufffd".encode()
-        return b"".join(self._spellings.get(int(i), unknown) for i in ids)
+        return b"".join(self._spellings.get(i, unknown) for i in ids).decode(errors="replace")
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """`spell` as text. Broken UTF-8 becomes U+FFFD too."""
-        return self.spell(ids).decode(errors="replace")
+    def decode(self, ids: Iterable[int], after: Iterable[int] = ()) -> str:
+        """Special tokens by their names; broken UTF-8 and ids that the tokenizer lacks as U+FFFD.
+
+        Given the ids that they come `after`, it is the text that they add, with any space before it.
+        """
+        own, earlier = [int(i) for i in ids], [int(i) for i in after]
+        whole, before = self._decode(earlier + own), self._decode(earlier)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(own)
 
 
 class ByteTokenizer(Tokenizer):
@@ -153,12 +186,12 @@ def _download(name: str) -> str:
 
 def _find(name: str) -> epath.Path:
     path = storage.as_path(name)
-    if path.is_dir():
+    if storage.is_dir(path):
         for file in _FILE_NAMES:
-            if (path / file).exists():
+            if storage.exists(path / file):
                 return path / file
         raise InputError(f"The tokenizer folder {name} holds none of {', '.join(_FILE_NAMES)}.")
-    if path.exists():
+    if storage.exists(path):
         return path
     if name.endswith((".json", ".model")) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(
@@ -172,8 +205,9 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
         return ByteTokenizer()
     path = _find(name)
+    content = storage.read_bytes(path)
     try:
-        text = as_text(io.BytesIO(path.read_bytes())).read()
+        text = as_text(io.BytesIO(content)).read()
         if path.name == SAVED_TOKENIZER:
             return tokenizer_from_json(json.loads(text))
         is_json = text.lstrip().startswith("{")

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k3train.data.tokenizers import Tokenizer
+from k3train.data.tokenizers import Tokenizer, Unencodable
 from k3train.errors import InputError
 
 _SPELLINGS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 _ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
+_SPACED_ATTRIBUTE = re.compile(r'\s*(\w+)\s*=\s*"([^"]*)"')
+_HEADER = ("message", " role", '="', "user", '"')
 
 
-class Malformed(ValueError):
+class Malformed(InputError):
     """Tokens that are not XTML, or messages that cannot become it."""
 
 
@@ -37,9 +39,23 @@ def marks_of(tokenizer: Tokenizer) -> Marks:
     advice = "Use `bytes`, K3's own, or a byte-level tokenizer that has XTML's special tokens."
     if missing := [name for name in _SPELLINGS if name not in tokenizer.specials]:
         raise InputError(f"Chat needs the special tokens {', '.join(missing)} in the tokenizer. {advice}")
-    if (spelled := tokenizer.decode(tokenizer.encode("message"))) != "message":
-        raise InputError(f"The tokenizer turns the chat tag 'message' into {spelled!r}. {advice}")
+    if (spelled := _read_header(tokenizer, tokenizer.encode(header := "".join(_HEADER)))) != header:
+        raise InputError(f"The tokenizer turns the chat tag {header!r} into {spelled!r}. {advice}")
     return Marks(*(tokenizer.specials[name] for name in _SPELLINGS))
+
+
+@functools.lru_cache(maxsize=4)
+def _keeps(tokenizer: Tokenizer, *parts: str) -> bool:
+    """Whether texts that are encoded one by one decode to just what they were."""
+    return tokenizer.decode(np.concatenate(tokenizer.encode_batch(parts))) == "".join(parts)
+
+
+def _read_header(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    """A tag's name and attributes. A tokenizer of words gives them back with spaces of its own."""
+    text = tokenizer.decode(ids)
+    if _keeps(tokenizer, "".join(_HEADER)):
+        return text
+    return _SPACED_ATTRIBUTE.sub(lambda found: f' {found[1]}="{found[2].replace(" ", "")}"', text)
 
 
 class Writer:
@@ -48,16 +64,20 @@ class Writer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._marks = tokenizer, marks_of(tokenizer)
         self._pieces: list[tuple[str | int, bool]] = []
+        self._headers: set[str] = set()  # those to read back
         self.scoring = False
 
     def _add(self, *pieces: str | int) -> None:
         self._pieces += [(piece, self.scoring) for piece in pieces if piece != ""]
 
     def open(self, tag: str, **attributes: str) -> None:
-        self._add(self._marks.open, tag)
+        parts = [tag]
         for key, value in attributes.items():
-            self._add(f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"')
-        self._add(self._marks.sep)
+            parts += [f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"']
+        if not _keeps(self._tokenizer, *_HEADER):  # It starts a new word with each text that it encodes.
+            parts = ["".join(parts)]
+            self._headers.add(parts[0])
+        self._add(self._marks.open, *parts, self._marks.sep)
 
     def close(self, tag: str) -> None:
         self._add(self._marks.close, tag, self._marks.sep)
@@ -72,9 +92,15 @@ class Writer:
         self.close(tag)
 
     def finish(self) -> Rendered:
-        texts = list({piece for piece, _ in self._pieces if isinstance(piece, str)})
+        texts = list(dict.fromkeys(piece for piece, _ in self._pieces if isinstance(piece, str)))
         known: dict[str | int, np.ndarray] = {mark: np.array([mark]) for mark in self._marks}
-        known.update(zip(texts, self._tokenizer.encode_batch(texts), strict=True))
+        try:
+            known.update(zip(texts, self._tokenizer.encode_batch(texts), strict=True))
+        except Unencodable as error:
+            raise Malformed(error.problem) from None
+        for header in sorted(self._headers):
+            if (spelled := _read_header(self._tokenizer, known[header])) != header:
+                raise Malformed(f"the tokenizer turns the tag {header!r} into {spelled!r}")
         parts = [known[piece] for piece, _ in self._pieces]
         ids = np.concatenate(parts or [np.zeros(0)], dtype=np.int32, casting="unsafe")
         scored = np.array([scoring for _, scoring in self._pieces], bool)
@@ -100,17 +126,17 @@ class Scanner:
             raise self._unexpected(self._tokenizer.decode([mark]), self.at)
         self.at += 1
 
-    def text(self) -> str:
-        """Up to the next token that is special, or not the tokenizer's."""
-        start, sizes = self.at, self._tokenizer.token_bytes
-        while not self.done() and 0 <= self._ids[self.at] < len(sizes) and sizes[self._ids[self.at]]:
+    def _text_ids(self) -> list[int]:
+        """Up to the next token that is special, other than the unknown one, or not the tokenizer's."""
+        start, sizes, unknown = self.at, self._tokenizer.token_bytes, self._tokenizer.unknown_id
+        while not self.done() and 0 <= (i := self._ids[self.at]) < len(sizes) and (sizes[i] or i == unknown):
             self.at += 1
-        return self._tokenizer.decode(self._ids[start : self.at])
+        return self._ids[start : self.at]
 
     def _tag(self, mark: int, tag: str) -> dict[str, str]:
         start = self.at
         self._mark(mark)
-        header = self.text()
+        header = _read_header(self._tokenizer, self._text_ids())
         pairs = _ATTRIBUTE.findall(header) if mark == self._marks.open else []
         if header != tag + "".join(f' {key}="{value}"' for key, value in dict(pairs).items()):
             raise self._unexpected(self._tokenizer.decode([mark]) + tag, start)
@@ -145,7 +171,7 @@ class Scanner:
 
     def body(self, tag: str) -> str:
         """The text of an open element, which is then closed."""
-        text = self.text()
+        text = self._tokenizer.decode(self._text_ids())
         self.close(tag)
         return text
 

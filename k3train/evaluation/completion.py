@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from k3train.data.text_stream import TextStream
 from k3train.data.tokenizers import Tokenizer
 from k3train.inference.generation import stream
 from k3train.model.k3 import K3
@@ -16,7 +17,7 @@ def complete(
     model: K3, tokenizer: Tokenizer, prompts: Sequence[list[int]], stops: Sequence[str], **sampling: Any
 ) -> list[str]:
     """One batch. It ends as soon as every text has reached one of `stops` or the end of its document."""
-    made: list[list[int]] = [[] for _ in prompts]
+    streams, settled = [TextStream(tokenizer, after=prompt) for prompt in prompts], [""] * len(prompts)
     texts, going = [""] * len(prompts), set(range(len(prompts)))
     for ids in stream(
         model, prompts, stop_ids=(tokenizer.eos_id,), vocab_size=tokenizer.vocab_size, **sampling
@@ -25,8 +26,8 @@ def complete(
             if (token := ids[row]) is None:
                 going.remove(row)
                 continue
-            made[row].append(token)
-            text = tokenizer.decode(made[row])
+            settled[row] += streams[row].add(token)
+            text = settled[row] + streams[row].held()
             end = _first_stop(text, stops)
             texts[row] = text[:end]
             if end is not None:
