@@ -15,7 +15,8 @@ from k3train.data.tokenizers import Unencodable
 WINDOW = 2**16
 SEAM = 2**10
 MAX_WINDOW = 2**21
-_LONGEST_WORD = 2**18
+# Shorter words are never cut: which of two equally likely splits Unigram takes depends on the whole word.
+LONGEST_WORD = 2**20
 # In a run of digits or dashes, where a token starts depends on where the run did.
 _SHIFTS = 128
 
@@ -23,9 +24,10 @@ Encode = Callable[[str], np.ndarray]
 
 
 def word_end(text: str, at: int) -> int:
-    """The next space from `at` on, or else the next line end, or else `at` itself."""
-    found = (text.find(space, at, at + _LONGEST_WORD) for space in " \n")
-    return next((end for end in found if end >= 0), min(at, len(text)))
+    """The next space from `at` on, or else the next line end or the text's end, or else `at` itself."""
+    reach = at + LONGEST_WORD
+    found = (text.find(space, at, reach) for space in " \n")
+    return next((end for end in found if end >= 0), len(text) if len(text) <= reach else at)
 
 
 def _next_seam(text: str, after: int) -> tuple[int, int]:
