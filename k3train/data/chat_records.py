@@ -6,8 +6,25 @@ A null is the same as a missing field, since tables give every record the fields
 import json
 from typing import Any
 
-from k3train.data.records import first_invalid
+from k3train.data.records import Struct, first_invalid
 from k3train.data.xtml import Malformed, Message
+
+_TURNS = ("messages", "conversations", "conversation")
+_MEDIA = ("image", "images", "videos", "audios")
+_OPTIONS = ("system", "tools", "functions", "thinking", "reasoning_effort", "tool_choice", "response_format")
+# All that is read of a record, or of a lone message.
+FIELDS = (
+    *_TURNS,
+    *_MEDIA,
+    *_OPTIONS,
+    "role",
+    "from",
+    "content",
+    "value",
+    "name",
+    "tool_calls",
+    "tool_call_id",
+)
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -22,7 +39,9 @@ _KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or fal
 
 def _expect(value: Any, what: str, *kinds: type) -> Any:
     """Lists and objects may come as their JSON text."""
-    if isinstance(value, str) and str not in kinds and bool not in kinds:
+    if isinstance(value, str) and bool in kinds:  # A cell of a CSV file.
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    elif isinstance(value, str) and (str not in kinds or (dict in kinds and value.startswith("{"))):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
@@ -30,6 +49,27 @@ def _expect(value: Any, what: str, *kinds: type) -> Any:
     if not isinstance(value, kinds):
         found = "missing" if value is None else f"{value!r:.40}"
         raise Malformed(f"{what} is {found}, and must be {' or '.join(_KINDS[kind] for kind in kinds)}")
+    return value
+
+
+def _exact(value: Any, what: str, key: str | None = None) -> Any:
+    """For a value that is written out as JSON: refuses one that a struct column may have changed."""
+    advice = f"Store {what} as JSON text, or use JSON Lines"
+    if key is not None and value is None:
+        raise Malformed(
+            f"{key!r:.40} is null in {what}. A struct column gives each value the keys of all, so it cannot "
+            f"be known whether that key was given. {advice}"
+        )
+    if key is not None and isinstance(value, float) and value.is_integer():
+        raise Malformed(
+            f"{key!r:.40} is {value} in {what}. A struct column has one type for a key's numbers, so it "
+            f"cannot be known whether that was {int(value)}. {advice}"
+        )
+    for name, item in value.items() if isinstance(value, Struct) else ():
+        _exact(item, what, name)
+    for item in value if isinstance(value, list) else ():
+        if item is not None:
+            _exact(item, what, key)
     return value
 
 
@@ -52,7 +92,7 @@ def _result(content: Any) -> str:
     listed = content if isinstance(content, list) else []
     if content is None or isinstance(content, str) or any(_is_part(part) for part in listed):
         return _text(content, "the content")
-    return json.dumps(content, ensure_ascii=False, default=str)
+    return json.dumps(_exact(content, "the result"), ensure_ascii=False, default=str)
 
 
 def _is_part(part: Any) -> bool:
@@ -64,6 +104,7 @@ def _call(call: Any) -> Message:
     function = _expect(call.get("function") or call, "a call's function", dict)
     name = _expect(function.get("name") or None, "a call's name", str)
     arguments = _expect(_first(function, "arguments", "parameters") or {}, f"the arguments of {name}", dict)
+    _exact(arguments, f"the arguments of {name}")
     return {"id": call.get("id"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -133,7 +174,7 @@ class _History:
 
 
 def _messages(record: Message) -> list[Message]:
-    if (turns := _first(record, "messages", "conversations", "conversation")) is None:
+    if (turns := _first(record, *_TURNS)) is None:
         fields = ", ".join(f"{name!r:.40}" for name in list(record)[:20]) or "none"
         hint = " (for plain documents, set data.format=text)" * ("text" in record)
         raise Malformed(f"the record has no field 'messages' or 'conversations'; it has {fields}{hint}")
@@ -153,9 +194,11 @@ def read_conversation(record: Any) -> dict[str, Any]:
     record = _expect(record, "the record", dict)
 
     def option(name: str, *kinds: type) -> Any:
-        return None if record.get(name) in (None, "") else _expect(record[name], repr(name), *kinds)
+        if record.get(name) in (None, ""):
+            return None
+        return _exact(_expect(record[name], repr(name), *kinds), repr(name))
 
-    if media := [name for name in ("image", "images", "videos", "audios") if record.get(name)]:
+    if media := [name for name in _MEDIA if record.get(name) and record[name] != "[]"]:
         raise Malformed(f"the record has {media[0]!r}, and only text is read")
     tools = option("tools", list) or option("functions", list) or []
     conversation = {

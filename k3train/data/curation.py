@@ -80,7 +80,7 @@ def as_line(text: str) -> bytes:
 def _deal(files: Sequence[InputFile], text_field: str, skip_bad: bool, folder: epath.Path) -> dict[str, Any]:
     record = folder / "progress.json"
     state: dict[str, Any] = {"parts": 0, "cursor": {}, "done": False}
-    if record.exists():
+    if storage.exists(record):
         state = json.loads(record.read_bytes())
     if state["done"]:
         return state
@@ -114,7 +114,7 @@ def _start_worker() -> None:
 
 def _run(task: Task) -> dict[str, int]:
     record = storage.as_path(task.folder) / "done" / f"{task.step}-{task.rank}.json"
-    if not record.exists():
+    if not storage.exists(record):
         from k3train.data.curation_steps import run_step
 
         storage.write_atomically(record, json.dumps(run_step(task)))
@@ -166,7 +166,7 @@ def curate(
             table.append(
                 {"stage": stage} | {key: sum(c[key] for c in counts) for key in ("documents", "removed")}
             )
-            if (source / "parts").exists():
+            if storage.exists(source / "parts"):
                 (source / "parts").rmtree()
             source = folder
     finally:

@@ -1,14 +1,17 @@
-"""Opens a file's content, going by its first bytes: names often lie about compression and encoding."""
+"""From a file as it is stored to its content, and to its lines."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import sys
 import zlib
+from collections.abc import Iterator
 from typing import IO, Any
+
+from k3train.data import records
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -18,12 +21,7 @@ else:
 # What a cut or damaged file raises while it is read.
 DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # starts with UTF-16's mark, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_PIECE = 2**16
 
 
 def peek(file: IO[bytes], size: int) -> bytes:
@@ -47,19 +45,20 @@ def decompress(file: IO[bytes]) -> Any:
     return file
 
 
-def _encoding(head: bytes) -> str:
-    for mark, name in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return name
-    # Without a mark, UTF-16 shows as zeros in every other byte, and text has no control codes.
-    for name, high in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high.count(0) > len(high) / 2 and not re.search("[\0-\x08]", head.decode(name, "ignore")):
-            return name
-    return "utf-8-sig"
+def as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32, as `json.loads` takes bytes. Every kind of line end becomes a line feed."""
+    return io.TextIOWrapper(file, json.detect_encoding(peek(file, 4)), "surrogateescape")
 
 
-def as_text(file: IO[bytes]) -> IO[str]:
-    """Every kind of line end becomes a line feed."""
-    encoding = _encoding(peek(file, 4096))
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
-    return io.TextIOWrapper(file, encoding, errors)
+def lines(file: IO[str]) -> Iterator[str | None]:
+    """None stands for a line that is longer than a record may be, as soon as that is known."""
+    while line := file.readline(_PIECE):
+        pieces, size = [line], len(line)
+        while size <= records.MAX_RECORD and line[-1] != "\n" and (more := file.readline(_PIECE)):
+            pieces.append(line := more)
+            size += len(line)
+        whole = "".join(pieces) if size <= records.MAX_RECORD else None
+        del pieces
+        yield whole
+        while whole is None and line and line[-1] != "\n":
+            line = file.readline(_PIECE)

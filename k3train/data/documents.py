@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from k3train.data.document_files import DocumentReader, Origin, warn_of_images
 from k3train.data.files import InputFile
 from k3train.data.interleaved import Pending, beside, load
-from k3train.data.readers import Reader, warn_of_images
 from k3train.data.records import Bad
 from k3train.errors import InputError
 
@@ -35,6 +35,8 @@ class Texts(NamedTuple):
     texts: list[Any]  # strings; if images are read, `Interleaved` too
     cursor: Cursor  # just after them
     bytes_read: int
+    origins: Sequence[Origin] = ()  # of each text
+    skip_bad: bool = False
 
 
 def usable_cores() -> int:
@@ -42,24 +44,33 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _without_images(reader: Reader, path: str) -> Iterator[Any]:
+def _without_images(reader: DocumentReader, path: str) -> Iterator[tuple[Origin, Any]]:
     for record in reader:
         if isinstance(record, Pending):
             warn_of_images(path)
-        yield record.text if isinstance(record, Pending) else record
+        yield reader.origin, record.text if isinstance(record, Pending) else record
 
 
-def _with_images(reader: Reader, path: str, done: int) -> Iterator[Any]:
+def _with_images(reader: DocumentReader, path: str, done: int) -> Iterator[tuple[Origin, Any]]:
     """Images are read and decoded on every core, except those of the first `done` records."""
-    records, read, cores = iter(reader), beside(os.path.dirname(path) or "."), usable_cores()
+    records = ((reader.origin, record) for record in reader)
+    read, cores = beside(os.path.dirname(path) or "."), usable_cores()
     yield from itertools.islice(records, done)
-    waiting: collections.deque[Any] = collections.deque()
+    waiting: collections.deque[tuple[Origin, Any]] = collections.deque()
+
+    def oldest() -> tuple[Origin, Any]:
+        origin, record = waiting.popleft()
+        return origin, record.result() if isinstance(record, Future) else record
+
     with ThreadPoolExecutor(cores) as pool:
-        for record in records:
-            waiting.append(pool.submit(load, record, read) if isinstance(record, Pending) else record)
-            while waiting and (len(waiting) > 2 * cores or not isinstance(waiting[0], Future)):
-                yield oldest.result() if isinstance(oldest := waiting.popleft(), Future) else oldest
-        yield from (x.result() if isinstance(x, Future) else x for x in waiting)
+        for origin, record in records:
+            waiting.append(
+                (origin, pool.submit(load, record, read) if isinstance(record, Pending) else record)
+            )
+            while waiting and (len(waiting) > 2 * cores or not isinstance(waiting[0][1], Future)):
+                yield oldest()
+        while waiting:
+            yield oldest()
 
 
 def read_documents(
@@ -74,13 +85,14 @@ def read_documents(
     at = dataclasses.replace(start or Cursor())
     bytes_before = sum(file.size for file in files[: at.file])
     texts: list[Any] = []
+    origins: list[Origin] = []
     size = 0
     for index in range(at.file, len(files)):
         if index != at.file:
             at.file, at.records = index, 0
-        reader, path = Reader(files[index], text_field, images), files[index].path
+        reader, path = DocumentReader(files[index], text_field, images, skip_bad), files[index].path
         records = _with_images(reader, path, at.records) if images else _without_images(reader, path)
-        for number, record in enumerate(records, 1):
+        for number, (origin, record) in enumerate(records, 1):
             # A file that fails before the point it reached last time must not pass for finished.
             failed_early = number < at.records and isinstance(record, Bad) and record.ends_file
             if number <= at.records and not failed_early:
@@ -88,20 +100,23 @@ def read_documents(
             at.records += 1
             if isinstance(record, Bad):
                 at.skipped += 1
-                _skip(record, path, skip_bad, at.skipped)
+                skip(record, path, skip_bad, at.skipped)
             elif isinstance(record, str) and (not record or record.isspace()):
                 at.empty += 1
             else:
                 texts.append(record)
+                origins.append(origin)
                 size += len(record)
                 if size >= BATCH_CHARACTERS:
-                    yield Texts(texts, dataclasses.replace(at), bytes_before + reader.bytes_read())
-                    texts, size = [], 0
+                    so_far = bytes_before + reader.bytes_read()
+                    yield Texts(texts, dataclasses.replace(at), so_far, origins, skip_bad)
+                    texts, origins, size = [], [], 0
         bytes_before += files[index].size
-    yield Texts(texts, at, bytes_before)
+    yield Texts(texts, at, bytes_before, origins, skip_bad)
 
 
-def _skip(record: Bad, path: str, allowed: bool, count: int) -> None:
+def skip(record: Bad, path: str, allowed: bool, count: int) -> None:
+    """Stops at the `count`th bad record, or logs it if skipping is allowed."""
     message = record.message(path)
     if not allowed:
         raise InputError(

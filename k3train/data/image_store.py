@@ -63,7 +63,7 @@ def _index(root: epath.Path, fitting: Fitting) -> tuple[epath.Path, epath.Path]:
 def write_index(root: epath.Path, manifest: dict[str, Any], fitting: Fitting) -> int:
     """Packs the store's rows once and for all. Returns how many there are."""
     array, note = _index(root, fitting)
-    if not note.exists():
+    if not storage.exists(note):
         starts = row_starts(_media(root, manifest).table, store.read_edges(root), fitting)
         store.write_at(array, 0, starts.ravel())
         storage.write_atomically(note, json.dumps({"rows": len(starts) - 1}))
@@ -74,7 +74,7 @@ def open_images(
     root: epath.Path, manifest: dict[str, Any], text: store.TokenStore, fitting: Fitting
 ) -> ImageRows:
     media, (array, note), starts = _media(root, manifest), _index(root, fitting), None
-    if note.exists():
+    if storage.exists(note):
         starts = _Joined([array], [write_index(root, manifest, fitting) + 1], (2,))
     elif max(len(media.table), manifest["tokens"] // fitting.seq_len) > PACKED_AT_START:
         raise InputError(

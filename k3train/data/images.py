@@ -12,6 +12,7 @@ from k3train.errors import InputError
 
 MAX_PIXELS = 80_000_000
 MAX_FRAMES = 256
+MAX_METADATA = 2**26  # bytes in a PNG, which is also Pillow's limit for all its text
 # Others, such as PostScript, would have Pillow start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # The released preprocessor's limits, in patches, and its chessboard.
@@ -30,8 +31,11 @@ def pillow() -> Any:
     try:
         import PIL.Image
         import PIL.ImageDraw
+        import PIL.PngImagePlugin
     except ImportError as error:
         raise InputError("Images need the vision extra: pip install 'k3train[vision]'") from error
+    # Its own limit for a piece of compressed metadata is 1 MiB, which editors' XMP and colour profiles pass.
+    PIL.PngImagePlugin.MAX_TEXT_CHUNK = MAX_METADATA
     return PIL
 
 
@@ -93,6 +97,8 @@ def decode(data: bytes, every_frame: bool = False) -> list[Any]:
         advice = "Give a video as a list of its frames." if every_frame else "Convert or replace it."
         raise Unreadable(f"is damaged, or is none of {', '.join(_FORMATS)}. {advice}") from error
     except Exception as error:  # Each format's decoder has its own kinds.
+        if "MAX_TEXT_" in str(error) or "text chunks" in str(error):
+            raise Unreadable(f"has more than {MAX_METADATA:,} bytes of metadata. Remove it.") from error
         raise Unreadable(f"is cut short or damaged ({error}). Copy it again.") from error
 
 

@@ -1,6 +1,7 @@
 """Records that have images or videos among their text, whichever format they came from."""
 
 import dataclasses
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
@@ -89,10 +90,16 @@ def beside(folder: str) -> Read:
         spellings = (unicodedata.normalize(form, name).replace("\\", "/") for form in ("NFC", "NFD"))
         for spelling in dict.fromkeys((name, *spellings)):
             try:
-                return located(spelling).read_bytes()
+                with located(spelling).open("rb") as file:
+                    if file.seek(0, os.SEEK_END) > records.MAX_MEDIA:
+                        raise Unreadable(f"has more than {records.MAX_MEDIA:,} bytes. Scale it down.")
+                    file.seek(0)
+                    return file.read()
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
                 continue
             except OSError as error:
+                if isinstance(fault := storage.fault(name, error), storage.Unavailable):
+                    raise fault from error
                 raise Unreadable(f"cannot be read: {error.strerror or error}.") from error
         raise Unreadable(f"is missing: there is no file {located(name)}. Correct the path.")
 

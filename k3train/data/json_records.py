@@ -5,58 +5,41 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from k3train.data import records
-from k3train.data.decoding import DAMAGE
-from k3train.data.interleaved import Pending, record_of
-from k3train.data.records import Bad, Record
+from k3train.data.decoding import DAMAGE, lines
+from k3train.data.records import Bad, Found
 
 _CHUNK = 2**16
 # Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
-BLANK = " \t\r\n\ufeff\x1a"
-_NOT_BLANK = re.compile(f"[^{BLANK}]")
-_KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
+_BLANK = " \t\r\n\ufeff\x1a"
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_NESTING = np.array([(chr(code) in "[{") - (chr(code) in "]}") for code in range(256)], np.int8)
+_NOT_STRUCTURE = bytes(code for code in range(256) if chr(code) not in '"[]{}')
 
 
-def _text(value: Any, field: str, line: int) -> Record:
-    if not isinstance(value, dict):
-        kind = _KINDS.get(type(value), "a number")
-        return Bad(f"line {line}", f"the record is {kind}. Make it an object with the text in {field!r}.")
-    if field not in value:
-        return records.missing_field(f"line {line}", field, value)
-    if not isinstance(text := value[field], str):
-        return Bad(f"line {line}", f"{field!r} is {_KINDS.get(type(text), 'a number')}. Make it a string.")
-    return text if records.first_invalid(text) is None else records.not_unicode(f"line {line}")
-
-
-def _record(value: Any, field: str, line: int) -> Record | Pending:
-    text = _text(value, field, line)
-    return record_of(f"line {line}", value, text) if isinstance(value, dict) else text
-
-
-def malformed(line: int, error: Exception) -> Bad:
+def _malformed(line: int, error: Exception) -> Bad:
     reason = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
     return Bad(f"line {line}", f"not valid JSON ({reason}). Correct or remove the record.")
 
 
-def _lines(file: IO[str], field: str) -> Iterator[Record | Pending]:
-    number = 1
+def _lines(file: IO[str]) -> Iterator[Found | Bad]:
+    number = 0
     try:
-        while line := file.readline(records.MAX_RECORD + 1):
-            if len(line) > records.MAX_RECORD:
+        for number, line in enumerate(lines(file), 1):
+            if line is None:
                 yield records.too_long(f"line {number}")
-                while line and not line.endswith("\n"):
-                    line = file.readline(_CHUNK)
-            elif line := line.strip(BLANK):
+            elif line := line.strip(_BLANK):
                 try:
-                    yield _record(json.loads(line), field, number)
+                    yield Found(f"line {number}", json.loads(line))
                 except (ValueError, RecursionError) as error:
-                    yield malformed(number, error)
-            number += 1
+                    yield _malformed(number, error)
     except DAMAGE as error:
-        yield records.damaged(f"line {number}", error)
+        yield records.damaged(f"line {number + 1}", error)
 
 
-class Scanner:
+class _Scanner:
     """A window on a JSON text that may be far larger than memory."""
 
     def __init__(self, file: IO[str]) -> None:
@@ -68,20 +51,30 @@ class Scanner:
         self.line += self._buffer.count("\n", self._at, to)
         self._at = to
 
-    def _read_more(self) -> bool:
-        held = len(self._buffer) - self._at
-        if held > records.MAX_RECORD:
-            raise OverflowError
-        more = self._file.read(min(max(_CHUNK, held), records.MAX_RECORD + 1 - held))
-        if more:
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
+    def _take_in_value(self) -> None:
+        """Reads until its quotes and brackets close. Parsing takes many times the memory of the text."""
+        pieces, escape, quoted, depth, size = [self._buffer[self._at :]], b"", False, 0, 0
+        while piece := pieces[-1]:
+            text = (escape + piece.encode(errors="replace")).replace(b"\\\\", b"").replace(b'\\"', b"")
+            escape = b"\\" * text.endswith(b"\\")
+            marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
+            in_string = np.logical_xor.accumulate(marks == ord('"')) ^ quoted
+            depths = depth + np.cumsum(_NESTING[marks] * ~in_string)
+            if np.any((depths <= 0) & ~in_string):
+                break
+            if (size := size + len(piece)) > records.MAX_RECORD:
+                raise OverflowError
+            if marks.size:
+                quoted, depth = in_string[-1], depths[-1]
+            pieces.append(self._file.read(_CHUNK))
+        self._buffer, self._at = "".join(pieces), 0
 
     def peek(self) -> str:
         """The next character that is not blank, or nothing at the end."""
         while not (found := _NOT_BLANK.search(self._buffer, self._at)):
             self._advance(len(self._buffer))
-            if not self._read_more():
+            self._buffer, self._at = self._file.read(_CHUNK), 0
+            if not self._buffer:
                 return ""
         self._advance(found.start())
         return found.group()
@@ -91,31 +84,34 @@ class Scanner:
             self._at += 1
         return found
 
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                # An error at the window's edge may only mean that the record goes on.
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if not (cut and self._read_more()):
-                    self._advance(error.pos)
-                    raise
-            else:
-                self._advance(end)
-                return value
+    def value(self, is_whole: bool = False) -> Any:
+        try:
+            value, end = self._decoder.raw_decode(self._buffer, self._at)
+        except json.JSONDecodeError as error:
+            # An error at the window's edge may only mean that the record goes on.
+            if is_whole or not (error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16):
+                self._advance(error.pos)
+                raise
+        else:
+            if end - self._at > records.MAX_RECORD:
+                raise OverflowError
+            self._advance(end)
+            return value
+        self._take_in_value()
+        return self.value(is_whole=True)
 
 
-def _values(file: IO[str], field: str) -> Iterator[Record | Pending]:
-    scanner = Scanner(file)
+def _values(file: IO[str]) -> Iterator[Found | Bad]:
+    scanner = _Scanner(file)
     try:
         while scanner.peek():
-            in_array = scanner.accept("[")
-            while not (in_array and scanner.accept("]")):
-                line = scanner.line
-                yield _record(scanner.value(), field, line)
-                if not in_array:
-                    break
+            if not scanner.accept("["):
+                yield Found(f"line {scanner.line}", scanner.value())
+                continue
+            # An array is often a single line, so its records are numbered too.
+            count = 0
+            while not scanner.accept("]"):
+                yield Found(f"line {scanner.line} (record {(count := count + 1)})", scanner.value())
                 if not scanner.accept(",") and scanner.peek() != "]":
                     raise ValueError("Expecting ',' or ']'" if scanner.peek() else "the array is cut short")
     except OverflowError:
@@ -123,13 +119,22 @@ def _values(file: IO[str], field: str) -> Iterator[Record | Pending]:
     except DAMAGE as error:
         yield records.damaged(f"line {scanner.line}", error)
     except (ValueError, RecursionError) as error:
-        yield malformed(scanner.line, error).ending_the_file()
+        yield _malformed(scanner.line, error).ending_the_file()
 
 
-def read_json(file: IO[str], field: str, named_as_lines: bool) -> Iterator[Record | Pending]:
-    """The layout is found from the first line, since `.json` and `.jsonl` are both used for all of them."""
-    first, is_whole, _ = file.read(4096).lstrip(BLANK).partition("\n")
+def opening(file: IO[str]) -> str:
+    """The first few thousand characters, from the first that is not blank."""
+    for _ in range(records.MAX_RECORD // 4096 + 1):
+        if not (head := file.read(4096)) or head.lstrip(_BLANK):
+            break
+    head = (head + file.read(4096)).lstrip(_BLANK)
     file.seek(0)
-    first = first.rstrip(BLANK)
+    return head
+
+
+def read_json(file: IO[str], named_as_lines: bool) -> Iterator[Found | Bad]:
+    """The layout is found from the first line, since `.json` and `.jsonl` are both used for all of them."""
+    first, is_whole, _ = opening(file).partition("\n")
+    first = first.rstrip(_BLANK)
     spans_lines = first == "{" or (is_whole and not first.endswith("}") and not named_as_lines)
-    return (_values if first.startswith("[") or spans_lines else _lines)(file, field)
+    return (_values if first.startswith("[") or spans_lines else _lines)(file)

@@ -1,18 +1,30 @@
-"""What every reader yields: a document's text, or why a record has none."""
+"""What every reader yields, a record or why there is none, and the limits that all of them share."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-# In characters. A row of a million tokens holds about four million.
+from k3train import storage
+
+# Characters of a record's text, or bytes in a binary format. A million tokens are about four million.
 MAX_RECORD = 2**26
+# Bytes of an image's file, and of a table's row or a tar's sample with its images.
+MAX_MEDIA = 2**28
+
+
+class Found(NamedTuple):
+    """A JSON value, or a table's row as a dict."""
+
+    place: str  # such as "line 3"
+    value: Any
 
 
 class Bad(NamedTuple):
     """A record that cannot be used. The reader goes on after it if the format allows."""
 
-    place: str  # such as "line 3"; empty for the whole file
+    place: str  # empty for the whole file
     problem: str
     ends_file: bool = False  # nothing after it can be read
+    oversized: bool = False  # even passing over it may take long
 
     def ending_the_file(self) -> "Bad":
         return self._replace(ends_file=True)
@@ -21,14 +33,39 @@ class Bad(NamedTuple):
         return f"{path}{', ' + self.place if self.place else ''}: {self.problem}"
 
 
-Record = str | Bad
+class Struct(dict[str, Any]):
+    """An object from a typed column, which gives each value the keys and the number types of all."""
 
 
-def too_long(place: str) -> Bad:
-    return Bad(place, f"a record of more than {MAX_RECORD:,} characters. Split it into documents.")
+class Columns(NamedTuple):
+    """What to read of a table. Its other columns are null in every row."""
+
+    names: list[str]
+    media: bool = False  # whether they may hold images
+
+
+# From the names of a table's columns.
+Choose = Callable[[list[str]], Columns | Bad]
+
+
+def chosen(names: list[str], choose: Choose) -> Columns | Bad:
+    if isinstance(columns := choose(names), Bad):
+        return columns.ending_the_file()
+    for name in columns.names:
+        if names.count(name) > 1:
+            return Bad("", f"several columns are named {name!r}. Rename all but one.", ends_file=True)
+    return columns
+
+
+def too_long(place: str, unit: str = "characters", limit: int | None = None) -> Bad:
+    problem = f"a record of more than {limit or MAX_RECORD:,} {unit}. Split it into smaller ones."
+    return Bad(place, problem, oversized=True)
 
 
 def damaged(place: str, error: Exception) -> Bad:
+    """Raises `error` if it is a passing fault of the storage, which says nothing about the file."""
+    if storage.is_transient(error):
+        raise error
     if isinstance(error, PermissionError):
         return Bad("", "permission denied. Make the file readable.", ends_file=True)
     place = f"at or after {place}" if place else ""
@@ -50,7 +87,7 @@ def not_unicode(place: str) -> Bad:
 
 
 def first_invalid(text: str) -> int | None:
-    """Where the first undecodable byte is: the readers' decoders keep them, as lone surrogates."""
+    """Where the first undecodable byte is: `as_text` keeps them, as lone surrogates."""
     try:
         if not text.isascii():
             text.encode()

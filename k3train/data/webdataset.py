@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from k3train.data import records
@@ -31,18 +31,6 @@ class _Header(tarfile.TarInfo):
             if type(error).__name__ == "EOFHeaderError":
                 raise
             raise tarfile.ReadError(str(error)) from error
-
-
-def _members(file: IO[bytes]) -> Iterator[tuple[str, str, bytes | None]]:
-    """Each file's key, the rest of its name, and its content, which a link lacks."""
-    with tarfile.open(fileobj=file, mode="r|", tarinfo=_Header) as archive:
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-            folder, slash, name = member.name.rpartition("/")
-            if not member.isdir() and not name.startswith("."):
-                key, _, ending = name.partition(".")
-                content = archive.extractfile(member) if member.isfile() else None
-                yield folder + slash + key, ending, content.read() if content else None
 
 
 def _in_number_order(ending: str) -> list[Any]:
@@ -87,10 +75,43 @@ def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
     return record_of(place, named if placed or (named and not has_media(found)) else found, text, read)
 
 
-def read_tar(file: IO[bytes], field: str) -> Iterator[Pending | str | Bad]:
+def _members(archive: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+    """Each file's key, the rest of its name, and its header."""
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+        folder, slash, name = member.name.rpartition("/")
+        if not member.isdir() and not name.startswith("."):
+            key, _, ending = name.partition(".")
+            yield folder + slash + key, ending, member
+
+
+def _sample(
+    archive: tarfile.TarFile, key: str, members: Iterable[Any], field: str, images: bool
+) -> Pending | str | Bad:
+    """An oversized one is refused from a header, with the rest unread."""
+    files: dict[str, bytes | None] = {}
+    size = 0
+    for _, ending, member in members:
+        is_text = ending.lower() in ("txt", "json")
+        if is_text and member.size > records.MAX_RECORD:
+            return records.too_long(f"sample {key}", "bytes")
+        if not (content := archive.extractfile(member) if member.isfile() else None):
+            files[ending] = None  # a link
+        elif not (is_text or images):
+            files[ending] = b""
+        elif (size := size + member.size) > records.MAX_MEDIA:
+            return records.too_long(f"sample {key}", "bytes", records.MAX_MEDIA)
+        else:
+            files[ending] = content.read()
+    return _record(key, files, field)
+
+
+def read_tar(file: IO[bytes], field: str, images: bool) -> Iterator[tuple[str, Pending | str | Bad]]:
+    """Each sample's place, and its document."""
     key = ""
     try:
-        for key, members in itertools.groupby(_members(file), lambda member: member[0]):
-            yield _record(key, {ending: content for _, ending, content in members}, field)
+        with tarfile.open(fileobj=file, mode="r|", tarinfo=_Header) as archive:
+            for key, members in itertools.groupby(_members(archive), lambda member: member[0]):
+                yield f"sample {key}", _sample(archive, key, members, field, images)
     except (tarfile.TarError, *DAMAGE) as error:
-        yield records.damaged(key and f"sample {key}", error)
+        yield "", records.damaged(key and f"sample {key}", error)

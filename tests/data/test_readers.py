@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3train.data import json_records, readers, records
+from k3train.data import document_files, json_records, records
 from k3train.data.decoding import zstd
 from k3train.data.documents import Cursor, read_documents
 from k3train.data.files import find_files
@@ -24,7 +24,7 @@ RECORDS = [{"id": i, "text": text, "meta": {"score": float("nan")}} for i, text 
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 PROSE = "A line.\n\nZwölf 你好 🙂\n"
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "xz": lzma.compress, "bz2": bz2.compress}
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
 
@@ -111,12 +111,13 @@ def test_a_truncated_archive_stops(read, suffix, compress, name, keep):
         ("a.json", "[" * 100_000, "line 1: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 4: .*cut short"),
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: .*Expecting ','"),
-        ("a.json", '[\n{"text": "a"},\n\n{"body": "b"}]', "line 4: no field 'text'; it has 'body'"),
+        ("a.json", '[\n{"text": "a"},\n\n{"body": "b"}]', r"line 4 \(record 2\): no field 'text'"),
         ("a.txt", b"one\ntwo\ncaf\xe9\n", "a.txt, line 3: bytes that are not UTF-8"),
         ("a.txt", PROSE.encode("utf-16")[:-1], "a.txt: the file is cut short"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png: a binary file"),
         ("tokens.bin", bytes([1, 0, 2, 0, 3, 0]), "tokens.bin: a binary file"),
-        ("a.csv", "id,text\n1,a\n", "a.csv: CSV and TSV are not read"),
+        ("a.txt", PROSE.encode("utf-16-le"), "a.txt: a binary file, or UTF-16 without a byte-order mark"),
+        ("tokens.bin", bytes([64, 0, 200, 80, 201, 90]), "tokens.bin: a binary file"),
         ("a.parquet", parquet({"body": TEXTS}), "a.parquet: no field 'text'; it has 'body'"),
         ("a.parquet", parquet({"text": ["a", None]}), "a.parquet, row 2: 'text' is null"),
         ("a.parquet", parquet({"text": TEXTS})[:-9], "a.parquet.*cut short"),
@@ -146,8 +147,10 @@ def test_json_lines_are_known_under_any_name_but_txt(read):
     assert read("a.jsonl.1", LINES.encode("utf-16")) == TEXTS
     assert read("train-00001", gzip.compress(b"\n" + LINES.encode())) == TEXTS
     assert read("a.txt", LINES.encode()) == [LINES]
-    for text in ('{"body": "a"}\n', "{ not JSON\n"):
-        assert read("notes", text.encode("utf-8-sig")) == [text]
+    assert read("array", json.dumps(RECORDS, indent=1)) == TEXTS
+    notebook = json.dumps({"cells": []}, indent=1)
+    for name, text in (("notes", "{ not JSON\n"), ("a.md", '{"a": 1} is JSON.\n'), ("a.ipynb", notebook)):
+        assert read(name, text.encode("utf-8-sig")) == [text]
 
 
 def test_a_link_to_a_sibling_folder_adds_no_files(tmp_path):
@@ -184,12 +187,12 @@ def test_a_file_that_fails_before_the_restart_point_is_not_taken_as_read(read):
 def test_an_endless_record_is_refused_at_the_limit(monkeypatch, start):
     monkeypatch.setattr(records, "MAX_RECORD", 100_000)
     file = io.StringIO(start + "x" * 2_000_000)
-    assert "more than 100,000 characters" in next(json_records.read_json(file, "text", True)).problem
-    assert file.tell() <= 100_002
+    assert "more than 100,000 characters" in next(json_records.read_json(file, True)).problem
+    assert file.tell() <= 100_000 + 2**17
 
 
 def test_a_long_text_file_is_cut_at_line_ends_and_a_long_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(readers, "TEXT_DOCUMENT", 10)
+    monkeypatch.setattr(document_files, "TEXT_DOCUMENT", 10)
     monkeypatch.setattr(records, "MAX_RECORD", 100)
     assert read("a.txt", "one two\n" * 5) == ["one two\n" * 2] * 2 + ["one two\n"]
     with pytest.raises(InputError, match="line 4: a record of more than 100"):
@@ -201,23 +204,26 @@ values = st.recursive(st.none() | st.booleans() | st.floats() | st.text(), st.li
 
 
 @quick
-@given(st.lists(st.tuples(st.text(), values), max_size=5), st.sampled_from([None, 0, 2]), st.integers(1, 40))
+@given(
+    st.lists(st.tuples(st.text() | st.text('"\\[]{}'), values), max_size=5),
+    st.sampled_from([None, 0, 2]),
+    st.integers(1, 40),
+)
 def test_an_array_reads_the_same_through_any_window(items, indent, window):
     content = json.dumps([{"x": other, "text": text} for text, other in items], indent=indent)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_CHUNK", window)
-        assert list(json_records.read_json(io.StringIO(content), "text", False)) == [
-            text for text, _ in items
-        ]
+        found = json_records.read_json(io.StringIO(content), False)
+        assert json.dumps([record.value for record in found], indent=indent) == content
         cut = content[: max(1, len(content) * window // 41)]
-        assert isinstance(list(json_records.read_json(io.StringIO(cut), "text", False))[-1], records.Bad)
+        assert isinstance(list(json_records.read_json(io.StringIO(cut), False))[-1], records.Bad)
 
 
 @quick
 @given(st.text('[]{}",: \ntex1\\', max_size=30), st.booleans())
 def test_no_text_crashes_the_json_reader(content, named_as_lines):
-    for record in json_records.read_json(io.StringIO(content), "text", named_as_lines):
-        assert isinstance(record, str | records.Bad)
+    for record in json_records.read_json(io.StringIO(content), named_as_lines):
+        assert isinstance(record, records.Found | records.Bad)
 
 
 def test_folders_and_globs_give_each_file_once_in_order_without_clutter(tmp_path):
