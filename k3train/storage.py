@@ -11,7 +11,7 @@ import re
 import stat
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import fsspec
@@ -78,22 +78,21 @@ def is_transient(error: BaseException) -> bool:
 
 def reason(error: BaseException) -> str:
     """Its message, without the details that TensorStore appends in brackets."""
-    return re.split(r" \[[\w ]+='", str(error))[0].strip() or type(error).__name__
+    return " ".join(re.split(r" \[[\w ]+='", str(error))[0].split()) or type(error).__name__
 
 
 def fault(path: epath.PathLike, error: BaseException) -> Unavailable | Refused | None:
     """What to raise in place of `error`, or None if the storage is not to blame, as for a missing file."""
     if isinstance(error, Unavailable | Refused):
         return error
-    kind, said = (
-        _kind(error),
-        reason(error.__cause__ if type(error) is Exception and error.__cause__ else error),
-    )
+    kind = _kind(error)
+    # Orbax wraps TensorStore's errors in the base class.
+    said = reason(error.__cause__ or error if type(error) is Exception else error)
     if kind is Unavailable:
         return Unavailable(f"{path} cannot be reached at present: {said}. Run the same command again.")
-    return (
-        Refused(f"{path}: access was refused: {said}. Check permissions and credentials.") if kind else None
-    )
+    if kind is Refused:
+        return Refused(f"{path}: access was refused: {said}. Check permissions and credentials.")
+    return None
 
 
 def retry(path: epath.PathLike, action: Callable[[], Result]) -> Result:
@@ -135,6 +134,7 @@ def _connect(scheme: str, bucket: str) -> None:
     for protocol in ("gs", "gcs", "s3"):
         fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
     gpath._PREFIX_TO_BACKEND[scheme] = _Buckets()
+    gpath._is_tf_installed.cache_clear()  # A program may have used epath before it imported this module.
     try:
         retry(f"{scheme}://{bucket}", lambda: fsspec.filesystem(scheme).info(bucket))
     except Refused as error:
@@ -174,6 +174,15 @@ def _type(path: epath.PathLike) -> str | None:
         return info(path)["type"]
     except _ABSENT:
         return None
+    except Refused:
+        if not os.fspath(path).startswith("gs://"):
+            raise
+        # Access to `team/` does not cover the name `team`.
+        return "directory" if listing(epath.Path(path)) else None
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            return None
+        raise
 
 
 def exists(path: epath.PathLike) -> bool:
@@ -189,13 +198,18 @@ def is_dir(path: epath.PathLike) -> bool:
 def listing(folder: epath.Path) -> list[epath.Path]:
     """What the folder holds, sorted. Empty if there is no such folder, and an error if that is unknown."""
     try:
-        if not is_bucket(folder):
-            return [folder / name for name in sorted(retry(folder, lambda: os.listdir(folder)))]
-        keys = retry(folder, lambda: filesystem(folder).ls(str(folder), detail=False))
+        names = retry(folder, lambda: _names(folder) if is_bucket(folder) else os.listdir(folder))
     except _ABSENT:
         return []
-    own = str(folder).partition("://")[2] + "/"
-    return [folder / name for name in sorted({key[len(own) :].rstrip("/") for key in keys} - {""})]
+    return [folder / name for name in sorted(names)]
+
+
+def _names(folder: epath.Path) -> Iterable[str]:
+    scheme, _, own = f"{folder}/".partition("://")
+    bucket, _, prefix = own.partition("/")
+    # Given an empty folder, gcsfs goes on to ask for an object of that name, which may be out of bounds.
+    where = {"path": bucket, "prefix": prefix} if scheme == "gs" else {"path": own}
+    return {key[len(own) :].rstrip("/") for key in filesystem(folder).ls(**where, detail=False)} - {""}
 
 
 def read_bytes(path: epath.Path) -> bytes:

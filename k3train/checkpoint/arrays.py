@@ -10,7 +10,7 @@ from jax import Array
 from k3train import storage
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
-from k3train.checkpoint.host import raise_on_all
+from k3train.checkpoint.host import on_all
 from k3train.checkpoint.record import Damaged
 from k3train.errors import K3Error
 
@@ -45,18 +45,11 @@ def read_arrays(
     folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct], expected: Mapping[str, int]
 ) -> dict[str, Array]:
     """Each host reads its own shards. If any finds damage, or its storage fails, all raise the same."""
-    failure = None
-    try:
+    with on_all(not all(x.sharding.is_fully_addressable for x in wanted.values())):
         try:
             arrays = _restore(folder, wanted)
         except Damaged:  # One failed look-up can pass for a lost file, so damage must show twice.
             arrays = _restore(folder, wanted)
-    except K3Error as error:
-        failure = error
-    if not all(x.sharding.is_fully_addressable for x in wanted.values()):
-        raise_on_all(failure)
-    if failure:
-        raise failure
     for name, found in checksums(arrays).items():
         if found != expected.get(name):
             raise Damaged(f"{folder}: the array {name} does not match its checksum")

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 from etils import epath
-from jax.experimental import multihost_utils
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from k3train import storage
 from k3train.checkpoint import steps
+from k3train.checkpoint.host import on_all
 
 _STAND_IN = "/k3train-s3/"
 
@@ -45,7 +45,6 @@ def orbax_path(path: epath.Path) -> epath.Path:
 def free_name(folder: epath.Path, step: int) -> None:
     """Every host calls this before a save. Orbax refuses a name that a step set aside still has."""
     if storage.is_bucket(folder):
-        if jax.process_index() == 0:
-            steps.make_room(folder, step)
-        if jax.process_count() > 1:
-            multihost_utils.sync_global_devices("free_name")
+        with on_all(jax.process_count() > 1):
+            if jax.process_index() == 0:
+                steps.make_room(folder, step)

@@ -1,5 +1,8 @@
 """What the processes that read one checkpoint tell each other."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 from jax import Array
@@ -30,3 +33,17 @@ def raise_on_all(error: K3Error | None) -> None:
         text = multihost_utils.broadcast_one_to_all(own, is_source=jax.process_index() == first)
         said = np.asarray(text, np.uint8).tobytes().decode(errors="replace").rstrip()
         raise _FAILURES[kinds[first]](f"process {first}: {said}") from error
+
+
+@contextlib.contextmanager
+def on_all(spans_hosts: bool) -> Iterator[None]:
+    """If `spans_hosts`, a barrier at which all hosts raise what any met in the block."""
+    failure = None
+    try:
+        yield
+    except _FAILURES as error:
+        if not spans_hosts:
+            raise
+        failure = error
+    if spans_hosts:
+        raise_on_all(failure)

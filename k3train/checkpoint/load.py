@@ -80,11 +80,8 @@ class Source:
         if self.steps:
             return self.from_newest(lambda step: read_tokenizer(step.path, read_record(step.path)))
         names = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
-        return (
-            load_tokenizer(str(self.path))
-            if any(storage.exists(self.path / name) for name in names)
-            else None
-        )
+        has_one = any(storage.exists(self.path / name) for name in names)
+        return load_tokenizer(str(self.path)) if has_one else None
 
     def weights(self, model: K3) -> dict[str, jax.Array]:
         """Float32 values for every Variable of `model`, read straight into its mesh's shards."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from k3train.checkpoint.export import Exported
 from k3train.checkpoint.load import load, open_source
-from k3train.errors import K3Error
+from k3train.errors import InputError, K3Error
 from k3train.model.k3 import K3
 from k3train.params import fill, values
 
@@ -67,7 +67,10 @@ def parity(exported: Exported) -> dict[str, Any]:
             "skipped": f"running the model needs about {needed / 2**30:,.1f} GiB of memory, and this machine "
             f"has {limit / 2**30:,.1f}"
         }
-    ids_T = tokenizer.encode(_TEXT) if tokenizer else np.random.default_rng(0).integers(2**31, size=_TOKENS)
+    ids_T = np.random.default_rng(0).integers(2**31, size=_TOKENS)
+    if tokenizer:
+        with contextlib.suppress(InputError):  # It may lack one of the text's characters.
+            ids_T = tokenizer.encode(_TEXT)
     ids_T = ids_T[:_TOKENS] % cfg.vocab_size
 
     def logits(model: K3) -> np.ndarray:

@@ -12,7 +12,7 @@ from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
 from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
 
 FORMAT_VERSION = 1
 RECORD = "run/run.json"
@@ -32,8 +32,10 @@ def _read_json(path: epath.Path) -> dict[str, Any]:
         return dict(json.loads(storage.read_bytes(path)))
     except storage.Refused:
         raise
-    except (OSError, TypeError, ValueError) as error:
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, TypeError, ValueError) as error:
         raise Damaged(f"{path} cannot be read: {error}") from error
+    except OSError as error:  # It says nothing of the checkpoint, which must not be set aside.
+        raise K3Error(f"{path} cannot be read: {error}") from error
 
 
 @dataclasses.dataclass(frozen=True)

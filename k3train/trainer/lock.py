@@ -27,7 +27,8 @@ def _taken(path: epath.Path) -> InputError:
 
 @contextlib.contextmanager
 def _file_lock(path: epath.Path) -> Iterator[None]:
-    with open(path, "a") as file:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(path, "a"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -35,7 +36,8 @@ def _file_lock(path: epath.Path) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            log.warning(f"{path.parent} has no file locks, so a second trainer there would go unnoticed.")
+            file.close()
+            stack.enter_context(_lease(path))  # As on Lustre, unless it is mounted with `flock`.
         yield
 
 
@@ -48,7 +50,7 @@ def _read(path: epath.Path) -> str:
 
 @contextlib.contextmanager
 def _lease(path: epath.Path) -> Iterator[None]:
-    """Buckets have no locks, so the holder keeps rewriting an object, and a newcomer watches for that."""
+    """Where there are no locks, the holder keeps rewriting a file, and a newcomer watches for that."""
     if seen := _read(path):
         log.info(f"Waiting up to {LEASE_SECONDS:g} s to see whether another trainer is using {path.parent}.")
         deadline = time.monotonic() + LEASE_SECONDS

@@ -34,7 +34,7 @@ s3.rm(shard := s3.glob("bucket/out/model-00002-*")[0])
 with pytest.raises(InputError, match=shard):
     k3train.load("s3://bucket/out")
 s3.rm("bucket/out/config.json")
-with pytest.raises(InputError, match="was killed"):
+with pytest.raises(InputError, match="never overwritten"):
     export("s3://bucket/run", "s3://bucket/out", "f32")
 
 weights = random_weights(K3(toy().model))

@@ -11,7 +11,7 @@ from k3train.console import show_logs
 from tests.trainer import runs
 from tests.trainer.commands import ISOLATE, Commands
 
-URL = "http://127.0.0.1:9000"
+URL, GCS_URL = "http://127.0.0.1:9000", "http://127.0.0.1:9001"
 # Cloud clients are pointed at loopback, and told not to look for metadata servers.
 OFFLINE = {
     "AWS_ACCESS_KEY_ID": "test",
@@ -19,7 +19,16 @@ OFFLINE = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ENDPOINT_URL": URL,
+    "FSSPEC_GCS_TOKEN": "anon",
+    "GCE_METADATA_ROOT": GCS_URL.removeprefix("http://"),
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test",
     "JAX_PLATFORMS": "cpu",
+    "NO_GCE_CHECK": "true",
+    "STORAGE_EMULATOR_HOST": GCS_URL,
+    "TENSORSTORE_GCS_BACKEND": "gcs",
+    "TENSORSTORE_GCS_HTTP_URL": GCS_URL,
+    "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
