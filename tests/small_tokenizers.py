@@ -9,7 +9,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 MARKS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
 SPECIALS = ["<unk>", "<s>", "</s>", *MARKS]
-WORDS = "the old mill opens at 9 and the miller's café shuts at 12 . , -- ... aaaa 東京".split()
+_TEXT = "the old mill opens at 9 and the miller's café shuts at 12 . , -- ... aaaa 東京"
+WORDS = _TEXT.split()
 _TAGS = (
     'message role user assistant system think response tools call tool index argument key type string _ = "'
 )
