@@ -113,12 +113,13 @@ def write_megatron(prefix: Path, count: int, length: int) -> str:
 def write_store(path: Path, count: int, length: int) -> str:
     """`count` equal documents, written without reading or tokenising any text."""
     root, step = storage.as_path(path), 2**22
-    shard = store.shard_folder(root, 0)
+    shard, draw = store.shard_folder(root, 0), np.random.default_rng(0).integers
     document = BYTES.encode_documents(["x" * (length - 1)])
     for start in range(0, count, step):
         stop = min(start + step, count)
         store.write_at(shard / "tokens", start * length, np.tile(document, stop - start))
         store.write_at(shard / "ends", start, np.arange(start + 1, stop + 1) * length)
+        store.write_at(shard / "draws", start, draw(2**32, size=stop - start, dtype=np.uint32))
     manifest = prepare.new_manifest(prepare.Job([], str(path)), [], BYTES)
     prepare.complete(root, manifest, [Mark(tokens=count * length, fingerprint=Fingerprint(count, 1))])
     return str(path)

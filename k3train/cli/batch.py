@@ -63,7 +63,7 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
     progress = read_record(folder / str(next((s for s in steps if s >= step), steps[-1]))).progress
     path = root / DETOURS
     try:
-        detours = json.loads(path.read_bytes()) if path.exists() else progress["detours"]
+        detours = json.loads(storage.read_bytes(path)) if storage.exists(path) else progress["detours"]
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to use the checkpoint's copy.") from error
     n = step - 1
@@ -74,6 +74,17 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
             f"--step: the data settings changed after step {step}, and their checkpoints are gone."
         )
     return n, progress
+
+
+def _position_beside(config: str) -> dict[str, Any] | None:
+    """If the config is a workdir's own, that run's data position, which settles what is held out."""
+    from k3train import storage
+    from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.steps import whole_steps
+
+    path = storage.as_path(config)
+    steps = whole_steps(path.parent / "checkpoints") if path.name == "config.yaml" else []
+    return read_record(path.parent / "checkpoints" / str(steps[-1])).progress["data"] if steps else None
 
 
 def _decode(stream: "Stream", tokenizer: "Tokenizer", n: int, rows: slice) -> list[dict[str, Any]]:
@@ -112,7 +123,7 @@ def run(args: argparse.Namespace) -> None:
     if saved["data"] and n < saved["data"]["next_batch"]:
         # The step has been taken, so only the settings that it had can give its batch.
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, allow_change=False))
-    data = Curriculum(config)
+    data = Curriculum(config, None, saved["data"] or _position_beside(args.config))
     rows = _decode(data.stream(saved["step"], saved["data"], n), data.tokenizer, n, args.rows)
     if args.json:
         print_json({unit: number, "rows": rows})

@@ -1,10 +1,12 @@
 """Turn documents into a token store with a manifest.
 
-Reads text, JSON Lines, JSON arrays, Parquet and WebDataset, plain or compressed, with any images that the
-records have. If it is stopped, the same command goes on from where it was.
+Reads text, JSON, JSON Lines, Parquet, Arrow, CSV, TSV and WebDataset, plain or compressed, with any images
+that the records have. A data set's validation split is kept apart, and its test split left out. If it is
+stopped, the same command goes on from where it was.
 """
 
 import argparse
+import dataclasses
 import logging
 import math
 import os
@@ -38,7 +40,7 @@ def _stages(text: str) -> tuple[str, ...]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hf://datasets/OWNER/NAME")
     add("--out", required=True, metavar="DIR", help="the store: a new or empty folder")
     add(
         "--tokenizer",
@@ -108,6 +110,8 @@ def _show(result: dict[str, Any], out: str) -> None:
         f"{result['empty']:,} empty.",
         soft_wrap=True,
     )
+    if own := result.get("validation"):
+        console.print(f"Kept apart for validation: {own['documents']:,} documents, {own['tokens']:,} tokens.")
 
 
 def _fittings(args: argparse.Namespace) -> list["Fitting"]:
@@ -124,13 +128,29 @@ def _fittings(args: argparse.Namespace) -> list["Fitting"]:
     return [Fitting(vision, length, config.data.held_out) for length in lengths]
 
 
-def run(args: argparse.Namespace) -> None:
+def _pack(out: str, manifest: dict[str, Any], fittings: list["Fitting"]) -> None:
     from k3train.console import console
+    from k3train.data import store
     from k3train.data.image_store import write_index
+    from k3train.data.opening import with_sides
+    from k3train.data.tokenizers import load_tokenizer
+    from k3train.storage import as_path
+
+    root = as_path(out)
+    if manifest.get("validation") and (own := store.read_manifest(root / store.VALIDATION)):
+        fittings = [dataclasses.replace(fitting, held_out=0.0) for fitting in fittings]
+        _pack(str(root / store.VALIDATION), own, fittings)
+    for fitting in dict.fromkeys(fittings) if manifest.get("images") else ():
+        text = store.TokenStore(root, manifest, load_tokenizer(out))
+        rows = write_index(root, manifest, with_sides(fitting, text))
+        console.print(f"Packed {out} into {rows:,} rows of {fitting.seq_len:,} tokens.", soft_wrap=True)
+
+
+def run(args: argparse.Namespace) -> None:
     from k3train.data.interleaved import FIELDS
     from k3train.data.prepare import Job, prepare
     from k3train.data.store import read_manifest
-    from k3train.storage import as_path
+    from k3train.storage import as_path, fault
 
     fittings, (shard, shards) = _fittings(args), args.shard
     how = args.tokenizer, args.text_field, args.skip_bad, shard, shards, _curation(args), args.text_only
@@ -139,11 +159,12 @@ def run(args: argparse.Namespace) -> None:
         result = read_manifest(as_path(args.out)) if is_store else None
         if not (result and result["complete"]):
             result = prepare(Job(args.inputs, args.out, *how))
-        for fitting in dict.fromkeys(fittings) if result["complete"] and result.get("images") else ():
-            rows = write_index(as_path(args.out), result, fitting)
-            console.print(f"Packed into {rows:,} rows of {fitting.seq_len:,} tokens.")
+        if fittings and result["complete"]:
+            _pack(args.out, result, fittings)
+    except K3Error:
+        raise
     except OSError as error:
-        raise K3Error(
+        raise fault(args.out, error) or K3Error(
             f"{args.out} could not be written: {error}. The same command goes on from here."
         ) from error
     _show(result, args.out)
@@ -153,4 +174,4 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.json:
         keys = "documents", "tokens", "skipped", "empty", "complete", "curation"
-        print_json({key: result[key] for key in keys + ("images",) * bool(result.get("images"))})
+        print_json({key: result[key] for key in (*keys, *filter(result.get, ("images", "validation")))})

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from k3train.config.fields import key
+from k3train.config.fields import key, required
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,15 +18,28 @@ class SourceConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class ValidationConfig:
+    """A set that is evaluated and never trained on."""
+
+    path: str = required("As `data.path`. Of a data set with several splits, `validation` is read.")
+    name: str | None = key(None, "Its name in `eval_sources`. By default, the last part of its path.")
+    text_field: str | None = key(None, "Replaces `data.text_field` for this set.")
+
+
+@dataclasses.dataclass(frozen=True)
 class DataConfig:
     """What to train on."""
 
     path: str | None = key(
         None,
-        "One source: a file, folder or glob of documents, a token store, or a Megatron prefix. "
+        "One source: a file, folder or glob of documents, `hf://datasets/OWNER/NAME`, a token store, or a "
+        "Megatron prefix. `#config=NAME` and `#split=NAME` after it choose a part of a data set. "
         "With neither this nor `sources`, Python's standard library.",
     )
     sources: tuple[SourceConfig, ...] = key((), "A weighted mixture, in place of `path`.")
+    validation: tuple[ValidationConfig, ...] = key(
+        (), "Further sets to evaluate, each with its own loss. They may change when a run resumes."
+    )
     tokenizer: str = key(
         "bytes",
         "`bytes`; a `tokenizer.json` or K3's `tiktoken.model`, or a folder that holds one; a token store, "
@@ -40,8 +53,9 @@ class DataConfig:
     text_field: str = key("text", "The field of a JSON record, or the Parquet column, that holds the text.")
     held_out: float = key(
         0.01,
-        "The share of each source kept for evaluation and never trained on; 0 for none. Any other value "
-        "holds out the same twentieth of the standard library's files.",
+        "The share of each source kept for evaluation and never trained on; 0 for none. A source with a "
+        "validation split is evaluated on that instead. Any value above 0 holds out the same twentieth of "
+        "the standard library's files.",
         least=0,
         most=0.5,
     )
@@ -64,3 +78,8 @@ class DataConfig:
         names = [source.name for source in self.sources if source.name is not None]
         for name in sorted({name for name in names if names.count(name) > 1}):
             yield f"data.sources: more than one source is named {name!r}"
+        if any(not each.path for each in self.validation):
+            yield "data.validation: a path is empty"
+        own = [each.name for each in self.validation if each.name is not None]
+        for name in sorted({name for name in own if (names + own).count(name) > 1}):
+            yield f"data.validation: another set or source is also named {name!r}"

@@ -154,7 +154,7 @@ class Config:
         if not self.samples:
             return
         unused = {"stages": self.stages, "data.path": self.data.path, "data.sources": self.data.sources}
-        for name, value in unused.items():
+        for name, value in (unused | {"data.validation": self.data.validation}).items():
             if value:
                 yield f"{name}: has no effect on the objective {objective}, which makes its own data"
         if self.train.batch_size % rl.group_size:

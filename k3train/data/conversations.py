@@ -2,22 +2,23 @@
 
 import bisect
 import hashlib
+import json
 import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from k3train import storage
 from k3train.config.schema import Config
 from k3train.data.batch import Run
 from k3train.data.chat_files import Found, read_records
 from k3train.data.chat_records import read_conversation
-from k3train.data.files import InputFile, find_files
+from k3train.data.files import InputFile
 from k3train.data.records import Bad
 from k3train.data.rows import RowSource, held_count
+from k3train.data.sides import threshold
 from k3train.data.source import Source
 from k3train.data.spans import Spans
-from k3train.data.store import read_manifest
+from k3train.data.splits import find_splits
 from k3train.data.tokenizers import Tokenizer
 from k3train.data.xtml import Malformed, Rendered, marks_of, render
 from k3train.errors import InputError
@@ -52,19 +53,35 @@ def _digest(conversation: Rendered) -> bytes:
     return hashlib.sha256(conversation.ids.astype("<u4").tobytes() + conversation.scored.tobytes()).digest()
 
 
+def _drawn(shuffled: Sequence[Rendered], share: float) -> int:
+    """How many have a draw within the share. Failing any, the first and its duplicates; and never all."""
+
+    def draw(conversation: Rendered) -> int:
+        return int.from_bytes(_digest(conversation)[:4])
+
+    for limit in (threshold(share), draw(shuffled[0]) + 1) if share else ():
+        if 0 < (held := bisect.bisect_left(shuffled, limit, key=draw)) < len(shuffled):
+            return held
+    return 0
+
+
 class Conversations(RowSource):
     """Conversations are held out before they are packed, so that they are the same at any row length."""
 
     has_answers = True
 
-    def __init__(self, conversations: Sequence[Rendered], seq_len: int, held_out: float) -> None:
+    def __init__(
+        self, conversations: Sequence[Rendered], seq_len: int, held_out: float, by_count: bool = False
+    ) -> None:
+        """`by_count` holds out just that share, as in a data position of version 1."""
+
         def packed(part: Sequence[Rendered]) -> list[list[Rendered]]:
             return [[part[i] for i in row] for row in best_fit([len(each.ids) for each in part], seq_len)]
 
         # The order of their hashes is a shuffle that no renaming or sorting of the files changes.
         shuffled = sorted(conversations, key=_digest)
         self.documents = len(shuffled)
-        held = held_count(self.documents, held_out)
+        held = held_count(self.documents, held_out) if by_count else _drawn(shuffled, held_out)
         training = packed(shuffled[held:])
         self._rows, self._cut = training + packed(shuffled[:held]), len(training) * seq_len
         described = b"".join([f"chat {seq_len} {held}".encode(), *map(_digest, shuffled)])
@@ -83,9 +100,16 @@ class Conversations(RowSource):
         return Spans(starts, np.minimum(stops, self._cut)), Spans(np.maximum(starts, self._cut), stops)
 
 
-def _render(found: Found, tokenizer: Tokenizer) -> Rendered | Bad:
+def _render(found: Found, tokenizer: Tokenizer, seq_len: int) -> Rendered | Bad:
     try:
         conversation = read_conversation(found.value)
+        if (size := len(json.dumps(conversation, ensure_ascii=False, default=str))) > max(
+            2**20, 64 * seq_len
+        ):
+            problem = (
+                f"the conversation has {size:,} characters, far more than a row of {seq_len:,} tokens holds."
+            )
+            return Bad(found.place, problem, ends_file=True)
         if not conversation["thinking"] and any(m.get("reasoning_content") for m in conversation["messages"]):
             raise Malformed("'thinking' is false, which would drop a message's reasoning")
         ids, scored = render(tokenizer, **conversation)
@@ -102,7 +126,7 @@ def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Ite
     problems = longest = 0
     for file in files:
         for record in read_records(file):
-            result = record if isinstance(record, Bad) else _render(record, tokenizer)
+            result = record if isinstance(record, Bad) else _render(record, tokenizer, seq_len)
             if isinstance(result, Rendered):
                 longest = max(longest, size := len(result.ids))
                 if size <= seq_len:
@@ -111,6 +135,8 @@ def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Ite
                 result = Bad(record.place, f"the conversation has {size:,} tokens, and a row {seq_len:,}.")
             if (problems := problems + 1) <= _PROBLEMS_SHOWN:
                 shown.append(result.message(file.path))
+            if result.ends_file:
+                break
     if problems > len(shown):
         shown.append(f"... and {problems - len(shown):,} more.")
     if longest > seq_len:
@@ -122,22 +148,18 @@ def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Ite
         raise InputError("\n".join(shown))
 
 
-def open_conversations(path: str | None, tokenizer: Tokenizer, run: Config) -> Source:
-    """`path` is a file, a folder or a glob. `run` gives the row length and the share to hold out."""
-    if path is None:
-        raise InputError(
-            "data.path: there are no default conversations. Name a file of them, with a line for each such "
-            'as {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}.'
-        )
+def open_conversations(
+    path: str,
+    tokenizer: Tokenizer,
+    run: Config,
+    files: Sequence[InputFile] | None = None,
+    by_count: bool = False,
+) -> Source:
+    """`run` gives the row length and the share to hold out. `files` replaces those of the path's `train`."""
     marks_of(tokenizer)
-    if read_manifest(storage.as_path(path)) or storage.as_path(f"{path.removesuffix('.bin')}.idx").exists():
-        raise InputError(
-            f"{path} holds tokenised documents, not conversations. Give the JSON or Parquet files of the "
-            "conversations themselves; or, to train on plain documents, set data.format=text."
-        )
-    files = find_files([path])
+    files = find_splits([path]).train if files is None else files
     if sum(file.size for file in files) > _SLOW_BYTES:
         logger.info("Reading the conversations of %s.", path)
     if not (conversations := list(_read(files, tokenizer, run.train.seq_len))):
         raise InputError(f"{path} holds no conversations.")
-    return Conversations(conversations, run.train.seq_len, run.data.held_out)
+    return Conversations(conversations, run.train.seq_len, run.data.held_out, by_count)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from k3train.config.schema import Config
-from k3train.data.corpus import Corpus
+from k3train.data.corpus import Corpus, warn_of_epochs
+from k3train.data.reserve import Reserve
 from k3train.data.stream import Stream
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 
@@ -14,20 +15,37 @@ def own_tokenizer(config: Config) -> Tokenizer:
 
 
 class Curriculum:
-    """Opens all the stages' sources at once, so that a fault in the last one is not found weeks later."""
+    """Opens all the stages' sources at once, so that a fault in the last one is not found weeks later.
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None = None) -> None:
+    `saved_position` is that of the checkpoint to go on from, which settles what is held out.
+    """
+
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer | None = None, saved_position: dict[str, Any] | None = None
+    ) -> None:
         self._config, self.tokenizer = config, tokenizer or own_tokenizer(config)
         self.stages = [config.stage(index) for index in range(len(config.spans))]
-        opened: dict = {}
+        reserve = Reserve(config.data, saved_position)
         self.corpora = [
-            Corpus(stage.data, stage.model.vocab_size, self.tokenizer, stage, opened) for stage in self.stages
+            Corpus(stage.data, stage.model.vocab_size, self.tokenizer, stage, reserve)
+            for stage in self.stages
         ]
 
     @property
     def content(self) -> dict[str, str]:
-        """Each source's fingerprint."""
-        return {item.name: item.source.fingerprint for each in self.corpora for item in each.ingredients}
+        """The fingerprint of each source, and of each set that is evaluated."""
+        trained = {x.name: x.source.fingerprint for each in self.corpora for x in each.ingredients}
+        scored = (x for each in self.corpora for x in each.evaluated if not x.is_held_out)
+        return trained | {f"the validation set {x.name}": x.source.fingerprint for x in scored}
+
+    def warn_of_epochs(self, done: int = 0, position: dict[str, Any] | None = None) -> None:
+        """By the end of the last stage, for a run that stands as `stream` takes it."""
+        last = self.stream(done, position).next_batch + max(self._config.last_step - done, 1) - 1
+        end, epochs = self.stream(done, position, last).advanced(last + 1), dict[str, float]()
+        for item in (item for each in self.corpora for item in each.ingredients):
+            if item.source.fingerprint in end.sources:
+                epochs[item.name] = end.tokens_read(item.source.fingerprint) / item.train.size
+        warn_of_epochs(epochs)
 
     def _open(self, index: int, position: dict[str, Any] | None, planned: bool = False) -> Stream:
         cfg = self.stages[index].train

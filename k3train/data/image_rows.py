@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,13 @@ import numpy as np
 from k3train.config.vision import VisionConfig
 from k3train.data import images
 from k3train.data.batch import Picture, Run
-from k3train.data.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media
+from k3train.data.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media, shift
 from k3train.data.rows import RowSource, held_count
+from k3train.data.sides import Sides
 from k3train.data.source import Piece, Source
 from k3train.data.spans import Spans
 from k3train.errors import InputError
 
-# Any change to the rows needs a new one.
-_VERSION = 1
 _ITEMS_AT_ONCE = 2**18
 # Each one ends two rows early.
 _MOST_HELD_STRETCHES = 16
@@ -33,11 +32,14 @@ class Fitting:
     vision: VisionConfig
     seq_len: int
     held_out: float = 0.0
+    # The text's. Without them, evenly spread stretches of it are held out.
+    sides: Sides | None = dataclasses.field(default=None, compare=False)
 
     @property
     def name(self) -> str:
+        """Any change to the rows needs a new version here."""
         limits = f"{self.vision.patch_size}-{self.vision.max_patches}"
-        return f"v{_VERSION}-{self.seq_len}-{limits}-{float(self.held_out)}"
+        return f"v{2 if self.sides else 1}-{self.seq_len}-{limits}-{float(self.held_out)}"
 
     def size(self, item: Any) -> tuple[int, int]:
         """In pixels. An item leaves a quarter of a row, so that some of its text is seen with it."""
@@ -90,21 +92,63 @@ def _by_whole_documents(table: Any, first: int, stop: int) -> Iterator[np.ndarra
 def row_starts(table: Any, edges: np.ndarray, fitting: Fitting) -> np.ndarray:
     """`[rows + 1, 2]`: each row's first stored token and first item. `edges` are the text's.
 
-    Documents are held out before they are packed, so that they are the same at any row length.
+    Documents are held out before they are packed, so that they are the same at any row length. With
+    `fitting.sides`, tokens are counted through one side and then the other, and the items twice over.
     """
-    bounds = itertools.pairwise(_stretches(edges, fitting.held_out))
-    rows = [_packed(table, start, stop, fitting) for start, stop in bounds if start < stop]
-    return np.concatenate([*rows, [[edges[-1], len(table)]]])
+    rows, start = [], 0
+    if not fitting.sides:
+        for start, stop in itertools.pairwise(_stretches(edges, fitting.held_out)):
+            if start < stop:
+                first, last = _count_below(table, start), _count_below(table, stop)
+                rows.append(_packed(_numbered(table, first, last), start, stop, first, fitting))
+        return np.concatenate([*rows, [[edges[-1], len(table)]]])
+    for first, side in zip((0, len(table)), fitting.sides, strict=True):
+        if side.size:
+            rows.append(
+                _packed(_on_side(table, side, start, first), start, start + side.size, first, fitting)
+            )
+            start += side.size
+        elif not first:
+            raise InputError("data.held_out leaves nothing of a source with images to train on.")
+    return np.concatenate([*rows, [[start, len(rows) * len(table)]]])
 
 
-def _packed(table: Any, start: int, size: int, fitting: Fitting) -> np.ndarray:
-    """The rows of the stored tokens `start` to `size`.
+Parts = Iterable[tuple[np.ndarray, np.ndarray]]
+"""Items of whole documents, with their numbers."""
+
+
+def _numbered(table: Any, first: int, stop: int) -> Parts:
+    for part in _by_whole_documents(table, first, stop):
+        yield part, first + np.arange(len(part))
+        first += len(part)
+
+
+def _moved(items: np.ndarray, kept: Spans) -> tuple[np.ndarray, np.ndarray]:
+    """The items that lie in `kept`, at the positions that they have there, and which they are."""
+    span = kept.starts.searchsorted(items[:, BEGIN], "right") - 1
+    inside = np.flatnonzero((span >= 0) & (items[:, BEGIN] < kept.stops[span]))
+    moved, sizes = items[inside], kept.stops - kept.starts
+    moved[:, [BEGIN, END, FIRST, STOP]] += (np.cumsum(sizes) - kept.stops)[span[inside], None]
+    return moved, inside
+
+
+def _on_side(table: Any, side: Spans, start: int, first: int) -> Parts:
+    ranges = np.fromiter(side.cut(0, side.size), np.dtype((np.int64, 3)))
+    kept = Spans(ranges[:, 0], ranges[:, 1])
+    for part, numbers in _numbered(table, 0, len(table)):
+        moved, inside = _moved(part, kept)
+        if len(inside):
+            yield moved + shift(start, 0), numbers[inside] + first
+
+
+def _packed(parts: Parts, start: int, size: int, items: int, fitting: Fitting) -> np.ndarray:
+    """The rows of the tokens `start` to `size`, whose items are numbered from `items` on.
 
     It reads the table alone, and works in the positions that tokens have once placeholders are expanded.
     """
-    length, grown, items = fitting.seq_len, np.zeros(1, int), _count_below(table, start)
+    length, grown = fitting.seq_len, np.zeros(1, int)
     found = [np.array([[start, items]], np.int64)]
-    for part in _by_whole_documents(table, items, _count_below(table, size)):
+    for part, numbers in parts:
         grown = grown[-1] + np.cumsum([0, *(fitting.tokens(part) - 1)])
         begin, end = part[:, BEGIN] + grown[:-1], part[:, END] + grown[1:]
         first = part[:, FIRST] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "left")]
@@ -115,8 +159,8 @@ def _packed(table: Any, start: int, size: int, fitting: Fitting) -> np.ndarray:
         while start + length < highs[-1]:
             cuts.append(start := min(start + length, lows[bisect.bisect_right(highs, start + length)]))
         passed = end.searchsorted(cuts, "right")
-        found.append(np.column_stack([np.array(cuts, np.int64) - grown[passed], items + passed]))
-        items += len(part)
+        found.append(np.column_stack([np.array(cuts, np.int64) - grown[passed], numbers[passed]]))
+        items = numbers[-1] + 1
     rest = np.arange(start + length - grown[-1], size, length)
     return np.concatenate([*found, np.column_stack([rest, np.full_like(rest, items)])])
 
@@ -141,7 +185,10 @@ class ImageRows(RowSource):
 
     def split(self, share: float) -> tuple[Spans, Spans]:
         """By the share that it was packed for."""
-        stretches = _stretches(self._text.edges, self._fitting.held_out)
+        if sides := self._fitting.sides:
+            stretches = [0, sides[0].size, int(self._text.edges[-1])]
+        else:
+            stretches = _stretches(self._text.edges, self._fitting.held_out)
         bounds = np.array([_count_below(self._starts, token) for token in stretches]) * self.seq_len
         edges = np.union1d(self.edges, bounds)
         blocks, held = Spans(edges[:-1], edges[1:]), bounds.searchsorted(edges[:-1], "right") % 2 == 0
@@ -157,16 +204,27 @@ class ImageRows(RowSource):
             frames[: item[FRAMES]], self._fitting.size(item), self._fitting.vision.patch_size
         )
 
-    def row(self, number: int) -> Run:
+    def _parts_of(self, number: int) -> tuple[list[Piece], int, int]:
+        """A row's text, and a range of the table that holds its items."""
         (start, first), (stop, last) = self._starts[number : number + 2].tolist()
-        (run,) = self._text.runs([Piece(start, stop, int(self._text.edges[-1]))])
-        repeats, scored, pictures = np.ones(stop - start, int), np.ones(stop - start, bool), []
-        for index, item in enumerate(self._media.table[first:last], first):
-            patches, placeholder = self._patches(index, item), item[END] - 2 - start
+        side, held = self._fitting.sides or (Spans([0], self._text.edges[-1:]),) * 2
+        if start >= side.size:
+            tokens, items, side = side.size, len(self._media.table), held
+            start, stop, first, last = start - tokens, stop - tokens, first - items, last - items
+        return [Piece(*part) for part in side.cut(start, stop)], first, last
+
+    def row(self, number: int) -> Run:
+        pieces, first, last = self._parts_of(number)
+        runs = self._text.runs(pieces)
+        tokens, ends = (np.concatenate(x) for x in zip(*(run[:2] for run in runs), strict=True))
+        items, inside = _moved(self._media.table[first:last], Spans(*np.array(pieces).T[:2]))
+        repeats, scored, pictures = np.ones(len(tokens), int), np.ones(len(tokens), bool), []
+        for index, item in zip((first + inside).tolist(), items, strict=True):
+            patches, placeholder = self._patches(index, item), item[END] - 2
             frames, height, width = patches.shape[:3]
             pictures.append(Picture(int(repeats[:placeholder].sum()), (frames, height, width), patches))
             repeats[placeholder], scored[placeholder] = height * width // 4, False
             if self.has_answers:  # They are what follows a document's last item.
-                scored[max(item[FIRST] - start, 0) : item[END] - start] = False
-        tokens, ends, scored = (np.repeat(x, repeats) for x in (run.tokens, run.last, scored))
-        return Run(tokens, ends, run.following, scored, pictures)
+                scored[max(item[FIRST], 0) : item[END]] = False
+        tokens, ends, scored = (np.repeat(x, repeats) for x in (tokens, ends, scored))
+        return Run(tokens, ends, runs[-1].following, scored, pictures)

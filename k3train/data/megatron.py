@@ -36,9 +36,10 @@ class MegatronSource(Source):
 
     def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:
         self._bin, self._tokenizer = prefix + ".bin", tokenizer
+        self.name = os.path.basename(prefix)
         self._open(prefix + ".idx")
         self._block_documents = block_documents(self.documents)
-        self.edges = self._starts(self._block_documents)
+        self.edges = self.document_starts(self._block_documents)
         if self.edges[0] != 0 or self.edges[-1] != len(self._tokens) or (np.diff(self.edges) < 0).any():
             raise InputError(f"{prefix}.idx is damaged: its documents are out of order. Copy it again.")
         digest = hashlib.sha256(self.edges.data)
@@ -82,7 +83,7 @@ class MegatronSource(Source):
             )
         self._tokens = np.frombuffer(data, dtype)
 
-    def _starts(self, documents: np.ndarray) -> np.ndarray:
+    def document_starts(self, documents: np.ndarray) -> np.ndarray:
         sequences = self._first_sequences[documents]
         starts = self._pointers[np.clip(sequences, 0, len(self._pointers) - 1)] // self._tokens.itemsize
         return np.where(sequences < len(self._pointers), starts, len(self._tokens))
@@ -129,5 +130,5 @@ class MegatronSource(Source):
         first = bisect.bisect_right(documents, start, low, high + 1, key=self._start)
         end = bisect.bisect_right(documents, stop, first, high + 1, key=self._start)
         last = np.zeros(stop - start, bool)
-        last[self._starts(np.arange(first, end)) - 1 - start] = True
+        last[self.document_starts(np.arange(first, end)) - 1 - start] = True
         return last

@@ -9,8 +9,10 @@ from typing import Any
 from k3train.data.order import Leg
 from k3train.errors import InputError
 
-# Covers the order of rows as well as the fields: any change to either needs a new version.
-VERSION = 1
+# Covers the order of rows as well as the fields: any change to either needs a new version. A run keeps the
+# version that it began with. In version 1 every file of a folder is data, and evenly spread blocks are
+# held out.
+VERSION = 2
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ class SourcePosition:
     share: Fraction  # 0 for a source that has left the mixture, and may return
     history: tuple[Leg, ...] = ()
     rows: int = 0  # read in the present leg
+    held_out_by: str = ""  # as `k3train.data.reserve` names it; empty if the source itself decides
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Position:
     sources: dict[str, SourcePosition]  # by fingerprint
     first_batch: int = 0  # of the present leg
     next_batch: int = 0
+    version: int = VERSION
+    kept_out: tuple[str, ...] = ()  # samples of the files in sources' folders that are not trained on
 
     def tokens_read(self, fingerprint: str) -> int:
         source = self.sources[fingerprint]
@@ -49,27 +54,31 @@ class Position:
                 "tokens_read": self.tokens_read(fingerprint),
                 "rows": source.rows,
                 "history": [leg._asdict() for leg in source.history],
+                **({"held_out_by": source.held_out_by} if source.held_out_by else {}),
             }
             for fingerprint, source in self.sources.items()
         ]
-        return {"version": VERSION, **vars(self), "sources": sources}
+        values = vars(self) | {"sources": sources, "kept_out": list(self.kept_out)}
+        return {name: value for name, value in values.items() if value or name != "kept_out"}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Position":
-        if saved.get("version") != VERSION:
+        if saved.get("version") not in (1, VERSION):
             raise InputError(
                 f"The checkpoint's data position has version {saved.get('version')}, and this k3train reads "
-                f"version {VERSION}. Resume with the k3train that wrote it."
+                f"up to {VERSION}. Resume with the k3train that wrote it."
             )
         sources = {
             s["fingerprint"]: SourcePosition(
-                s["name"], Fraction(s["share"]), tuple(Leg(**leg) for leg in s["history"]), s["rows"]
+                s["name"],
+                Fraction(s["share"]),
+                tuple(Leg(**leg) for leg in s["history"]),
+                s["rows"],
+                s.get("held_out_by", ""),
             )
             for s in saved["sources"]
         }
-        values: dict[str, Any] = {field.name: saved[field.name] for field in dataclasses.fields(cls)}
-        values["sources"] = sources
-        return cls(**values)
+        return cls(**saved | {"sources": sources, "kept_out": tuple(saved.get("kept_out", ()))})
 
 
 def _changes(old: Position, new: Position) -> Iterator[str]:
@@ -84,6 +93,8 @@ def _changes(old: Position, new: Position) -> Iterator[str]:
         elif source.name in gone:
             read = old.tokens_read(gone.pop(source.name))
             yield f"the content of {source.name} has changed, after {read:,} of its tokens were read"
+            if set(new.kept_out) - set(old.kept_out):
+                yield "data.validation now takes files from a source, which may have been trained on"
         else:
             yield f"{source.name} is a new source"
     for name, key in gone.items():
@@ -92,6 +103,8 @@ def _changes(old: Position, new: Position) -> Iterator[str]:
 
 def resume_position(old: Position, new: Position, allow_change: bool, planned: bool = False) -> Position:
     """Where a run with the settings of `new` stands, given the checkpoint's `old`, or the last stage's."""
+    if old.version != new.version:
+        raise ValueError(f"The data must be opened for this position, whose version is {old.version}.")
     if old.tokenizer != new.tokenizer:
         raise InputError(
             f"data.tokenizer: the checkpoint was trained with {old.tokenizer}, not {new.tokenizer}, and its "
@@ -116,6 +129,6 @@ def resume_position(old: Position, new: Position, allow_change: bool, planned: b
     sources = dict(new.sources)
     for key, source in old.sources.items():
         history = source.history + ((Leg(source.rows, old.seq_len, old.seed),) if source.rows else ())
-        now = sources.get(key, SourcePosition(source.name, Fraction(0)))
+        now = sources.get(key, dataclasses.replace(source, share=Fraction(0), rows=0))
         sources[key] = dataclasses.replace(now, history=history)
     return dataclasses.replace(new, sources=sources, first_batch=old.next_batch, next_batch=old.next_batch)

@@ -18,11 +18,13 @@ from k3train.console import console
 from k3train.data import store
 from k3train.data.curation import Curation, curate
 from k3train.data.documents import read_documents
-from k3train.data.files import InputFile, find_files
+from k3train.data.files import InputFile
 from k3train.data.fingerprint import Fingerprint
 from k3train.data.readers import format_of
 from k3train.data.shard import Mark, ShardWriter, read_marks, stamps_of
+from k3train.data.sides import held_tokens
 from k3train.data.source import block_documents
+from k3train.data.splits import find_splits
 from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 
@@ -55,7 +57,13 @@ def _content(job: Job, files: Sequence[InputFile]) -> str:
     return _digest([file.sampled() for file in files]) if job.shards > 1 else ""
 
 
-def new_manifest(job: Job, files: Sequence[InputFile], tokenizer: Tokenizer) -> dict[str, Any]:
+def _names(files: Sequence[InputFile]) -> str:
+    return _digest([os.path.basename(file.path) for file in files])
+
+
+def new_manifest(
+    job: Job, files: Sequence[InputFile], tokenizer: Tokenizer, validation: Sequence[InputFile] = ()
+) -> dict[str, Any]:
     return {
         "format": store.FORMAT,
         "version": store.VERSION,
@@ -69,7 +77,8 @@ def new_manifest(job: Job, files: Sequence[InputFile], tokenizer: Tokenizer) -> 
         "sources": list(job.inputs),
         # What every run and machine must agree on. Folders are left out, since mount points differ.
         "settings": {
-            "list of input files": _digest([os.path.basename(file.path) for file in files]),
+            "list of input files": _names(files),
+            **({"list of validation files": _names(validation)} if validation else {}),
             "tokenizer": tokenizer.identity,
             "text field": job.text_field,
             "number of shards": job.shards,
@@ -83,7 +92,9 @@ def _claim(root: epath.Path, new: dict[str, Any]) -> dict[str, Any]:
     """The manifest at `root`, written now if there is none."""
     if not storage.is_bucket(root) and (file := next(filter(os.path.isfile, root.parents), None)):
         raise InputError(f"--out: {file} is a file, so {root} cannot be made. Give a new or empty folder.")
-    in_use = root.exists() and not (root.is_dir() and all(p.name.startswith(".") for p in root.iterdir()))
+    in_use = storage.exists(root) and not (
+        storage.is_dir(root) and all(p.name.startswith(".") for p in storage.listing(root))
+    )
     old = store.read_manifest(root) if in_use else None
     if in_use and old is None:
         raise InputError(f"--out: {root} exists and is not a token store. Give a new or empty folder.")
@@ -116,12 +127,14 @@ def _curation_key(job: Job, curation: Curation, files: Sequence[InputFile]) -> s
 
 
 def _write_shard(
-    job: Job, root: epath.Path, plan: str, files: Sequence[InputFile], tokenizer: Tokenizer
+    job: Job, root: epath.Path, plan: str, files: Sequence[InputFile], tokenizer: Tokenizer, has_draws: bool
 ) -> Mark:
     folder, stamps, text_field = store.shard_folder(root, job.shard), stamps_of(plan, files), job.text_field
     work = folder / "curation"
     # Deduplication looks at all the files, so a change to any of them voids every mark.
-    writer = ShardWriter(folder, plan, stamps[-1:] if job.curation else stamps, _content(job, files))
+    writer = ShardWriter(
+        folder, plan, stamps[-1:] if job.curation else stamps, _content(job, files), has_draws
+    )
     if not writer.mark.done:
         kinds = collections.Counter(format_of(file.path) for file in files)
         logger.info(
@@ -140,9 +153,12 @@ def _write_shard(
                 files, text_field, skip_bad=job.skip_bad, start=writer.mark.cursor, images=not job.text_only
             )
             writer.write(batches, tokenizer, lambda read, made: bar.update(task, completed=read, tokens=made))
-        writer.finish(curated.cursor if curated else writer.mark.cursor, curated.stages if curated else [])
-    if work.exists():
-        work.rmtree()
+        cursor = writer.mark.cursor
+        if curated:  # The tokenizer may have skipped more.
+            cursor = dataclasses.replace(curated.cursor, skipped=curated.cursor.skipped + cursor.skipped)
+        writer.finish(cursor, curated.stages if curated else [])
+    if storage.exists(work):
+        storage.remove(work)
     return writer.mark
 
 
@@ -161,34 +177,30 @@ def _counts(marks: Sequence[Mark]) -> dict[str, Any]:
     }
 
 
-def _block_edges(root: epath.Path, marks: Sequence[Mark]) -> np.ndarray:
-    # A block starts where the document before it ends.
-    before = block_documents(sum(mark.fingerprint.documents for mark in marks))[1:] - 1
-    edges, documents, tokens = [np.zeros(1, np.int64)], 0, 0
-    for shard, mark in enumerate(marks):
-        ends = store.open_array(store.shard_folder(root, shard) / "ends")
-        here = before[(before >= documents) & (before < documents + mark.fingerprint.documents)] - documents
-        # A few at a time, since each one may bring a page of the index into memory.
-        edges += [ends[here[i : i + 512]].read().result() + tokens for i in range(0, len(here), 512)]
-        documents, tokens = documents + mark.fingerprint.documents, tokens + mark.tokens
-    return np.concatenate(edges)
-
-
 def complete(root: epath.Path, manifest: dict[str, Any], marks: Sequence[Mark]) -> dict[str, Any]:
     """Joins finished shards into a store that can be trained on. Doing it twice is harmless."""
     fingerprint = Fingerprint()
     for mark in marks:
         fingerprint = fingerprint.then(mark.fingerprint)
-    store.write_at(root / "blocks", 0, _block_edges(root, marks))
+    documents, tokens = [m.fingerprint.documents for m in marks], [m.tokens for m in marks]
+    ends, draws = store.ends_of(root, documents, tokens), store.draws_in(root, documents)
+    # A block starts where the document before it ends.
+    store.write_at(root / "blocks", 0, np.append(0, ends.take(block_documents(len(ends))[1:] - 1)))
     manifest = manifest | _counts(marks)
+    if manifest["version"] >= 3:
+        # Only blocks of several documents need counting.
+        shares = store.USUAL_SHARES if len(block_documents(len(ends))) <= len(ends) else ()
+        if shares:
+            store.write_at(root / "held", 0, held_tokens(ends, draws, shares).ravel())
+        manifest |= {"shard_documents": documents, "held_shares": list(shares)}
     manifest |= {
         "complete": True,
         "fingerprint": fingerprint.hex(),
-        "shard_tokens": [m.tokens for m in marks],
+        "shard_tokens": tokens,
     }
     if manifest["images"]:
         manifest |= {
-            "version": store.IMAGES_VERSION,
+            "version": max(manifest["version"], 2),
             "frames": max(m.frames for m in marks),
             "shard_images": [m.images for m in marks],
             "shard_image_bytes": [m.image_bytes for m in marks],
@@ -224,18 +236,38 @@ def prepare(job: Job) -> dict[str, Any]:
     if not job.out:  # An unset shell variable, which would name the current folder.
         raise InputError("--out is empty. Name a folder.")
     root = storage.as_path(job.out)
-    files, tokenizer = find_files(job.inputs, outside=str(root)), load_tokenizer(job.tokenizer)
+    files, validation = find_splits(job.inputs, outside=str(root))
+    return _prepare(job, root, files, validation, load_tokenizer(job.tokenizer))
+
+
+def _prepare_validation(job: Job, root: epath.Path, files: Sequence[InputFile], tokenizer: Tokenizer) -> None:
+    """Whole and uncurated, by the first shard before its own part: a store is never complete without it."""
+    if files and job.shard == 0:
+        inputs, out = [file.path for file in files], root / store.VALIDATION
+        own = dataclasses.replace(job, inputs=inputs, out=str(out), shards=1, curation=None)
+        _prepare(own, out, files, (), tokenizer)
+
+
+def _prepare(
+    job: Job,
+    root: epath.Path,
+    files: Sequence[InputFile],
+    validation: Sequence[InputFile],
+    tokenizer: Tokenizer,
+) -> dict[str, Any]:
     mine = _share(files, job.shard, job.shards)
-    new = new_manifest(job, files, tokenizer)
+    new = new_manifest(job, files, tokenizer, validation)
     manifest, plan = _claim(root, new), _digest(new["settings"])
     if manifest["complete"]:
         _check_unchanged(root, plan, job, mine)
+        _prepare_validation(job, root, validation, tokenizer)
         logger.info("%s is already complete.", root)
         if manifest.get("images"):
             logger.info("Image files were not read again. To take in changed ones, prepare a new store.")
         return manifest
     try:
-        own = _write_shard(job, root, plan, mine, tokenizer)
+        _prepare_validation(job, root, validation, tokenizer)
+        own = _write_shard(job, root, plan, mine, tokenizer, manifest["version"] >= 3)
         marks = [(read_marks(store.shard_folder(root, i), plan) or [Mark()])[-1] for i in range(job.shards)]
         if waiting := [str(i) for i, mark in enumerate(marks) if not mark.done]:
             logger.info("Shard %d is done. Still to finish: %s.", job.shard, ", ".join(waiting))
@@ -250,8 +282,12 @@ def prepare(job: Job) -> dict[str, Any]:
             _release(root, manifest)
         raise
     listing = [{"path": file.path, "bytes": file.size} for file in files]
-    storage.write_atomically(root / "files.json", json.dumps(listing, indent=0))
+    storage.write_atomically(root / store.FILES, json.dumps(listing, indent=0))
     storage.write_atomically(root / SAVED_TOKENIZER, json.dumps(tokenizer.to_json()))
+    if validation and (own_split := store.read_manifest(root / store.VALIDATION)):
+        manifest = manifest | {"validation": {key: own_split[key] for key in ("documents", "tokens")}}
+    elif validation:
+        raise InputError(f"--out: {root / store.VALIDATION} is missing. Run shard 0 again.")
     return complete(root, manifest, marks)
 
 
@@ -262,9 +298,11 @@ def _losses(counts: dict[str, Any]) -> str:
 
 def _release(root: epath.Path, manifest: dict[str, Any]) -> None:
     """Lets any job claim the folder. Curation's work stays, for one that can use it."""
-    if (store.shard_folder(root, 0) / "curation").exists():
+    if storage.exists(root / store.VALIDATION):
+        storage.remove(root / store.VALIDATION)
+    if storage.exists(store.shard_folder(root, 0) / "curation"):
         storage.write_atomically(root / store.MANIFEST, json.dumps(manifest | {"released": True}, indent=2))
         return
-    if (root / "shards").exists():
-        (root / "shards").rmtree()
+    if storage.exists(root / "shards"):
+        storage.remove(root / "shards")
     (root / store.MANIFEST).unlink()

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from k3train import storage
@@ -16,6 +17,7 @@ from k3train.data.documents import Cursor, Texts
 from k3train.data.files import InputFile
 from k3train.data.fingerprint import Fingerprint
 from k3train.data.media import COLUMNS, shift
+from k3train.data.sides import draws_of
 from k3train.data.tokenizers import Tokenizer
 from k3train.data.tokenizing import Tokenized, tokenize_batches
 from k3train.errors import InputError
@@ -53,9 +55,9 @@ def stamps_of(plan: str, files: Sequence[InputFile]) -> list[str]:
 
 def read_marks(folder: epath.Path, plan: str) -> list[Mark]:
     """The newest comes last. One from an earlier file is kept, in case the newest's file is corrected."""
-    path = folder / "progress.json"
+    path = folder / store.PROGRESS
     try:
-        saved = json.loads(path.read_bytes()) if path.exists() else {}
+        saved = json.loads(storage.read_bytes(path)) if storage.exists(path) else {}
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Delete it and make that shard again.") from error
     return [
@@ -66,13 +68,16 @@ def read_marks(folder: epath.Path, plan: str) -> list[Mark]:
 
 def write_marks(folder: epath.Path, plan: str, marks: Sequence[Mark]) -> None:
     saved = {"plan": plan, "marks": [dataclasses.asdict(mark) for mark in marks]}
-    storage.write_atomically(folder / "progress.json", json.dumps(saved))
+    storage.write_atomically(folder / store.PROGRESS, json.dumps(saved))
 
 
 class ShardWriter:
     """Goes on from the newest mark whose files have not changed since."""
 
-    def __init__(self, folder: epath.Path, plan: str, stamps: Sequence[str], content: str) -> None:
+    def __init__(
+        self, folder: epath.Path, plan: str, stamps: Sequence[str], content: str, has_draws: bool
+    ) -> None:
+        self._has_draws = has_draws
         self._folder, self._plan, self._stamps, self._content = folder, plan, stamps, content
         found = read_marks(folder, plan)
         self._marks = [mark for mark in found if mark.stamp in (stamps[-1:] if mark.done else stamps)]
@@ -95,10 +100,13 @@ class ShardWriter:
     ) -> None:
         """Appends the batches after `mark`, reporting the bytes read and the tokens made so far."""
 
-        def append(part: Tokenized, cursor: Cursor) -> None:
+        def append(part: Tokenized, draws: np.ndarray, cursor: Cursor) -> None:
             old = self.mark
             store.write_at(self._folder / "tokens", old.tokens, part.tokens)
             store.write_at(self._folder / "ends", old.fingerprint.documents, part.ends + old.tokens)
+            if self._has_draws:
+                assert len(draws) == len(part.ends)
+                store.write_at(self._folder / "draws", old.fingerprint.documents, draws)
             stamp = self._stamps[min(cursor.file, len(self._stamps) - 1)]
             mark = Mark(cursor, stamp, old.tokens + len(part.tokens), old.fingerprint.then(part.fingerprint))
             table, files, frames = part.media
@@ -111,16 +119,17 @@ class ShardWriter:
             self._commit(dataclasses.replace(mark, images=items, image_bytes=size, frames=most))
 
         held: list[Tokenized] = []
-        size = 0
+        size, draws = 0, []
         for batch, tokenized in tokenize_batches(batches, tokenizer):
             held.append(tokenized)
+            draws.append(draws_of(batch.texts))
             size += len(tokenized.tokens)
             report(batch.bytes_read, self.mark.tokens + size)
             if size >= COMMIT_TOKENS or sum(len(part.media.files) for part in held) >= _COMMIT_BYTES:
-                append(Tokenized.join(held), batch.cursor)
-                held, size = [], 0
+                append(Tokenized.join(held), np.concatenate(draws), batch.cursor)
+                held, size, draws = [], 0, []
         if held:
-            append(Tokenized.join(held), batch.cursor)
+            append(Tokenized.join(held), np.concatenate(draws), batch.cursor)
 
     def finish(self, cursor: Cursor, curation: list[dict[str, Any]]) -> None:
         self._commit(

@@ -1,7 +1,7 @@
 """What training needs of any source: its tokens by position, cut into blocks of whole documents."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,18 @@ class Source:
     edges: np.ndarray  # the first token of each block, and then the number of tokens
     has_answers = False  # its scored tokens are answers, so that evaluation gives an accuracy
     vision: VisionConfig | None = None  # set if its runs have pictures
+    # For `k3train.data.sides`. Arrays by document, or anything that has their length and slices.
+    ends: Any = None  # the position after each
+    draws: Any = None
+    name: str | None = None  # in place of draws
+
+    def held_tokens(self, share: float) -> np.ndarray | None:
+        """Those of each block, if they were counted ahead for this share."""
+        return None
+
+    def document_starts(self, documents: np.ndarray) -> np.ndarray:
+        """Where each starts, in ascending order. One past the last document starts at the end."""
+        return np.where(documents > 0, self.ends.take(np.maximum(documents - 1, 0)), 0)
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each range of positions, its tokens and which of them end a document. Else replace `runs`."""
@@ -58,7 +70,7 @@ class Source:
         return marked
 
     def split(self, share: float) -> tuple[Spans, Spans]:
-        """The blocks to train on and the blocks to hold out, which are spread evenly over the source."""
+        """The blocks to train on, and evenly spread ones to hold out, as in a data position of version 1."""
         blocks = Spans(self.edges[:-1], self.edges[1:])
         held = self.spread(int(len(blocks) * share))
         if share == 0 or share / 4 <= blocks.take(held).size / blocks.size <= min(4 * share, 0.75):
@@ -74,7 +86,8 @@ class Source:
 class MemorySource(Source):
     """Tokens held in memory, each document followed by the separator."""
 
-    def __init__(self, data: Tokenized, separator: int) -> None:
+    def __init__(self, data: Tokenized, separator: int, draws: np.ndarray | None = None) -> None:
+        self.ends, self.draws = data.ends, draws
         self._tokens, self._separator = data.tokens, separator
         self.documents, self.fingerprint = len(data.ends), data.fingerprint.hex()
         self.edges = np.concatenate([[0], data.ends[block_documents(self.documents)[1:] - 1]])

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 class Spans:
     """The concatenation of the non-empty ranges `[starts[i], stops[i])`."""
 
+    is_looked_up = False  # `cut` may have to read from storage
+
     def __init__(self, starts: ArrayLike, stops: ArrayLike) -> None:
         starts, stops = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
         self.starts, self.stops = starts[stops > starts], stops[stops > starts]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from k3train.config.vision import VisionConfig
@@ -10,7 +11,7 @@ from k3train.data.batch import Batch, pack_for
 from k3train.data.mixture import Ingredient, Mixture
 from k3train.data.order import Order
 from k3train.data.position import Position
-from k3train.data.source import read_rows
+from k3train.data.source import Piece, Source, read_rows
 from k3train.data.tokenizing import usable_cores
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 ALL = slice(None)
 _ENDLESS = 2**40
 _MOST_DECODERS = 8
+_LOOK_UPS = 16
 
 
 class Stream:
@@ -51,7 +53,15 @@ class Stream:
 
     def batch(self, n: int, rows: slice = ALL) -> Batch:
         """The given rows of global batch `n`, counted from 0."""
-        wanted = [(self._ingredients[i].source, self._orders[i].row(k)) for i, k in self._locate(n, rows)]
+
+        def pieces(place: tuple[int, int]) -> tuple[Source, list[Piece]]:
+            return self._ingredients[place[0]].source, self._orders[place[0]].row(place[1])
+
+        if any(item.train.is_looked_up for item in self._ingredients):
+            with ThreadPoolExecutor(_LOOK_UPS) as pool:  # Each may wait for a bucket.
+                wanted = list(pool.map(pieces, self._locate(n, rows)))
+        else:
+            wanted = list(map(pieces, self._locate(n, rows)))
         return pack_for(self._vision, read_rows(wanted), self.seq_len)
 
     def row_sources(self, n: int, rows: slice = ALL) -> list[str]:

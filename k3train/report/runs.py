@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 
 from k3train.errors import InputError
-from k3train.storage import as_path, is_bucket
+from k3train.storage import as_path, exists, fault, is_bucket
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,8 @@ def _read_rows(path: epath.Path, add: Callable[[dict[str, Any]], None]) -> None:
                         f"{path}, line {number}: {_problem(error)}. Mend or delete that line."
                     ) from error
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+        unreadable = InputError(f"{path} cannot be read: {error.strerror or error}.")
+        raise fault(path, error) or unreadable from error
 
 
 def _problem(error: Exception) -> str:
@@ -142,12 +143,12 @@ def read_runs(workdirs: Sequence[str]) -> list[Run]:
     folders = {}
     for workdir in workdirs:
         folder = as_path(workdir)
-        if not any((folder / name).exists() for name in (METRICS, EVENTS)):
+        if not any(exists(folder / name) for name in (METRICS, EVENTS)):
             raise InputError(f"{workdir} has no {METRICS}. Name the --workdir of a run that has started.")
         folders[str(folder) if is_bucket(folder) else os.path.abspath(folder)] = folder
     runs = [Run(name) for name in short_names(list(folders))]
     for run, folder in zip(runs, folders.values(), strict=True):
         for name, add in ((METRICS, run.add_metrics), (EVENTS, run.add_event)):
-            if (folder / name).exists():
+            if exists(folder / name):
                 _read_rows(folder / name, add)
     return runs

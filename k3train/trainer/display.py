@@ -32,7 +32,10 @@ def _text(figures: dict[str, Any], forms: dict[str, str], prefix: str = "") -> s
 
 
 def held_out_text(figures: dict[str, Any]) -> str:
-    return "held-out " + _text(figures, _HELD_OUT, "eval_")
+    sets = figures.get("eval_sources") or {}
+    losses = [f"{name} {own['loss']:.4f}" for name, own in sets.items() if own.get("loss") is not None]
+    by_name = f" (loss on {', '.join(losses)})" if losses else ""
+    return "held-out " + _text(figures, _HELD_OUT, "eval_") + by_name
 
 
 @contextlib.contextmanager

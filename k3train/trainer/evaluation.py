@@ -1,7 +1,7 @@
-"""Loss, bits per byte and accuracy on each source's held-out documents."""
+"""Loss, bits per byte and accuracy on each source's held-out documents, and on each validation set."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -36,9 +36,16 @@ def add_up(results: Iterable[dict[str, np.ndarray]]) -> np.ndarray:
     return sum(parts, next(parts))
 
 
+def _weights(names: Collection[str], shares: Mapping[str, float]) -> list[float]:
+    """Validation sets have no share. If there is nothing else, they count equally."""
+    own = [shares[name] for name in names]
+    return own if any(own) else [1.0] * len(own)
+
+
 def mix(sums: Mapping[str, np.ndarray], shares: Mapping[str, float]) -> np.ndarray:
     """The sums of text that is drawn from the sources in these shares."""
-    return np.sum([shares[name] * own / own[1].sum() for name, own in sums.items()], axis=0)
+    pairs = zip(_weights(sums, shares), sums.values(), strict=True)
+    return np.sum([weight * own / own[1].sum() for weight, own in pairs], axis=0)
 
 
 def figures(sums: np.ndarray) -> dict[str, float]:
@@ -59,7 +66,7 @@ def add_accuracy(
     for name, right in accuracy.items():
         by_source[name]["accuracy"] = right
     if accuracy:
-        overall["accuracy"] = float(np.average([*accuracy.values()], weights=[shares[x] for x in accuracy]))
+        overall["accuracy"] = float(np.average([*accuracy.values()], weights=_weights(accuracy, shares)))
 
 
 def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) -> dict[str, Any]:
@@ -69,12 +76,12 @@ def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) ->
         seq_len=config.train.seq_len, batch_size=config.train.batch_size, batches=config.eval.batches
     )
     weights, token_bytes = state.params | state.biases, byte_counts(corpus.tokenizer, config.model.vocab_size)
-    ingredients, sums, accuracy = {item.name: item for item in corpus.ingredients}, {}, {}
+    evaluated, sums, accuracy = {item.name: item for item in corpus.evaluated}, {}, {}
     for name, held_out in sources.items():
         batches = (
             feed.place([held_out.batch(i, rows) for rows in feed.slices]) for i in range(len(held_out))
         )
-        among = corpus.tokenizer.vocab_size if ingredients[name].source.has_answers else None
+        among = corpus.tokenizer.vocab_size if evaluated[name].source.has_answers else None
         results = list(run_batches(lambda x, n=among: program.eval_step(weights, x, token_bytes, n), batches))
         if (own := add_up(results))[1].any():
             sums[name] = own
@@ -82,7 +89,7 @@ def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) ->
                 accuracy[name] = accuracy_of(results)
     if not sums:
         return {}
-    shares = {name: float(item.share) for name, item in ingredients.items()}
+    shares = {name: float(item.share) for name, item in evaluated.items()}
     overall, by_source = figures(mix(sums, shares)), {name: figures(own) for name, own in sums.items()}
     add_accuracy(overall, by_source, accuracy, shares)
     return {f"eval_{name}": x for name, x in overall.items()} | {"eval_sources": by_source}

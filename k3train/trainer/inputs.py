@@ -59,8 +59,8 @@ class Inputs:
         }
 
 
-def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None) -> Inputs:
-    data = Tasks(config, tokenizer, init_from) if config.samples else Curriculum(config, tokenizer)
+def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None, saved: Any = None) -> Inputs:
+    data = Tasks(config, tokenizer, init_from) if config.samples else Curriculum(config, tokenizer, saved)
     return Inputs(config, data, init_from)
 
 
@@ -128,7 +128,7 @@ def _resumed(
             raise
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
-    inputs = _with_data(config, tokenizer, record.progress["init_from"])
+    inputs = _with_data(config, tokenizer, record.progress["init_from"], record.progress["data"])
     return dataclasses.replace(inputs, before=before)
 
 
@@ -239,4 +239,6 @@ def check(
             stream = data.stream(batch=span.first - 1)
             stream.batch(span.first - 1, slice(1))
             console.print(data.corpora[index].describe(stream, span.last - span.first + 1))
+    if isinstance(data, Curriculum):
+        data.warn_of_epochs()
     log.info("The config and the data are in order.")

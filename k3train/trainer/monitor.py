@@ -46,7 +46,7 @@ class Monitor(contextlib.ExitStack):
             sinks.append(dashboards.tensorboard(workdir.local / "tensorboard", progress.step + 1))
         if cfg.wandb_project:
             name = workdir.path.name
-            sinks.insert(0, dashboards.weights_and_biases(self._config, workdir.local, name, progress.run_id))
+            sinks.insert(0, dashboards.weights_and_biases(self._config, workdir.path, name, progress.run_id))
         self._sinks = [workdir.write_metrics, *map(self.enter_context, sinks)]
 
     def restart_clock(self) -> None:

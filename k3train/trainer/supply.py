@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
 from rich.table import Column, Table
+from rich.text import Text
 
+from k3train.data.corpus import warn_of_epochs
 from k3train.data.curriculum import Curriculum
 from k3train.errors import NotFinite
 from k3train.model.k3 import K3
@@ -34,8 +36,10 @@ class Reading:
         self._feed = Feed(program.batch_sharding, cfg.batch_size, cfg.seq_len)
         self._stream = data.stream(progress.step, progress.data)
         self.next_batch = self._stream.next_batch
+        self._warn = functools.partial(data.warn_of_epochs, progress.step, progress.data)
 
     def describe(self, steps_left: int) -> Table:
+        self._warn()
         return self._corpus.describe(self._stream, steps_left)
 
     def batches(self, skipped: Collection[int], state: Callable[[], TrainState]) -> Batches:
@@ -110,9 +114,12 @@ class Sampling:
 def describe_tasks(tasks: Tasks, prompts: int) -> Table:
     numbers = (Column(text, justify="right") for text in ("problems", "held out", "epochs at the end"))
     table = Table("environment", *numbers, box=None, pad_edge=False)
+    epochs = {}
     for task in tasks.items:
         train, test = map(len, task.environment.problems.values())
-        table.add_row(task.name, f"{train:,}", f"{test:,}", f"{prompts / len(tasks.items) / train:,.2f}")
+        epochs[task.name] = prompts / len(tasks.items) / train
+        table.add_row(Text(task.name), f"{train:,}", f"{test:,}", f"{epochs[task.name]:,.2f}")
+    warn_of_epochs(epochs)
     return table
 
 

@@ -69,7 +69,7 @@ def test_the_command_writes_a_store_and_prints_its_counts(inputs, out, capsys):
     result = json.loads(capsys.readouterr().out)
     assert (result["documents"], result["tokens"], result["skipped"]) == (120, len(TOKENS), 0)
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["version"], manifest["separator"]["id"], manifest["sources"]) == (1, 257, [str(inputs)])
+    assert (manifest["version"], manifest["separator"]["id"], manifest["sources"]) == (3, 257, [str(inputs)])
     assert tokens_of(out) == TOKENS
     assert Corpus(DataConfig(path=str(out), tokenizer=str(out)), 272).tokenizer.identity == "bytes"
 
@@ -203,7 +203,7 @@ def test_another_tokenizer_or_version_is_refused(inputs, out, monkeypatch):
         patch.setattr(ByteTokenizer, "identity", "another")
         corpus(out)
     monkeypatch.setattr(store, "VERSION", 2)
-    with pytest.raises(InputError, match="manifest.json has format version 1"):
+    with pytest.raises(InputError, match="manifest.json has format version 3"):
         corpus(out)
 
 
