@@ -1,60 +1,104 @@
-"""Submit a Slurm job, one task a GPU, that saves before its time limit and then requeues itself.
+"""Submit a Slurm job that saves before its time limit, and requeues itself after that or a crash.
 
+It asks for GPUs and cores. To train on CPUs, put --cpu-devices N among the arguments of k3train train.
 Options that are not listed here go to sbatch.
 
 example:
-  python launch/slurm.py --nodes 4 --ntasks-per-node 8 --gpus-per-node=8 --time=24:00:00 \\
+  k3train launch slurm --nodes 4 --gpus-per-node 8 --time=24:00:00 \\
       -- --config run.py --workdir /shared/runs/a
 """
 
 import shlex
 import sys
+from collections.abc import Sequence
 
-import common
+from k3train.launch import common, supervise
+from k3train.launch.allocation import FOR_CPUS, Allocation, add_options, allocate
+from k3train.launch.restarts import say
+
+_SHARE = """
+first=$((${{SLURM_LOCALID:-0}} * {share}))
+export JAX_LOCAL_DEVICE_IDS="$(seq -s, "$first" $((first + {share} - 1)))\""""
 
 # Killing on a bad exit would turn the 75 of a task that is slower to leave into a 137.
-SCRIPT = """\
-#!/bin/sh
+_ATTEMPT = """\
+export JAX_PLATFORMS={platforms}
+
+# srun reports the highest code, so 2 and 3 are raised above those of the tasks that then crash.
+task='trap : TERM INT{share}
+"$@"
+code=$?
+case $code in 2 | 3) code=$((code + 200)) ;; esac
+exit $code'
+
+requeue() {{
+    {supervise} --name="slurm-$job" --code="$1" && scontrol requeue "$job"
+}}
+# SIGTERM comes here when the job is cancelled or requeued, or reaches its time limit without having saved.
+trap '[ "$(squeue --noheader --jobs="$job" --format=%r)" = TimeLimit ] && requeue 1; exit 1' TERM
+
 # Some versions of srun do not inherit sbatch's --cpus-per-task.
 srun --label --kill-on-bad-exit=0 --wait=120 ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}} \\
-    {command}
+    sh -c "$task" k3train "$@" &
+wait $!
 code=$?
-if [ "$code" -eq {preempted} ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$code"
+case $code in
+0) ;;
+202 | 203) code=$((code - 200)) ;;
+*) requeue "$code" ;;
+esac
 """
 
 
-def main() -> int:
-    parser = common.make_parser(__doc__, python=sys.executable)
-    add = parser.add_argument
-    add("--nodes", type=common.count, required=True, metavar="N")
-    add("--ntasks-per-node", type=common.count, required=True, metavar="N", help="the GPUs of a node")
-    add(
+def attempt(allocation: Allocation, python: str, max_restarts: int) -> str:
+    """Shell that runs "$@" in each task, on `$workdir`, requeues `$job` if need be, and sets `$code`."""
+    share = allocation.gpus_per_task
+    words = shlex.join(supervise.command(python, "requeue", max_restarts))
+    return _ATTEMPT.format(
+        platforms="cuda,cpu" if share else "cpu",
+        share=_SHARE.format(share=share) if share else "",
+        supervise=f'{words} --workdir="$workdir"',
+    )
+
+
+def sbatch(name: str, save_seconds: int) -> list[str]:
+    # Without `B:` the signal goes to the tasks alone. srun would answer it by killing them.
+    # With --requeue, Slurm itself requeues a job that loses a node.
+    return [
+        "sbatch",
+        f"--job-name={name}",
+        f"--signal=TERM@{save_seconds}",
+        "--requeue",
+        "--open-mode=append",
+    ]
+
+
+def main(words: Sequence[str], prog: str | None = None) -> int:
+    parser = common.make_parser(prog, __doc__, python=sys.executable)
+    add_options(parser)
+    parser.add_argument(
         "--save-seconds",
         type=common.count,
         default=300,
         metavar="S",
         help="send SIGTERM this long before the time limit: enough for a step and a save (default: 300)",
     )
-    args = common.parse(parser, pass_on=True)
-    common.check(args, args.nodes * args.ntasks_per_node * (args.cpu_devices or 1))
+    args = common.parse(parser, words, pass_on=True)
+    job = allocate(args, args.extra, on_cpu=bool(args.cpu_devices), one_task=False)
+    common.check(args, job.nodes * job.tasks_per_node * (args.cpu_devices or job.gpus_per_task))
 
-    sbatch = [
-        "sbatch",
-        "--job-name=k3train",
-        f"--nodes={args.nodes}",
-        f"--ntasks-per-node={args.ntasks_per_node}",
-        # Without `B:` it goes to the tasks alone. srun would answer it by killing them.
-        f"--signal=TERM@{args.save_seconds}",
-        "--requeue",
-        "--open-mode=append",
-        *args.extra,
-    ]
-    command = shlex.join(common.train_command(args, "--distributed"))
-    return common.submit(args, sbatch, SCRIPT.format(command=command, preempted=common.PREEMPTED))
+    script = (
+        "#!/bin/sh\njob=$SLURM_JOB_ID\n"
+        f"workdir={shlex.quote(args.workdir)}\n"
+        f"set -- {shlex.join(common.train_command(args, '--distributed'))}\n"
+        f'{attempt(job, args.python, args.max_restarts)}exit "$code"\n'
+    )
+    say(f"Asking for {job}.")
+    code = common.submit(args, [*sbatch("k3train", args.save_seconds), *job.options], script)
+    if code and job.gpus_per_task:
+        say(FOR_CPUS)
+    return code
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    common.run_script(main)

@@ -13,6 +13,7 @@ from k3train.errors import K3Error
 # They import what is heavy inside `run`, so that `--help` answers at once.
 COMMANDS = (
     "train",
+    "launch",
     "prepare",
     "batch",
     "export",
@@ -70,12 +71,15 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    rest, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # A launcher reads its own options, and hands the trainer's on unchanged.
+    own = 2 if words[:1] == ["launch"] else len(words)
+    rest, overrides = split_overrides(words[:own])
     parser = build_parser()
     args = parser.parse_args(rest)
     if overrides and not hasattr(args, "config"):
         parser.error(f"{args.command} takes no config, so --config.{next(iter(overrides))} has no meaning")
-    args.overrides = overrides
+    args.overrides, args.words = overrides, words[own:]
 
     from k3train.console import show_logs
 

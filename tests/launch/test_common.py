@@ -5,16 +5,15 @@ import re
 import sys
 
 import pytest
-import yaml
 
 OPTIONS = {
     "local": ["--processes", "2"],
     "slurm": ["--nodes", "2", "--ntasks-per-node", "4"],
-    "tpu_vm": ["--tpu", "slice", "--devices", "16", "--python", sys.executable],
-    "jobset": ["--name", "run", "--image", "image", "--hosts", "4", "--chips-per-host", "8"],
+    "tpu_vm": ["--tpu", "slice", "--devices", "16"],
+    "jobset": ["--name=run", "--image=image", "--hosts=4", "--chips-per-host=8", "--volume=nfs:/"],
 }
 DEVICES = {"local": "2", "slurm": "8", "tpu_vm": "16", "jobset": "32"}
-TRAIN = ["--config", "smoke", "--workdir", "gs://bucket/run"]
+TRAIN = ["--config", "smoke", "--workdir", "/no/run"]
 
 
 def started(site, launcher):
@@ -23,20 +22,16 @@ def started(site, launcher):
         with open(site.folder / "k3train.lock") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
     if launcher == "jobset":
-        manifest = yaml.safe_load((site.folder / "manifest.yaml").read_text())
-        (container,) = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"][
-            "containers"
-        ]
-        expanded = {"$$": "$", "$(PROCESS_ID)": "0"}
-        words = [re.sub(r"\$\$|\$\(PROCESS_ID\)", lambda m: expanded[m[0]], w) for w in container["command"]]
-        assert site.run([sys.executable, *words[1:]]).returncode == 0
+        command, values = site.pod()
+        assert site.run(command, **values).returncode == 0
     return site.calls("train")
 
 
 @pytest.mark.parametrize("printed", [False, True])
 @pytest.mark.parametrize("launcher", OPTIONS)
 def test_arguments_arrive_unchanged(site, awkward, launcher, printed):
-    result = site.launch(launcher, *OPTIONS[launcher], *["--print"] * printed, "--", *awkward)
+    words = [*OPTIONS[launcher], "--python", sys.executable, *["--print"] * printed, "--", *awkward]
+    result = site.launch(launcher, *words)
     assert site.calls("check")[0] == ["train", "--check", "--devices", DEVICES[launcher], *awkward]
     if printed:
         assert not site.calls("train") and not list(site.folder.glob("*.args"))
@@ -77,6 +72,22 @@ def test_the_check_counts_cpu_devices_and_can_be_skipped(site):
 def test_bad_usage(site, words, message):
     result = site.launch("local", *words)
     assert result.returncode == 2 and message in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("launcher", OPTIONS)
+def test_the_command_is_the_script(site, launcher):
+    words = [*OPTIONS[launcher], "--print", "--", "--workdir", "/no/run", "--config.train.steps", "3"]
+    k3train = [sys.executable, "-P", "-m", "k3train", "launch", launcher.replace("_", "-")]
+    printed = [site.run([*k3train, *words]).stdout, site.launch(launcher, *words).stdout]
+    command, script = (re.sub(r"127.0.0.1:\d+", "", text) for text in printed)
+    assert command == script and "--config.train.steps" in command
+    assert [call[-4:] for call in site.calls("check")] == [words[-4:]] * 2
+
+
+def test_the_check_reads_a_bucket_only_for_the_saved_config(site):
+    for config in (["--config=smoke"], []):
+        site.launch("jobset", *OPTIONS["jobset"], "--print", "--", *config, "--workdir=gs://bucket/run")
+    assert ["gs://" in call[-1] for call in site.calls("check")] == [False, True]
 
 
 def test_a_missing_client_is_named(site):

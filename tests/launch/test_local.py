@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-WORDS = ["--processes", "2", "--", "--config", "smoke", "--workdir", "run"]
+WORDS = ["--processes", "2", "--max-restarts=0", "--", "--config", "smoke", "--workdir", "run"]
 WAIT = "print(os.getpid(), flush=True); time.sleep(600)"
 
 
