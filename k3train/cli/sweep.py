@@ -96,16 +96,17 @@ def run(args: argparse.Namespace) -> None:
     with catching_signals():
         from k3train.sweep.folder import Sweep
 
-        sweep = Sweep(args.workdir, arguments.read_config(args), args.file, grid_fields(args))
+        sweep = Sweep(args.workdir, arguments.read_config(args), args.file, grid_fields(args), args.overrides)
 
         from k3train.sweep import command
         from k3train.sweep.tables import tables
 
-        flags = [f"--cpu-devices={args.cpu_devices}"] if args.cpu_devices else []
         try:
             if args.no_run:
                 command.check_data(sweep)
-            unfinished = None if args.no_run else command.advance(sweep, args.jobs, args.slurm, flags)
+            unfinished = (
+                None if args.no_run else command.advance(sweep, args.jobs, args.slurm, args.cpu_devices)
+            )
             results = command.conclude(sweep)
         except OSError as error:
             raise InputError(f"--workdir: {error}. Mend that, or use another.") from error

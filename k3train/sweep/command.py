@@ -2,13 +2,13 @@
 
 import json
 import logging
-import shlex
-from collections.abc import Sequence
 
 from k3train import storage
+from k3train.config.files import with_implied
+from k3train.config.unused import unused_keys
 from k3train.errors import InputError, K3Error, Preempted
 from k3train.sweep import local, slurm
-from k3train.sweep.folder import Sweep
+from k3train.sweep.folder import Point, Sweep
 from k3train.sweep.plots import pictures
 from k3train.sweep.results import Row, gather
 from k3train.trainer.lock import locked
@@ -21,27 +21,25 @@ def check_data(sweep: Sweep) -> None:
     """Opens each distinct source of the unfinished runs, as the trainer will."""
     from k3train.trainer.inputs import open_inputs
 
-    points = {
-        (p.config.data, p.config.stages, p.config.model.vocab_size, p.config.objective): p
-        for p in sweep.waiting()
-    }
-    for point in points.values():
+    def kind(point: Point) -> tuple:
+        config, idle = point.config, unused_keys(point.config, sweep.named(point))
+        return config.data, config.stages, config.model.vocab_size, config.objective, config.qat, *idle
+
+    for point in {kind(point): point for point in sweep.waiting()}.values():
         try:
-            open_inputs(point.config, sweep.grid.init_from, None)
+            open_inputs(point.config, sweep.grid.init_from, None, named=with_implied(sweep.named(point)))
         except InputError as error:
             raise InputError(f"{point.name}: {error}") from error
 
 
-def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, flags: Sequence[str]) -> K3Error | None:
+def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, cpu_devices: int | None) -> K3Error | None:
     """Returns what to raise once the results so far have been shown."""
+    flags = [f"--cpu-devices={cpu_devices}"] if cpu_devices else []
     if sbatch is None:
         slots = local.share_out(jobs or 1)
     else:
         slurm.require_slurm()
-        try:
-            options = shlex.split(sbatch)
-        except ValueError as error:
-            raise InputError(f"--slurm: {error}. Write sbatch's options as for a shell.") from error
+        each = slurm.read_options(sbatch, on_cpu=bool(cpu_devices))
     check_data(sweep)
     if stop_requested():
         raise Preempted("Nothing was started. Run the same command again to go on.")
@@ -51,14 +49,14 @@ def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, flags: Sequence[
         sweep.store()
         if sbatch is None:
             return local.run_here(sweep, slots, flags)
-        slurm.submit(sweep, options, jobs, flags)
+        slurm.submit(sweep, each, jobs, flags)
     return None
 
 
 def conclude(sweep: Sweep) -> Row:
     """The results so far, which are also written to the workdir, with their plots, if it is a sweep's."""
     results, law = gather(sweep)
-    if sweep.runs.exists():
+    if storage.exists(sweep.runs):
         storage.write_atomically(sweep.path / "results.json", json.dumps(results, indent=1, allow_nan=False))
         for name, content in (files := pictures(sweep, results, law)).items():
             storage.write_atomically(sweep.path / "plots" / name, content)

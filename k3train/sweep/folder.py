@@ -13,10 +13,13 @@ import yaml
 
 from k3train import storage
 from k3train.checkpoint.record import digest
-from k3train.config.files import load_config, read_yaml, to_yaml
+from k3train.config.changes import is_named
+from k3train.config.files import load_config, read_yaml, to_yaml, with_implied
 from k3train.config.parse import differences, to_dict
 from k3train.config.schema import Config
+from k3train.config.unused import unused_keys
 from k3train.errors import InputError
+from k3train.report.runs import EVENTS
 from k3train.sweep.grid import (
     FORMAT_VERSION,
     RATE,
@@ -24,6 +27,7 @@ from k3train.sweep.grid import (
     Arm,
     Grid,
     Settings,
+    as_text,
     changes,
     combinations,
     configured,
@@ -32,9 +36,9 @@ from k3train.sweep.grid import (
 from k3train.sweep.outcomes import HIGHER_IS_BETTER, Outcome, read_outcome
 from k3train.sweep.tuning import Tuning, tune
 
-BASE, GRID = "base.yaml", "grid.yaml"
+BASE, GRID, POINT = "base.yaml", "grid.yaml", "point.yaml"
 # These sections leave a run's result alone.
-_FREE = ("mesh", "checkpoint", "monitor")
+_FREE = ("mesh", "checkpoint", "monitor", "cluster")
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +50,12 @@ class Point:
     name: str
     group: str
     config: Config
+    flags: dict[str, str]
+    """The keys that the sweep's command sets for it, as a command line has them."""
     outcome: Outcome | None = None
+
+    def has_use_for(self, key: str) -> bool:
+        return not any(unused_keys(self.config, [key]))
 
 
 def _last_stage(config: Config) -> Config:
@@ -64,21 +73,23 @@ def _on_the_same_rows(config: Config, base: Config) -> Config:
     return dataclasses.replace(config, eval=dataclasses.replace(config.eval, batches=rows // size))
 
 
-def _refuse_idle_keys(config: Config, settings: Settings) -> None:
-    for name in ("seq_len", "batch_size", "microbatches"):
-        if f"train.{name}" in settings and config.stages and all(getattr(x, name) for x in config.stages):
-            raise InputError(f"train.{name} has no effect, as every stage sets its own. Vary `stages`.")
-
-
 class Sweep:
     """Making one checks the config of every point, and writes nothing."""
 
-    def __init__(self, workdir: str, base: Config, file: str | None, flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        workdir: str,
+        base: Config,
+        file: str | None,
+        flags: Mapping[str, Any],
+        overrides: Mapping[str, str] | None = None,
+    ) -> None:
+        """`flags` are fields of a grid, and `overrides` those that `base` was loaded with."""
         if not workdir:
             raise InputError("--workdir is empty. Name a folder.")
         path = storage.as_path(workdir)
         self.path = path if storage.is_bucket(path) else storage.as_path(os.path.abspath(path))
-        self.base, self.runs = base, self.path / "runs"
+        self.base, self.overrides, self.runs = base, overrides or {}, self.path / "runs"
         self._refuse_other_work()
         self.grid = self._completed(self._stored_or(file).updated(flags, "--"))
         self.arms = list(self.grid.expand())
@@ -88,19 +99,25 @@ class Sweep:
         for name in {*self.grid.hold_out} - {name for arm in self.arms for name in (arm.name, arm.group)}:
             known = ", ".join(arm.name for arm in self.arms)
             raise InputError(f"--hold-out: no arm is called {name!r}; the arms are {known}.")
-        self._names = {run.name[-10:]: run.name for run in self.runs.iterdir()} if self.runs.exists() else {}
+        self._names = {run.name[-10:]: run.name for run in storage.listing(self.runs)}
         self._by_config: dict[str, Point] = {}
         self._by_settings: dict[str, Point] = {}
         for arm in self.arms:
             for values, seed in itertools.product(combinations(arm.tune), self.grid.seeds):
                 self.point(arm, values, seed)
+        self._in_use = {
+            key
+            for point in self._by_config.values()
+            for key in changes(Config(), point.config)
+            if key in point.flags and point.has_use_for(key)
+        }
 
     def _refuse_other_work(self) -> None:
-        if not (self.path / BASE).exists():
-            if self.path.exists() and not self.path.is_dir():
+        if not storage.exists(self.path / BASE):
+            if storage.exists(self.path) and not storage.is_dir(self.path):
                 raise InputError(f"--workdir: {self.path} is a file. Name a folder.")
             for name in (GRID, "config.yaml", "results.json"):
-                if (self.path / name).exists():
+                if storage.exists(self.path / name):
                     raise InputError(f"--workdir: {self.path / name} is not from a sweep. Use a new workdir.")
             return
         old, new = to_dict(load_config(str(self.path / BASE))), to_dict(self.base)
@@ -111,7 +128,7 @@ class Sweep:
             )
 
     def _stored_or(self, file: str | None) -> Grid:
-        if file is None and (self.path / GRID).exists():
+        if file is None and storage.exists(self.path / GRID):
             log.info(f"Using the grid in {(file := str(self.path / GRID))}.")
         return Grid() if file is None else Grid().updated(read_yaml(file), f"{file}: ")
 
@@ -127,7 +144,7 @@ class Sweep:
         if (spelled := repr(settings)) not in self._by_settings:
             name = f"{arm.name} {label(values | {SEED: seed})}"
             try:
-                _refuse_idle_keys(config := configured(self.base, settings), settings)
+                config = configured(self.base, settings)
                 if self.grid.metric.startswith("eval_") and "eval.batches" not in settings:
                     config = _on_the_same_rows(config, self.base)
             except InputError as error:
@@ -139,11 +156,23 @@ class Sweep:
                 )
             if self.grid.init_from and config.model != self.base.model:
                 raise InputError(f"{name}: --init-from fixes the model section. Vary only other keys.")
+            changed = changes(self.base, config)
+            replaced = [*changed, *with_implied(settings)]
+            flags = {k: x for k, x in self.overrides.items() if not any(is_named(r, [k]) for r in replaced)}
+            flags |= {key: as_text(value) for key, value in settings.items()}
+            if self.grid.init_from:
+                # Unless they are named, these keys take the source's values.
+                changed |= {f"qat.{k}": x for k, x in vars(config.qat).items() if f"qat.{k}" in flags}
             # By content, so that a run is found again under any grid or name that leads to its config.
-            key = digest([changes(self.base, config), self.grid.init_from])[:10]
+            key = digest([changed, self.grid.init_from])[:10]
             folder = self._names.get(key) or re.sub(r"[^\w.=+-]+", ",", name, flags=re.A)[:150] + f",{key}"
-            self._by_settings[spelled] = self._by_config.setdefault(key, Point(folder, arm.group, config))
+            point = Point(folder, arm.group, config, flags)
+            self._by_settings[spelled] = self._by_config.setdefault(key, point)
         return self._by_settings[spelled]
+
+    def named(self, point: Point) -> dict[str, str]:
+        """Its flags, less those that only other runs have a use for, which the trainer would refuse."""
+        return {key: x for key, x in point.flags.items() if point.has_use_for(key) or key not in self._in_use}
 
     def last_stages(self) -> list[Config]:
         """What each run is scored under."""
@@ -175,6 +204,10 @@ class Sweep:
     def prepare(self, point: Point) -> list[str]:
         """Writes the run's config. Returns the arguments of `k3train train`."""
         folder = self.runs / point.name
-        storage.write_atomically(folder / "config.yaml", to_yaml(point.config))
+        storage.write_atomically(folder / POINT, to_yaml(point.config))
+        if not storage.exists(folder / EVENTS):
+            # In a run that has not begun, the trainer would take it for a user's file.
+            storage.remove(folder / "config.yaml")
+        named = [f"--config.{key}={text}" for key, text in self.named(point).items()]
         start = [f"--init-from={self.grid.init_from}"] if self.grid.init_from else []
-        return ["--config", str(folder / "config.yaml"), "--workdir", str(folder), *start]
+        return ["--config", str(folder / POINT), "--workdir", str(folder), *named, *start]

@@ -14,6 +14,7 @@ import numpy as np
 
 from k3train import storage
 from k3train.errors import Diverged, InputError, K3Error, Preempted
+from k3train.launch.restarts import MAX_RESTARTS, Streak, ending, is_crash
 from k3train.sweep.folder import Point, Sweep
 from k3train.trainer.preemption import stop_requested
 
@@ -86,10 +87,17 @@ def _tell(sweep: Sweep, job: _Job) -> bool:
     return False
 
 
+def _restarts(job: _Job, streak: Streak) -> bool:
+    if not is_crash(code := job.process.returncode) or stop_requested():
+        return False
+    log.warning(f"{job.point.name} {ending(code)}.")
+    return streak.survives_crash(MAX_RESTARTS)
+
+
 def run_here(sweep: Sweep, slots: Sequence[Slot], flags: Sequence[str]) -> K3Error | None:
-    """Tries each run once. Call it while catching signals. Returns why the sweep is unfinished, if it is."""
+    """Call it while catching signals. Returns why the sweep is unfinished, if it is."""
     jobs: dict[int, _Job] = {}
-    tried: set[str] = set()
+    tried: dict[str, Streak] = {}
     failures, changed = 0, True
     try:
         while changed or jobs:
@@ -100,7 +108,7 @@ def run_here(sweep: Sweep, slots: Sequence[Slot], flags: Sequence[str]) -> K3Err
                     # Two runs of one arm would compile the same step at once, and neither use the cache.
                     busy = {job.point.group for job in jobs.values()}
                     queue.remove(point := min(queue, key=lambda point: point.group in busy))
-                    tried.add(point.name)
+                    tried[point.name] = Streak(str(sweep.runs / point.name))
                     jobs[index] = _start(sweep, point, slots[index], flags)
                     log.info(f"Started {point.name}; {len(queue)} waiting.")
             time.sleep(0.05)
@@ -109,7 +117,14 @@ def run_here(sweep: Sweep, slots: Sequence[Slot], flags: Sequence[str]) -> K3Err
                     job.process.terminate()
                 for job in jobs.values():
                     job.process.wait()
-            ended = [jobs.pop(index) for index, job in list(jobs.items()) if job.process.poll() is not None]
+            ended = []
+            for index, job in list(jobs.items()):
+                if job.process.poll() is None:
+                    continue
+                if _restarts(job, tried[job.point.name]):
+                    jobs[index] = _start(sweep, job.point, slots[index], flags)
+                else:
+                    ended.append(jobs.pop(index))
             failures, changed = failures + sum(_tell(sweep, job) for job in ended), bool(ended)
     finally:
         for job in jobs.values():

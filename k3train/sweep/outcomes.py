@@ -6,6 +6,7 @@ import math
 import numpy as np
 from etils import epath
 
+from k3train import storage
 from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.report.runs import EVENTS, Series, read_runs
@@ -26,7 +27,7 @@ class Outcome:
 
 def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | None:
     """None while it is unfinished. A figure of training batches is averaged over the last twentieth."""
-    if not (folder / EVENTS).exists():
+    if not storage.exists(folder / EVENTS):
         return None
     (run,) = read_runs([str(folder)])
     ended = run.events[-1].kind if run.events else None

@@ -12,6 +12,7 @@ import sys
 
 folder = pathlib.Path(sys.argv[sys.argv.index("--workdir") + 1])
 text = pathlib.Path(sys.argv[sys.argv.index("--config") + 1]).read_text()
+(folder / "config.yaml").write_text(text)
 
 
 def key(name):
@@ -23,7 +24,8 @@ def append(path, **row):
         file.write(json.dumps(row) + "\n")
 
 
-rate, seed, steps, adamw = float(key("peak_lr")), int(key("seed")), int(key("steps")), key("name") == "adamw"
+rate, seed, adamw = float(key("peak_lr")), int(key("seed")), key("name") == "adamw"
+steps = int(key("tokens")) // 512 if key("steps") == "null" else int(key("steps"))
 cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 call = {"cores": cores, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "words": sys.argv[1:]}
 append(os.environ["CALLS"], rate=rate, seed=seed, adamw=adamw, **call)

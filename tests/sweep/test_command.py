@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from k3train.cli.main import main
+from k3train.cli.main import main, split_overrides
 from k3train.config.files import load_config
 from k3train.sweep import command, local, slurm
 from tests.trainer import runs
@@ -97,7 +97,7 @@ def test_an_arm_that_diverges_on_some_seed_gets_no_verdict(sweep, monkeypatch):
 def test_every_batch_size_is_scored_on_the_same_rows(sweep):
     sweep.words += ["--config.train.batch_size=8", "--config.eval.batches=2"]
     sweep("--grid=train.batch_size=4,8,16")
-    configs = [load_config(str(path)) for path in sweep.workdir.glob("runs/*/config.yaml")]
+    configs = [load_config(str(path)) for path in sweep.workdir.glob("runs/*/point.yaml")]
     assert {(x.train.batch_size, x.eval.batches) for x in configs} == {(4, 4), (8, 2), (16, 1)}
     sweep("--grid=train.batch_size=12", code=2)
     assert "a multiple of 3" in sweep.err
@@ -158,8 +158,29 @@ def test_a_failed_run_lets_the_others_finish_and_is_retried(sweep, monkeypatch):
     monkeypatch.setenv("BEFORE", "if rate == 0.01: sys.exit('out of memory')")
     results = sweep(RATES, code=1)
     assert "out of memory" in sweep.err and results["waiting"] == 1 and results["arms"][0]["best"] is None
+    assert [call["rate"] for call in sweep.calls] == [0.001, *[0.01] * 6, 0.1]
     monkeypatch.delenv("BEFORE")
     assert sweep()["waiting"] == 0 and [call["rate"] for call in sweep.calls] == [0.01]
+
+
+def test_a_run_that_saves_between_crashes_is_always_restarted(sweep, monkeypatch):
+    crash = "(folder / 'checkpoints' / str(n)).mkdir(parents=True); os.kill(os.getpid(), 9)"
+    monkeypatch.setenv("BEFORE", f"n = len(open(os.environ['CALLS']).readlines())\nif n < 9: {crash}")
+    assert sweep("--tune=optimizer.peak_lr=0.01")["waiting"] == 0 and len(sweep.calls) == 9
+
+
+def test_a_run_is_told_the_keys_that_the_command_sets_for_it(sweep):
+    sweep.words += ["--config.train.steps=20", "--config.checkpoint.keep=1", "--config.train.mtp_weight=0.1"]
+    sweep(
+        "--arm=a:model.mtp_layers=1",
+        "--arm=b:model.mtp_layers=0,train.tokens=5120",
+        "--tune=optimizer.peak_lr=0.01",
+    )
+    for call, own in zip(sweep.calls, ({"train.steps", "train.mtp_weight"}, {"train.tokens"}), strict=True):
+        words, named = split_overrides(call["words"])
+        common = {"data.path", "checkpoint.keep", "model.mtp_layers", "optimizer.peak_lr", "train.seed"}
+        assert set(named) == common | own
+        assert load_config(words[1], named) == load_config(words[1])
 
 
 def test_a_signal_reaches_the_run_and_starts_no_other(sweep, monkeypatch):
@@ -285,18 +306,21 @@ def test_a_slurm_array_tunes_and_then_repeats(sweep, monkeypatch):
     ]
     assert sweep(*words)["waiting"] == 3 and not sweep.calls
     given = sweep.folder / "sbatch.args"
-    assert given.read_text().endswith("--requeue --open-mode=append -p gpu --array=0-2%2\n")
-    assert task(1, BEFORE="sys.exit(1)") == 1 and not (sweep.folder / "scontrol.args").exists()
-    assert task(1, BEFORE="sys.exit(75)") == 75
-    assert (sweep.folder / "scontrol.args").read_text() == "requeue 7_1\n"
-    assert [task(0), task(1), task(2, SLURM_NTASKS="2")] == [0, 0, 0]
-    assert ["--distributed" in call["words"] for call in sweep.calls[-2:]] == [False, True]
+    assert given.read_text().endswith("--gpus-per-node=1 --cpus-per-task=8 -p gpu --array=0-2%2\n")
+    requeued = sweep.folder / "scontrol.args"
+    assert task(1, BEFORE="sys.exit(2)") == 2 and not requeued.exists()
+    for code in (1, 75):
+        assert task(1, BEFORE=f"sys.exit({code})") == code and requeued.read_text() == "requeue 7_1\n"
+        requeued.unlink()
+    assert [task(0), task(1), task(2)] == [0, 0, 0] and not requeued.exists()
+    assert not any("--distributed" in call["words"] for call in sweep.calls)
 
     given.unlink()
     (sweep.folder / "queue").write_text("7_2 COMPLETING")
     sweep("--slurm")
     assert "Job 7 has not ended" in sweep.err and not given.exists()
     (sweep.folder / "queue").unlink()
-    sweep("--slurm")
+    sweep("--slurm=--nodes=2")
     assert given.read_text().endswith("--array=0-0\n") and task(0) == 0
+    assert "--distributed" in sweep.calls[-1]["words"]
     assert sweep("--slurm")["arms"][0]["values"] == pytest.approx([3, 3.01])
