@@ -54,8 +54,16 @@ def _variants(trial: trials.Trial) -> list[trials.Trial]:
     return [dataclasses.replace(trial, summary=False)] if isinstance(trial, trials.Kda) else []
 
 
+def _tower(cfg: ModelConfig) -> list[trials.Trial]:
+    """The vision tower shares MLA's backend, at another head size and with keys that every query sees."""
+    if not (vision := cfg.vision):
+        return []
+    heads, size = vision.vt_num_attention_heads, vision.qkv_hidden_size // vision.vt_num_attention_heads
+    return [trials.Attention(1, _COMMON_LENGTH // 2, _COMMON_LENGTH, heads, size, size, size)]
+
+
 def _resolved(
-    compute: ComputeConfig, ops: dict[str, trials.Trial], device: Any, together: bool
+    cfg: ModelConfig, compute: ComputeConfig, ops: dict[str, trials.Trial], device: Any, together: bool
 ) -> ComputeConfig:
     """`compute` with a backend in place of each `auto`."""
     check_backends(setup := Setup(compute, platform=device.platform))
@@ -65,6 +73,7 @@ def _resolved(
         if chosen[op] != "xla":
             others = [other for other in _variants(ops[op]) if other != ops[op]]
             others += [ops["kda_step"]] if (op, chosen[op]) == ("kda", "triton") and "kda_step" in ops else []
+            others += _tower(cfg) if op == "attention" else []
             if any(choose(other, dtype, device, together, timed=False) == "xla" for other in others):
                 chosen[op] = "xla"
     return dataclasses.replace(compute, **chosen)
@@ -75,7 +84,7 @@ def for_training(config: Config, mesh: Mesh) -> ComputeConfig:
     rows = config.train.batch_size // config.train.microbatches // device_count(config.mesh, ROW_AXES)
     ops = trials_of(config.model, config.mesh, rows, config.train.seq_len)
     ops.pop("kda_step", None)
-    return _resolved(config.compute, ops, mesh.local_devices[0], mesh.is_multi_process)
+    return _resolved(config.model, config.compute, ops, mesh.local_devices[0], mesh.is_multi_process)
 
 
 def for_loading(
@@ -87,5 +96,5 @@ def for_loading(
         rows = experts.rows * _MOST_EXPERTS // experts.experts
         ops["experts"] = dataclasses.replace(experts, rows=rows, experts=_MOST_EXPERTS)
     if mesh is None:
-        return _resolved(compute, ops, jax.local_devices()[0], together=False)
-    return _resolved(compute, ops, mesh.local_devices[0], mesh.is_multi_process)
+        return _resolved(cfg, compute, ops, jax.local_devices()[0], together=False)
+    return _resolved(cfg, compute, ops, mesh.local_devices[0], mesh.is_multi_process)

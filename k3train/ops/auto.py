@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import pathlib
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +22,12 @@ from k3train.ops.backends import FAST, backends_of, why_not
 from k3train.ops.trials import Trial, run_trial, smaller, worst_error
 from k3train.storage import cache_folder
 
-# The relative error, in norm, that any one output or gradient may have against the XLA path's.
-TOLERANCE = {"float32": 2e-3, "bfloat16": 4e-2}
+# The relative error, in norm, that any one output or gradient may have against the XLA path's. Interpreted
+# at K3's head sizes, the kernels reach 7e-7 and 4.7e-3. Float32 has room for a tensor core's long sums, and
+# none for a single pass of TF32, which is off by 3e-4.
+TOLERANCE = {"float32": 1e-4, "bfloat16": 1e-2}
+# No kernel of ours has atomics, so each of these further runs must give the first one's bits.
+RERUNS = 20
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +36,23 @@ class Figures(NamedTuple):
     error: float
     seconds: float
     xla_seconds: float
+    racy: bool = False
+
+
+def triton_fault(op: str, device: Any) -> str | None:
+    """A known fault of the installed Triton on this GPU. A trial could pass in spite of one.
+
+    flash-linear-attention records both: in `ops/common/chunk_o.py` and in `ops/common/chunk_delta_h.py`.
+    """
+    version = importlib.import_module("triton").__version__
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    major = getattr(device, "compute_capability", "").partition(".")[0]
+    if major == "9" and release < (3, 7, 1):
+        return f"{version} miscompiles some kernels for Hopper GPUs: install triton 3.7.1"
+    # Only KDA's state passes feed one `tl.dot`'s result to the next as an operand.
+    if major in ("10", "11", "12") and release < (3, 8) and op == "kda":
+        return f"{version} has a race in a recurrent tl.dot on Blackwell GPUs"
+    return None
 
 
 @functools.cache
@@ -47,15 +69,15 @@ def _versions() -> list[str]:
 
 def _measure(trial: Trial, impl: str, dtype: str, device: Any) -> Figures:
     with jax.default_device(device):
-        fast = run_trial(trial, impl, dtype)
+        fast = run_trial(trial, impl, dtype, reruns=RERUNS)
         try:
             plain = run_trial(trial, "xla", dtype)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             got, want = (run_trial(smaller(trial), each, dtype).results for each in (impl, "xla"))
-            return Figures(worst_error(got, want), fast.seconds, math.inf)
-    return Figures(worst_error(fast.results, plain.results), fast.seconds, plain.seconds)
+            return Figures(worst_error(got, want), fast.seconds, math.inf, not fast.repeatable)
+    return Figures(worst_error(fast.results, plain.results), fast.seconds, plain.seconds, not fast.repeatable)
 
 
 def _figures(trial: Trial, impl: str, dtype: str, device: Any) -> Figures:
@@ -63,7 +85,8 @@ def _figures(trial: Trial, impl: str, dtype: str, device: Any) -> Figures:
     facts = repr((trial, impl, dtype, device.device_kind, device.client.platform_version, _versions()))
     file = pathlib.Path(cache_folder("kernels"), f"{hashlib.sha256(facts.encode()).hexdigest()[:32]}.json")
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        return Figures(*map(float, json.loads(file.read_text())["figures"]))
+        error, seconds, xla_seconds, racy = json.loads(file.read_text())["figures"]
+        return Figures(float(error), float(seconds), float(xla_seconds), bool(racy))
     log.info(f"Trying {impl} against XLA on {trial}.")
     # A thread of its own is outside whatever trace or mesh the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -80,6 +103,8 @@ def _own_figures(trial: Trial, impl: str, dtype: str, device: Any) -> tuple[Figu
     if os.environ.get("K3TRAIN_KERNELS") == "off":
         return none, "is switched off by K3TRAIN_KERNELS"
     if problem := why_not(impl, device.platform, dtype):
+        return none, problem
+    if impl == "triton" and (problem := triton_fault(trial.op, device)):
         return none, problem
     try:
         return _figures(trial, impl, dtype, device), None
@@ -117,6 +142,9 @@ def choose(trial: Trial, dtype: str, device: Any, together: bool = False, timed:
         )
     if math.isinf(worst.seconds):
         log.warning(f"{trial.op}: using xla, because {impl} {problem}.")
+        return "xla"
+    if worst.racy:
+        log.warning(f"{trial.op}: using xla, as {impl} is WRONG: the same inputs gave different results.")
         return "xla"
     if worst.error > (limit := TOLERANCE[dtype]):
         log.warning(f"{trial.op}: using xla, as {impl} is WRONG: off by {worst.error:.1e}, limit {limit}.")

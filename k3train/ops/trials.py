@@ -22,6 +22,8 @@ from k3train.ops.matmul import einsum, project
 
 # Makes standard normal float32 values of a shape.
 Draw = Callable[..., Array]
+# An error confined to this many neighbouring values counts at this share of its size there.
+_PIECE, _PIECE_SHARE = 256, 1 / 20
 
 
 def _documents(rows: int, length: int) -> Array:
@@ -162,6 +164,8 @@ class Outcome(NamedTuple):
     """The outputs and every gradient, on the host."""
     bytes: int
     """Of the inputs and the results: the least that any backend must move."""
+    repeatable: bool = True
+    """Whether every rerun gave the same bits."""
 
 
 def _drawer(seed: int) -> Draw:
@@ -184,8 +188,21 @@ def best_seconds(call: Callable[[], Any], repeats: int) -> float:
     return min(seconds)
 
 
-def run_trial(trial: Trial, impl: str, dtype: DTypeLike, repeats: int = 5) -> Outcome:
-    """On the default device, with the same inputs for every backend."""
+@jax.jit
+def _same_bits(a: list[Array], b: list[Array]) -> Array:
+    def bits(x: Array) -> Array:
+        return jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+    return jnp.stack([(bits(x) == bits(y)).all() for x, y in zip(a, b, strict=True)]).all()
+
+
+def run_trial(trial: Trial, impl: str, dtype: DTypeLike, repeats: int = 5, reruns: int = 0) -> Outcome:
+    """On the default device, with the same inputs for every backend.
+
+    Args:
+        repeats: The most calls to time.
+        reruns: Further calls, whose results are compared bit for bit. A race shows there at any size.
+    """
     inputs, fixed = make_inputs(trial, dtype)
     forward, draw = functools.partial(trial.apply, backend(trial.op, impl)), _drawer(1)
     outputs = jax.eval_shape(forward, inputs, fixed)
@@ -196,18 +213,28 @@ def run_trial(trial: Trial, impl: str, dtype: DTypeLike, repeats: int = 5) -> Ou
         outputs, pull_back = jax.vjp(lambda inputs: forward(inputs, fixed), inputs)
         return outputs, inputs and pull_back(cotangents)
 
-    seconds = best_seconds(lambda: jax.block_until_ready(both(inputs, fixed, cotangents)), repeats)
-    results = [np.asarray(x) for x in jax.tree.leaves(both(inputs, fixed, cotangents))]
-    return Outcome(
-        seconds, results, sum(x.nbytes for x in jax.tree.leaves((inputs, fixed, cotangents, results)))
-    )
+    def call() -> list[Array]:
+        return jax.block_until_ready(jax.tree.leaves(both(inputs, fixed, cotangents)))
+
+    seconds, results = best_seconds(call, repeats), call()
+    repeatable = all(_same_bits(results, call()) for _ in range(reruns))
+    moved = sum(x.nbytes for x in jax.tree.leaves((inputs, fixed, cotangents, results)))
+    return Outcome(seconds, [np.asarray(x) for x in results], moved, repeatable)
+
+
+def _error(got: np.ndarray, want: np.ndarray) -> float:
+    got, want = (x.astype(np.float32).ravel() for x in (got, want))
+    starts = np.arange(0, want.size, _PIECE)
+    off, size = (np.add.reduceat(np.square(x), starts).astype(np.float64) for x in (got - want, want))
+    usual = max(size.mean(), 1e-60)
+    # In the norm of a large array, one wrong tile would be lost among the rounding errors.
+    return max(math.sqrt(off.mean() / usual), _PIECE_SHARE * math.sqrt((off / np.maximum(size, usual)).max()))
 
 
 def worst_error(got: list[np.ndarray], want: list[np.ndarray]) -> float:
-    """The largest relative error, in norm, of any one array. What is not finite is infinitely wrong."""
-    errors = []
-    for a, b in zip(got, want, strict=True):
-        a, b = a.astype(np.float32), b.astype(np.float32)
-        off, size = (math.sqrt(np.square(x).sum(dtype=np.float64)) for x in (a - b, b))
-        errors.append(off / max(size, 1e-30))
+    """The largest relative error, in norm, of any one array, or a twentieth of that of any piece of one.
+
+    What is not finite is infinitely wrong.
+    """
+    errors = [_error(a, b) for a, b in zip(got, want, strict=True)]
     return max(errors) if np.isfinite(errors).all() else math.inf

@@ -29,10 +29,11 @@ def choose(monkeypatch, tmp_path):
     monkeypatch.setitem(auto.FAST, "cpu", "pallas_interpret")
 
     def run(kernel, seconds=0.5, trial=TRIAL, xla_fits=True, **options):
-        def timed(trial, impl, dtype):
+        def timed(trial, impl, dtype, **how):
             if (impl, trial) == ("xla", TRIAL) and not xla_fits:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-            return trials.run_trial(trial, impl, dtype, 1)._replace(seconds=1 if impl == "xla" else seconds)
+            outcome = trials.run_trial(trial, impl, dtype, 1, **how)
+            return outcome._replace(seconds=1 if impl == "xla" else seconds)
 
         monkeypatch.setattr(
             trials, "backend", lambda op, impl: backend(op, impl) if impl == "xla" else kernel
@@ -77,7 +78,13 @@ def test_answers_are_cached_by_size_and_failures_are_not(choose, tmp_path):
 
 @pytest.mark.parametrize(
     ("other", "chosen"),
-    [((0, 0.9, 1), "pallas_interpret"), ((1, 0.5, 1), "xla"), ((0, 3, 1), "xla"), ((math.inf,) * 3, "xla")],
+    [
+        ((0, 0.9, 1, 0), "pallas_interpret"),
+        ((1, 0.5, 1, 0), "xla"),
+        ((0, 3, 1, 0), "xla"),
+        ((0, 0.5, 1, 1), "xla"),
+        ((math.inf, math.inf, math.inf, 0), "xla"),
+    ],
 )
 def test_the_worst_host_decides(choose, monkeypatch, other, chosen):
     monkeypatch.setattr(auto.multihost_utils, "process_allgather", lambda own: np.stack([own, other]))
