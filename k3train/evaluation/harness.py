@@ -29,6 +29,9 @@ from lm_eval.api.model import LM  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 
 _SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+# Ways of decoding that we lack, and the value at which each changes nothing.
+_LACKING = {"num_beams": 1, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_LACKING_IN_SAMPLING = {"top_k": 0, "min_p": 0}
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +84,7 @@ class HarnessModel(LM):
     def _pair(self, context: str, continuation: str) -> Pair:
         # A space belongs to the word after it, as in the harness's own models.
         whole, context = context + continuation, context.rstrip()
-        before, joint = self._context(context), self._tokenizer.encode(whole)
-        if np.array_equal(joint[: len(before)], before):
-            return before, joint[len(before) :]
-        # There is no context, or a token spans the join.
-        return before, self._tokenizer.encode(whole[len(context) :])
+        return self._tokenizer.encode_pair(context, whole[len(context) :])
 
     def _note_cuts(self, lengths: Sequence[int]) -> None:
         if cut := sum(length > self._seq_len for length in lengths):
@@ -105,6 +104,14 @@ class HarnessModel(LM):
         return [total for total, _ in log_likelihoods(self._scorer, pairs, self._seq_len, self._batch_size)]
 
     def _generate(self, prompts: list[list[int]], settings: dict[str, Any]) -> list[str]:
+        for name, neutral in (
+            _LACKING | (_LACKING_IN_SAMPLING if settings.get("temperature") else {})
+        ).items():
+            if settings.get(name) not in (None, neutral):
+                raise InputError(
+                    f"The task asks for {name}={settings[name]}, which generation lacks, so its score would "
+                    "be another task's. Copy the task without that setting."
+                )
         if ignored := sorted(settings.keys() - _SETTINGS):
             log.warning(f"Generation has no setting {', '.join(ignored)}; going on without.")
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import difflib
-import logging
 import pathlib
 import sys
 import traceback
@@ -17,8 +16,6 @@ from k3train.evaluation.extra import require_lm_eval
 
 # The harness's default of 100,000 takes minutes in one process, for a figure that needs two digits.
 _BOOTSTRAP_DRAWS = 1000
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +45,15 @@ def _index(names: Sequence[str], folder: str | None) -> Any:
 
 
 def _check_examples(name: str, task: Any, shots: int) -> None:
-    given = task.config.fewshot_config
-    # When the examples are said to come from the scored split, a document is never its own.
-    most = max(0, len(task.fewshot_docs() or ()) - (given.split == task.config.test_split))
+    config, given = task.config, task.config.fewshot_config
+    default = config.training_split or config.validation_split or config.test_split
+    source = given.split or (None if given.samples else default)
+    shared = source == (config.test_split or config.validation_split)
+    most = max(0, len(task.fewshot_docs() or ()) - shared)
     if shots > most:
         raise InputError(f"--shots: {name} has only {most} examples to show, not {shots}.")
-    if not (given.split or given.samples or task.has_training_docs() or task.has_validation_docs()):
-        log.warning(f"{name} has no fewshot_split, so a question may be among its own examples. Set one.")
+    if shared:  # The harness keeps a question out of its own examples only if these two are equal.
+        given.split = config.test_split
 
 
 def _check(name: str, task: Any, shots: int | None) -> None:

@@ -147,6 +147,7 @@ def test_a_token_that_spans_the_join_is_split(monkeypatch):
     monkeypatch.setattr(
         model._tokenizer, "encode", lambda text: np.array([*text.replace("ab", "X").encode()])
     )
+    monkeypatch.setattr(model._tokenizer, "decode", lambda ids: bytes(list(ids)).replace(b"X", b"ab"))
     assert [bytes(ids.tolist()) for ids in model._pair("ab a", "b ab")] == [b"X a", b"b X"]
 
 
@@ -187,12 +188,32 @@ def test_lengths_are_bucketed():
     assert shapes == [(100, 300), (100, 256), (100, 128), (100, 64)]
 
 
-def test_shots_and_a_limit_reach_the_harness(model, folder, capsys, said):
+def test_shots_and_a_limit_reach_the_harness(model, folder, capsys):
     found = run_tasks(model, open_tasks(["choose", "last"], folder, 1), 2)
     assert found["n-shot"] == {"choose": 1, "last": 1}
     assert found["n-samples"]["choose"] == {"original": 4, "effective": 2}
     assert not capsys.readouterr().out
-    assert "last has no fewshot_split" in said.text and "choose has no" not in said.text
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [{}, {"test_split": None, "validation_split": "test", "fewshot_split": "test"}],
+    ids=["no fewshot_split", "scored on validation"],
+)
+def test_a_question_is_never_among_its_own_examples(tmp_path, splits):
+    write_task(tmp_path, "own", QUESTIONS, "loglikelihood", "acc", doc_to_target="yes", **splits)
+    [task] = open_tasks(["own"], str(tmp_path), 3).chosen
+    for question in QUESTIONS * 3:
+        context = task.fewshot_context(question, 3)
+        assert [context.count(each["text"]) for each in QUESTIONS] == [1] * 4
+
+
+@pytest.mark.parametrize("setting", [{"num_beams": 4}, {"top_k": 5, "temperature": 1.0, "do_sample": True}])
+def test_a_way_of_decoding_that_we_lack_is_refused(model, setting):
+    plain = {"until": ["\n"], "max_gen_toks": 0}
+    assert model.generate_until(requests(("cat", plain | {"num_beams": 1, "top_k": 5}))) == [""]
+    with pytest.raises(InputError, match=f"asks for {next(iter(setting))}="):
+        model.generate_until(requests(("cat", plain | setting)))
 
 
 @pytest.mark.long
