@@ -1,0 +1,80 @@
+"""The accelerator's kernels in bfloat16 at K3's head sizes, forward and backward, against float32.
+
+A CPU has no kernels, so there the XLA path takes their place.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+import jax
+
+from acceptance.job import Failed, Figures, Job
+from k3train.config.execution import MeshConfig
+from k3train.config.files import load_config
+from k3train.model.kernels import trials_of
+from k3train.ops import auto
+from k3train.ops.backends import FAST, backends_of, why_not
+from k3train.ops.trials import Trial, run_trial, worst_error
+from k3train.trainer.runtime import configure_runtime
+
+DTYPE = "bfloat16"
+
+log = logging.getLogger("k3train.acceptance")
+
+
+def cases(full: bool) -> dict[str, Trial]:
+    """K3's sizes, with rows that are short and experts that are few, so that the references fit."""
+    cfg, length = load_config("k3").model, 512 if full else 128
+    cfg = dataclasses.replace(cfg, num_experts=4, num_experts_per_token=2)
+    if not full:
+        widths = {"routed_expert_hidden_size": 448, "moe_intermediate_size": 384}
+        cfg = dataclasses.replace(cfg, kda_num_heads=2, num_attention_heads=2, **widths)
+    short, long = (trials_of(cfg, MeshConfig(), 1, size) for size in (length, 4 * length))
+    return {
+        "kda": short["kda"],
+        # Few heads: the kernel cuts such a row into pieces.
+        "kda, long row": dataclasses.replace(long["kda"], heads=4 if full else 1),
+        "kda, context shard": dataclasses.replace(short["kda"], summary=True),
+        "kda, decode step": dataclasses.replace(short["kda_step"], rows=4),
+        "attention": long["attention"],
+        "experts": long["experts"],
+    }
+
+
+def reference(trial: Trial) -> str:
+    """The per-token recurrence where it applies: it takes no summary, and is the decode step's `xla`."""
+    return "reference" if trial.op == "kda" and not trial.summary else "xla"
+
+
+def check(name: str, trial: Trial, impl: str, row: Figures) -> Iterator[str]:
+    want, got = (
+        run_trial(trial, reference(trial), "float32", 1),
+        run_trial(trial, impl, DTYPE, 5, auto.RERUNS),
+    )
+    row.update(error=worst_error(got.results, want.results), repeatable=got.repeatable, seconds=got.seconds)
+    if not got.repeatable:
+        yield f"{name}: {impl} gave different results for the same inputs."
+    if row["error"] > (bound := auto.TOLERANCE[DTYPE]):
+        yield f"{name}: {impl} is off by {row['error']:.1e}; the bound is {bound}."
+
+
+def run(job: Job, figures: Figures) -> Iterator[str]:
+    configure_runtime()
+    impl, rows = FAST.get(job.platform, "xla"), {}
+    figures.update(backend=impl, dtype=DTYPE, cases=rows)
+    if problem := why_not(impl, job.platform, DTYPE):
+        raise Failed(f"{impl} {problem}")
+    # `auto` would pass over such a kernel. It is tried here all the same.
+    if impl == "triton" and (fault := auto.triton_fault("kda", jax.devices()[0])):
+        figures["known_fault"] = f"triton {fault}"
+    for name, trial in cases(job.full).items():
+        if impl not in backends_of(trial.op):
+            continue
+        log.info(f"Trying {name}.")
+        rows[name] = {"sizes": dataclasses.asdict(trial), "reference": reference(trial)}
+        try:
+            yield from check(name, trial, impl, rows[name])
+        except Exception as error:  # From a compiler or a driver. The other cases are still wanted.
+            yield f"{name}: {type(error).__name__}: {str(error).strip()[:500]}"
+    figures["worst_error"] = max((row["error"] for row in rows.values() if "error" in row), default=None)
