@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import logging
 import pathlib
 import sys
 import traceback
@@ -19,6 +20,7 @@ from k3train.errors import InputError
 Problem = dict[str, Any]
 SPLITS = ("train", "test")
 
+log = logging.getLogger(__name__)
 _neighbours: dict[pathlib.Path, dict[str, types.ModuleType]] = {}
 
 
@@ -72,6 +74,19 @@ class Environment:
     judges: bool
     agentic: bool
     """Its budget counts all sampled tokens, and not only the thinking."""
+
+    @functools.cached_property
+    def held_out(self) -> list[Problem]:
+        """The test problems that are not trained on too. All of them, if the file gives no others."""
+        trained = {json.dumps(problem, sort_keys=True) for problem in self.problems["train"]}
+        test = self.problems["test"]
+        unseen = [problem for problem in test if json.dumps(problem, sort_keys=True) not in trained]
+        if len(unseen) < len(test):
+            fate = "They are not scored" if unseen else "So its test scores say nothing of new problems"
+            log.warning(
+                f"{self.path}: {len(test) - len(unseen)} of {len(test)} test problems are in train. {fate}."
+            )
+        return unseen or test
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -68,6 +68,7 @@ class Practice:
                 f"The checkpoint's rollouts have version {version}; this k3train reads {VERSION}."
             )
         self.next_batch, self.next_prompt = saved["next_batch"], saved["next_prompt"]
+        self.sampler.is_resumed = True
         if changes := "".join(f"\n  {line}" for line in differences(saved["settings"], self._settings())):
             if not self.tasks.config.data.allow_change:
                 raise InputError(
@@ -115,9 +116,7 @@ class Practice:
             for group, own in zip(groups, pairs, strict=True)
             for a, b in own
         ]
-        results = iter(found := self.sampler.run_calls(calls))
-        if len(found) >= self.prompts and all(result.error for result in found):
-            raise K3Error(f"Every judgement of a step failed. The last: {self.sampler.last_failure}")
+        results = iter(self.sampler.run_calls(calls))
         verdicts = [{pair: next(results).value for pair in own} for own in pairs]
         return list(map(rewards.win_rates, groups, longest, verdicts))
 

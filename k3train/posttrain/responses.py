@@ -98,7 +98,7 @@ def try_out(
     seed: int = 0,
 ) -> list[Group]:
     """Verified responses to at most `limit` held-out problems, spread evenly over them."""
-    problems = task.environment.problems["test"]
+    problems = task.environment.held_out
     count = min(len(problems), limit or len(problems))
     chosen = (index * len(problems) // count for index in range(count))
     groups = [Group.begin(task, problems[index], samples, "test", seed, index) for index in chosen]

@@ -1,5 +1,6 @@
 """Samples responses, turn by turn with their tools, and has them scored."""
 
+import collections
 import dataclasses
 import logging
 import zlib
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from k3train.config.posttrain import RlConfig
 from k3train.data import xtml
 from k3train.data.tokenizers import Tokenizer
+from k3train.errors import K3Error
 from k3train.inference.engine import Engine, Sample
 from k3train.model.k3 import K3
 from k3train.posttrain.environment import Problem
@@ -16,6 +18,8 @@ from k3train.posttrain.tasks import Task
 from k3train.posttrain.workers import Call, Result
 
 _FAILURES_SHOWN = 10
+# Failures in a row after which a function that has worked, or a tool, is taken to be broken.
+_BROKEN_AFTER = 32
 
 log = logging.getLogger(__name__)
 
@@ -87,16 +91,40 @@ class Sampler:
             vocab_size=tokenizer.vocab_size,
         )
         self.failures, self.last_failure = 0, ""
+        self.is_resumed = False
+        """Then a verifier or a judge has had its first trial."""
+        self._streaks: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._working: set[tuple[str, str]] = set()
 
     def run_calls(self, calls: Sequence[Call]) -> list[Result]:
         results = self._run_calls(calls) if calls else []
         for error in (result.error for result in results if result.error):
-            self.failures, self.last_failure = self.failures + 1, error
-            if self.failures <= _FAILURES_SHOWN:
-                log.warning(
-                    error + " Further failures are only counted." * (self.failures == _FAILURES_SHOWN)
-                )
+            self._count_failure(error)
+        self._refuse_broken(calls, results)
         return results
+
+    def _count_failure(self, error: str) -> None:
+        self.failures, self.last_failure = self.failures + 1, error
+        if self.failures <= _FAILURES_SHOWN:
+            log.warning(error + " Further failures are only counted." * (self.failures == _FAILURES_SHOWN))
+
+    def _refuse_broken(self, calls: Sequence[Call], results: Sequence[Result]) -> None:
+        """Else the responses that were never scored would be all that is learnt from."""
+        errors: dict[tuple[str, str], list[str | None]] = collections.defaultdict(list)
+        for call, result in zip(calls, results, strict=True):
+            errors[call.path, call.function].append(result.error)
+        for name, own in errors.items():
+            if not all(own):
+                self._streaks[name] = 0
+                self._working.add(name)
+                continue
+            self._streaks[name] += len(own)
+            # A tool may rightly raise on all that an untrained model asks of it at first.
+            is_untried = not (self.is_resumed or name in self._working or name[1] == "run_tool")
+            if is_untried or self._streaks[name] >= _BROKEN_AFTER:
+                raise K3Error(
+                    f"Every one of {self._streaks[name]} calls of {name[1]} failed. The last: {own[-1]}"
+                )
 
     def sample(self, model: K3, groups: Sequence[Group], needed: int, temperature: float = 1.0) -> None:
         """Goes on with `groups`, earliest first, until `needed` of them are done. The rest are paused."""
@@ -159,7 +187,12 @@ class Sampler:
                 rollout.status = "failed"
                 continue
             messages = [{"role": "tool", "name": name, "content": result.value} for name, result in own]
-            ids = xtml.render_turns(self._tokenizer, messages, thinking=group.task.thinking).tolist()
+            try:
+                ids = xtml.render_turns(self._tokenizer, messages, thinking=group.task.thinking).tolist()
+            except xtml.Malformed as error:  # It has a character that the tokenizer would drop.
+                self._count_failure(f"A tool's result cannot be shown to the model: {error}")
+                rollout.status = "failed"
+                continue
             if len(group.prompt) + len(rollout.ids) + len(ids) >= self._seq_len:
                 rollout.status = "unfinished"
                 continue

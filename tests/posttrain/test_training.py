@@ -187,12 +187,10 @@ def test_a_judge_ranks_the_responses(rl, unbroken, batches, tmp_path):
     assert rows(tmp_path / "run")[0]["reward"] is None
 
 
-@pytest.mark.parametrize(
-    ("function", "message"), [("verify(problem, replies)", "rollout"), ("judge(problem, a, b)", "judgement")]
-)
-def test_a_verifier_or_judge_that_always_fails_stops_the_run(rl, tmp_path, function, message):
+@pytest.mark.parametrize("function", ["verify(problem, replies)", "judge(problem, a, b)"])
+def test_a_verifier_or_judge_that_always_fails_stops_the_run(rl, tmp_path, function):
     (tmp_path / "broken.py").write_text(f"{ENVIRONMENT}def {function}: [][9]")
-    with pytest.raises(K3Error, match=f"Every {message} of .* failed.*line 7: IndexError"):
+    with pytest.raises(K3Error, match=f"calls of {function.partition('(')[0]} failed.*line 7: IndexError"):
         train(rl(rl__environment=str(tmp_path / "broken.py"), rl__verbosity="None"), tmp_path / "run")
 
 

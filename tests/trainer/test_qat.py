@@ -17,8 +17,6 @@ from k3train.model.setup import Setup, Tokens
 from k3train.parallel.weights import quantize_weights
 from k3train.params import fill, values
 from k3train.rehearsal.equivalence import compare, follow
-from k3train.storage import as_path
-from k3train.trainer.inputs import open_inputs
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state, random_weights
 from tests.trainer import runs
@@ -142,7 +140,7 @@ def test_bfloat16_is_close_to_float32():
 
 
 @pytest.mark.long
-def test_it_starts_at_its_step_however_the_run_got_there(corpus, tmp_path, said):
+def test_it_starts_at_its_step_however_the_run_got_there(corpus, tmp_path):
     def train(name, init_from=None, **changes):
         runs.train(runs.toy(corpus, **changes), tmp_path / name, init_from=init_from)
         return runs.column(tmp_path / name, "loss")
@@ -152,7 +150,7 @@ def test_it_starts_at_its_step_however_the_run_got_there(corpus, tmp_path, said)
     assert plain[:3] == planned[:3] and plain[3] != planned[3]
     for stop in (2, 3):  # Switched on before the step that it starts at, and right at it.
         train(f"resumed-{stop}", train={"stop_step": stop})
-        train(f"resumed-{stop}", train={"stop_step": 5}, qat=late)
+        train(f"resumed-{stop}", train={"stop_step": 5, "allow_change": True}, qat=late)
         train(f"resumed-{stop}", train=six, qat=late)
         runs.assert_same_run(tmp_path / f"resumed-{stop}", tmp_path / "planned")
 
@@ -161,12 +159,12 @@ def test_it_starts_at_its_step_however_the_run_got_there(corpus, tmp_path, said)
     full, second = train("full", source, train=two), train("second", source, train=two, qat={"start_step": 2})
     first = train("first", source, train=two, qat={"start_step": 1})
     assert first[0] != full[0] == second[0] and full[1] != second[1]
-    assert "runs with quantised experts" not in said.text
-    open_inputs(runs.toy(corpus), None, as_path(tmp_path / "planned"))
-    open_inputs(
-        runs.toy(corpus, qat=late | {"start_step": 0, "weight_rule": "even"}), tmp_path / "planned", None
+    # A quantised source stays so, when the run starts and when the same command resumes it.
+    train("kept", tmp_path / "planned", train={"stop_step": 1})
+    asked = train("asked", tmp_path / "planned", train=two, qat={"start_step": 0})
+    assert (
+        train("kept", tmp_path / "planned", train=two) == asked and k3train.load(tmp_path / "kept").setup.qat
     )
-    assert "this run will not, at step 7" in said.text and "will round them by other rules" in said.text
 
 
 @pytest.mark.parametrize(
