@@ -25,9 +25,9 @@ class _Rows:
     def _lines(self) -> Iterator[str]:
         self._file.seek(0)
         for line in itertools.islice(lines(self._file), self._skipped, None):
-            if line is None or self._size + len(line) > records.MAX_RECORD:
+            if line is None or (size := self._size + len(line)) > records.MAX_RECORD:
                 raise OverflowError
-            self._size += len(line)
+            self._size = size
             yield line
 
     def __iter__(self) -> Iterator[list[str]]:

@@ -53,6 +53,9 @@ def as_text(file: IO[bytes]) -> io.TextIOWrapper:
 def lines(file: IO[str]) -> Iterator[str | None]:
     """None stands for a line that is longer than a record may be, as soon as that is known."""
     while line := file.readline(_PIECE):
+        if line[-1] == "\n" and len(line) <= records.MAX_RECORD:
+            yield line
+            continue
         pieces, size = [line], len(line)
         while size <= records.MAX_RECORD and line[-1] != "\n" and (more := file.readline(_PIECE)):
             pieces.append(line := more)

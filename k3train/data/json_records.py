@@ -55,7 +55,8 @@ class _Scanner:
         """Reads until its quotes and brackets close. Parsing takes many times the memory of the text."""
         pieces, escape, quoted, depth, size = [self._buffer[self._at :]], b"", False, 0, 0
         while piece := pieces[-1]:
-            text = (escape + piece.encode(errors="replace")).replace(b"\\\\", b"").replace(b'\\"', b"")
+            if b"\\" in (text := escape + piece.encode("ascii", "ignore")):
+                text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
             escape = b"\\" * text.endswith(b"\\")
             marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
             in_string = np.logical_xor.accumulate(marks == ord('"')) ^ quoted

@@ -110,20 +110,23 @@ def _open_parquet(file: IO[bytes], **options: Any) -> Any:
     )
 
 
-def _group_batches(file: IO[bytes], table: Any, index: int, columns: Columns) -> Iterator[Any] | str:
+def _group_batches(
+    file: IO[bytes], table: Any, index: int, columns: Columns, leaves: list[int]
+) -> Iterator[Any] | str:
     """The batches of a row group, or why it is not read. No value is larger than the page that it is in."""
+    # Damaged metadata raises an error here, where no row is read. In `group.column` it aborts the process.
+    list(table.reader.iter_batches(0, [index], leaves, use_threads=False))
     group, row_bytes, repeating = table.metadata.row_group(index), 1, []
-    for chunk in map(group.column, range(group.num_columns)):
-        if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns.names):
-            size = chunk.total_uncompressed_size
-            pages = [*parquet_pages(file, chunk)] if size > _BATCH_BYTES else [Piece(size, size, size)]
-            if problem := next(filter(None, (page.problem(_limit(columns)) for page in pages)), None):
-                return problem
-            largest = max((page.size for page in pages), default=0)
-            row_bytes += (most := largest * -(-chunk.num_values // max(group.num_rows, 1)))
-            # A list may hold one entry of a dictionary many times, so it is measured before it is copied.
-            if most > records.MAX_MEDIA and chunk.num_values > group.num_rows and chunk.has_dictionary_page:
-                repeating.append(chunk.path_in_schema)
+    for chunk in map(group.column, leaves):
+        size = chunk.total_uncompressed_size
+        pages = [*parquet_pages(file, chunk)] if size > _BATCH_BYTES else [Piece(size, size, size)]
+        if problem := next(filter(None, (page.problem(_limit(columns)) for page in pages)), None):
+            return problem
+        largest = max((page.size for page in pages), default=0)
+        row_bytes += (most := max(largest * -(-chunk.num_values // max(group.num_rows, 1)), 0))
+        # A list may hold one entry of a dictionary many times, so it is measured before it is copied.
+        if most > records.MAX_MEDIA and chunk.num_values > group.num_rows and chunk.has_dictionary_page:
+            repeating.append(chunk.path_in_schema)
     if repeating:
         table = _open_parquet(file, metadata=table.metadata, read_dictionary=repeating)
     rows = min(max(4 * _BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
@@ -137,8 +140,9 @@ def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
         if isinstance(columns := records.chosen(names := table.schema_arrow.names, choose), Bad):
             yield columns
             return
+        leaves = [i for i, path in enumerate(table.reader.column_paths) if path[0] in columns.names]
         for index in range(table.num_row_groups):
-            if isinstance(batches := _group_batches(file, table, index, columns), str):
+            if isinstance(batches := _group_batches(file, table, index, columns, leaves), str):
                 count = table.metadata.row_group(index).num_rows
                 place = f"rows {rows.number} to {rows.number + count - 1}" if count > 1 else None
                 yield from itertools.repeat(
