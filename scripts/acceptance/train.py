@@ -20,7 +20,7 @@ SAVE_EVERY, REPEATED = 6, 3
 # Accelerators may sum in any order. On a CPU the losses must be equal.
 RELATIVE_BOUND = 1e-3
 # The schedule is short, so that warm-up is over in ten steps and a lost optimiser state shows.
-_KEYS = {"train.steps": 1000, "checkpoint.every": SAVE_EVERY, "checkpoint.keep": 1, "eval.batches": 1}
+KEYS = {"train.steps": 1000, "checkpoint.every": SAVE_EVERY, "checkpoint.keep": 1, "eval.batches": 1}
 
 
 def _lines(path: pathlib.Path) -> list[dict[str, Any]]:
@@ -88,7 +88,7 @@ def compare(first: Rows, second: Rows, resumed: int, bound: float, figures: Figu
 def run(job: Job, figures: Figures) -> Iterator[str]:
     figures["preset"] = preset = "one_gpu" if job.full else "tiny"
     workdir = pathlib.Path(job.folder, "run")
-    command = job.command("train", preset, _KEYS, f"--workdir={workdir}")
+    command = job.command("train", preset, KEYS, f"--workdir={workdir}")
     first = run_and_kill(command, workdir)
     answer([*command, f"--config.train.stop_step={max(first) + 2}"])
     resumes = [row["step"] for row in _lines(workdir / "events.jsonl") if row["event"] == "resume"]
