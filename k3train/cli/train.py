@@ -91,7 +91,8 @@ def run(args: argparse.Namespace) -> None:
         configure_runtime(args.cpu_devices)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
-        with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
+        place = args.coordinator, args.num_processes, args.process_id
+        with joined(*place, detect=args.distributed, config=config, init_from=args.init_from):
             summary = train(
                 config,
                 args.workdir,

@@ -46,9 +46,9 @@ def hardware_named(name: str) -> Hardware:
     return HARDWARE[name]
 
 
-def measure_peak(device: Any, dtype: DTypeLike, repeats: int = 10) -> float:
+def measure_peak(device: Any, dtype: DTypeLike, repeats: int = 10, size: int | None = None) -> float:
     """FLOP/s of the fastest of several large matmuls."""
-    size = 2048 if device.platform == "cpu" else 8192
+    size = size or (2048 if device.platform == "cpu" else 8192)
     with jax.default_device(device):
         x, multiply = jax.device_put(jnp.full((size, size), 0.5, dtype), device), jax.jit(project)
         multiply(x, x).block_until_ready()

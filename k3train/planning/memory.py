@@ -111,13 +111,30 @@ def _vision(config: Config, tokens: int, width: int) -> tuple[int, int]:
     return kept + whole, int(2 * whole + saved + 2 * block + sent + 8 * own * merged)
 
 
+def _microbatch_tokens(config: Config) -> int:
+    rows = device_count(config.mesh, (*ROW_AXES, "context"))
+    return config.train.batch_size * config.train.seq_len // rows // config.train.microbatches
+
+
+def offloaded_bytes(config: Config, platform: str) -> int:
+    """What one device keeps in its host's memory. `config.mesh.data` must be set."""
+    compute, total = config.compute, 0
+    if compute.offload_optimizer:
+        total += _stored(config.model, dataclasses.replace(config.mesh, interleave=1), config.optimizer.name)[
+            1
+        ]
+    if compute.offload_activations:
+        kept = dataclasses.replace(config, compute=dataclasses.replace(compute, offload_activations=False))
+        width = Setup(compute, platform=platform).dtype.itemsize
+        total += int(_microbatch_tokens(config) * _saved(kept, width))
+    return total
+
+
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     """The weights and the optimiser are exact. `config.mesh.data` must be set."""
     cfg, mesh, train = config.model, config.mesh, config.train
     width = Setup(config.compute, platform=platform).dtype.itemsize
-    tokens = (
-        train.batch_size * train.seq_len // device_count(mesh, (*ROW_AXES, "context")) // train.microbatches
-    )
+    tokens = _microbatch_tokens(config)
     weights, moments = _stored(cfg, dataclasses.replace(mesh, interleave=1), config.optimizer.name)
     rounded = (config.qat.start_step is not None) * weights  # Nearly all weights are routed experts'.
     copies = 1 + (Schedule(mesh, train.microbatches).rounds > 1) + (mesh.stage > 1)

@@ -16,7 +16,6 @@ from k3train.model.kernels import OPS, check_backends
 from k3train.ops.backends import FAST, why_not
 from k3train.planning.hardware import HARDWARE
 from k3train.rehearsal.costs import collective_bytes, device_bytes, matmul_flops
-from k3train.trainer.flags import step_options
 from k3train.trainer.program import Program
 
 # Compute capability, cores, shared memory a core and memory bandwidth.
@@ -73,7 +72,7 @@ def tpus(name: str, count: int) -> list[Any]:
     return topologies.get_topology_desc(shape, "tpu", **slices).devices
 
 
-def _gpus(name: str, count: int) -> list[Any]:
+def gpus(name: str, count: int) -> list[Any]:
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise InputError(f"--compile for {name} needs the `cuda` extra: pip install 'k3train[cuda]'")
     hardware, (major, cores, shared, bandwidth) = HARDWARE[name], _GPUS[name]
@@ -89,7 +88,7 @@ def _gpus(name: str, count: int) -> list[Any]:
         bandwidth=bandwidth,
         kind=hardware.device_kinds[0],
     )
-    shape = f"1x{count // per_host}x{per_host}"
+    shape = f"{count // per_host}x1x{per_host}"  # NVLink domains, the hosts of each, and a host's GPUs.
     return topologies.get_topology_desc(name, "cuda", target_config=target, topology=shape).devices
 
 
@@ -108,7 +107,7 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
     elif HARDWARE[hardware].platform == "tpu":
         devices = tpus(hardware, count)
     else:  # Autotuning would run kernels.
-        devices, options = _gpus(hardware, count), {"xla_gpu_autotune_level": 0}
+        devices, options = gpus(hardware, count), {"xla_gpu_autotune_level": 0}
     # A kernel's matmuls are hidden from the count, so that is of the XLA path.
     counted = Program(_with_backend(config, "xla", over=True), devices).trace().jaxpr
     program = Program(config, devices)
@@ -122,7 +121,7 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
         target = compute_capability(10 * _GPUS[hardware][0])
     try:
         with target:
-            compiled = program.lower().compile(step_options(platform, count) | options)
+            compiled = program.lower().compile(program.compiler_options(count) | options)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

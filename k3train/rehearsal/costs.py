@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-_COLLECTIVES = ("all_gather", "all_to_all", "pmax", "ppermute", "psum", "ragged_all_to_all", "reduce_scatter")
+from k3train.trainer.collectives import KINDS
+
 _COMPILED = re.compile(
     r" = (.*?) ((?:ragged-)?all-to-all|all-gather|all-reduce|collective-permute|reduce-scatter)(?:-start)?\("
 )
@@ -61,7 +62,7 @@ def collective_bytes(closed_jaxpr: Any) -> dict[str, float]:
 
     def cost(equation: Any) -> dict[str, float]:
         name = equation.primitive.name
-        if name not in _COLLECTIVES:
+        if name not in KINDS:
             return {}
         inputs = equation.invars[:1] if name == "ragged_all_to_all" else equation.invars
         return {name: max(size(inputs), size(equation.outvars))}

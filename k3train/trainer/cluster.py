@@ -10,11 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax._src import distributed
 
+from k3train.config.cluster import ClusterConfig
+from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error
 from k3train.trainer import hosts
+from k3train.trainer.roll_call import roll_call
+from k3train.trainer.runtime import start_devices
 
-HEARTBEAT_SECONDS = 15
+# On TPUs and Kubernetes, JAX learns their number only as it connects.
+_PROCESSES_IF_UNKNOWN = 1024
 
 
 def _is_loopback(host: str) -> bool:
@@ -24,8 +30,14 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _initialize(coordinator: str | None, count: int | None, index: int | None) -> None:
-    options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+def _initialize(coordinator: str | None, count: int | None, index: int | None, cfg: ClusterConfig) -> int:
+    """Returns the seconds that starting may take."""
+    heartbeat, start = cfg.timeouts(count or int(os.environ.get("SLURM_NTASKS", _PROCESSES_IF_UNKNOWN)))
+    options: dict[str, Any] = {
+        "heartbeat_timeout_seconds": heartbeat,
+        "initialization_timeout": start,
+        "shutdown_timeout_seconds": max(start, 300),
+    }
     if coordinator:
         options["cluster_detection_method"] = "deactivate"
         if _is_loopback(coordinator.rpartition(":")[0]):
@@ -42,6 +54,7 @@ def _initialize(coordinator: str | None, count: int | None, index: int | None) -
             f"--distributed found no Slurm step, TPU slice or Kubernetes job ({error}). Start the command "
             "with srun, or give --coordinator, --num-processes and --process-id."
         ) from error
+    return start
 
 
 @contextlib.contextmanager
@@ -57,20 +70,29 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined(coordinator: str | None, count: int | None, index: int | None, *, detect: bool) -> Iterator[None]:
-    """With no coordinator and no `detect`, the process stays alone and opens no socket."""
+def joined(
+    coordinator: str | None,
+    count: int | None,
+    index: int | None,
+    *,
+    detect: bool,
+    config: Config | None = None,
+    init_from: str | None = None,
+) -> Iterator[None]:
+    """With no coordinator and no `detect`, the process stays alone and opens no socket.
+
+    `config` and `init_from` are those of a run that is to train.
+    """
     if coordinator is None and not detect:
         yield
         return
-    _initialize(coordinator, count, index)
-    if jax.default_backend() == "cpu":
-        # On jax 0.12.1 a collective hangs if its program has other source locations in another process, as
-        # it can when one of them finds the program in the compile cache.
-        jax.config.update("jax_traceback_in_locations_limit", 0)
-    if not hosts.is_leader():
-        logging.getLogger("k3train").setLevel(logging.ERROR)
+    seconds = _initialize(coordinator, count, index, config.cluster if config else ClusterConfig())
     try:
         with _stdout_to_stderr():
+            roll_call(distributed.global_state.client, distributed.global_state.process_id, seconds)
+            start_devices(config, init_from)
+            if not hosts.is_leader():
+                logging.getLogger("k3train").setLevel(logging.ERROR)
             yield
     except BaseException as error:
         if hosts.is_shared(error):

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import jaxlib.version
+
 # These overlap collectives with compute. They have been compiled with, and not timed.
 _ACCELERATORS: dict[str, dict[str, Any]] = {
     "gpu": {
@@ -22,6 +24,21 @@ _ACCELERATORS: dict[str, dict[str, Any]] = {
 }
 
 
+def ragged_options() -> dict[str, Any]:
+    """Makes a GPU's `ragged_all_to_all` NCCL's sends and receives. docs/cluster.md gives the evidence."""
+    options = {
+        # Across hosts it would become a dense exchange, whose buffers and traffic grow with the hosts.
+        "xla_gpu_unsupported_enable_ragged_all_to_all_multi_host_decomposer": False,
+        # This kernel writes to the other GPUs itself, and has corrupted gradients.
+        "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel": False,
+        # With it, NCCL's rows have failed to arrive.
+        "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
+    }
+    if jaxlib.version.__version_info__ >= (0, 11, 1):  # Before that it needs no leave, and has no such flag.
+        options["xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"] = True
+    return options
+
+
 def _for_cpu(devices: int) -> dict[str, Any]:
     # As fast a step, compiled a quarter sooner.
     options: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True, "xla_backend_optimization_level": 1}
@@ -33,9 +50,23 @@ def _for_cpu(devices: int) -> dict[str, Any]:
     return options
 
 
-def step_options(platform: str, devices: int) -> dict[str, Any]:
-    """For a process with this many devices. A flag that the user has set in the environment is left alone."""
-    options = _for_cpu(devices) if platform == "cpu" else _ACCELERATORS.get(platform, {})
+def _not_given(options: dict[str, Any]) -> dict[str, Any]:
+    """A flag that the user has set in the environment is left alone."""
     given = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     named = {word.lstrip("-").partition("=")[0] for word in given.split()}
     return {flag: value for flag, value in options.items() if flag not in named}
+
+
+def set_gpu_flags() -> None:
+    """For every program: evaluation and decoding exchange rows as the step does."""
+    flags = (f"--{flag}={str(value).lower()}" for flag, value in _not_given(ragged_options()).items())
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
+
+
+def step_options(platform: str, devices: int, ragged: bool = True) -> dict[str, Any]:
+    """For a process with this many devices, and a step that may hold a `ragged_all_to_all`."""
+    options = _for_cpu(devices) if platform == "cpu" else _ACCELERATORS.get(platform, {})
+    if platform == "gpu" and ragged:
+        # The scheduler has been reported to corrupt the backward pass of such a step.
+        options = options | ragged_options() | {"xla_gpu_enable_latency_hiding_scheduler": False}
+    return _not_given(options)

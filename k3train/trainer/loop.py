@@ -32,10 +32,11 @@ from k3train.trainer.display import held_out_text
 from k3train.trainer.inputs import Inputs, open_inputs
 from k3train.trainer.monitor import Monitor
 from k3train.trainer.preemption import catching_signals, stop_requested
+from k3train.trainer.preflight import check_cluster
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
-from k3train.trainer.runtime import configure_runtime, split_cpu
+from k3train.trainer.runtime import configure_runtime, split_cpu, start_devices
 from k3train.trainer.stages import naming_stage, stage_text
 from k3train.trainer.state import TrainState
 from k3train.trainer.supply import open_supply
@@ -70,8 +71,11 @@ def train(
     show_logs()
     configure_runtime()
     with catching_signals():
-        if devices is None and not jax.distributed.is_initialized():
-            split_cpu(config := load_config(config, overrides))
+        if devices is None:
+            config = load_config(config, overrides)
+            if not jax.distributed.is_initialized():
+                split_cpu(config)
+            start_devices(config, init_from)
         with hosts.together():
             if not os.fspath(workdir):
                 raise InputError("--workdir is empty. Name a folder.")
@@ -126,6 +130,18 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def _devices_text(mesh: jax.sharding.Mesh) -> str:
+    first, processes = mesh.devices.flat[0], len({device.process_index for device in mesh.devices.flat})
+    name = "CPU device" if first.platform == "cpu" else first.platform.upper()
+    kind = "" if first.platform == "cpu" else f" ({first.device_kind})"
+    if mesh.size == 1:
+        return f"one {name}{kind}"
+    axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
+    return (
+        f"{mesh.size:,} {name}s{kind}{f' in {processes:,} processes' * (processes > 1)}, as the mesh {axes}"
+    )
+
+
 class _Run:
     """From the newest good checkpoint to the end of its stage, a signal or a rollback."""
 
@@ -163,6 +179,7 @@ class _Run:
 
     def compile(self, step: int) -> None:
         program = self.program.at(step)
+        check_cluster(program, self.watchdog)
         # Together, or a host that is ready first would wait for the others on a step's clock.
         with self.watchdog.allowing("Compiling"), hosts.together():
             log.info("Compiling the quantised step." if program.setup.qat else "Compiling the step.")
@@ -183,6 +200,10 @@ class _Run:
         self.enter_stage(progress)
         if progress.step >= self.last and not damage:
             return False
+        check_cluster(
+            self.program.at(progress.step + 1), self.watchdog
+        )  # Before a compile spoils its timings.
+        self.watchdog.expect_slow("Restoring")
         may_differ = self.config.data.allow_change or progress.step + 1 == self.span.first
         if may_differ and self.supply.position(self.supply.next_batch) != progress.data:
             progress.health = Health()  # Other data has other losses.
@@ -217,8 +238,7 @@ class _Run:
 
     def announce(self, branch: epath.Path | None) -> None:
         inputs, workdir, progress = self.inputs, self.workdir, self.progress
-        mesh = " x ".join(f"{axis} {size}" for axis, size in self.program.mesh.shape.items() if size > 1)
-        where = f"in {workdir.path}, on {f'the mesh {mesh}' if mesh else 'one device'}."
+        where = f"in {workdir.path}, on {_devices_text(self.program.mesh)}."
         if branch:
             workdir.event(progress.step, "branch", f"Branching from {branch} {where}")
         elif progress.step:
@@ -300,9 +320,11 @@ class _Run:
             log.warning(
                 f"Step {progress.step} was not finite: skipped ({row['skipped_steps']} so far); {layer}."
             )
+        # At the end, no later step can show that a spike has passed, and these weights are the result.
+        patience = self.config.recovery.patience // (2 if progress.step == self.config.steps else 1)
         if not health.bad_steps:
             self.saver.prune()
-        elif health.bad_steps >= self.config.recovery.patience:
+        elif health.bad_steps >= patience:
             self.monitor.write(row)
             self.watchdog.expect_slow("Rolling back")
             self.saver.wait()

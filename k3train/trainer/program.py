@@ -23,6 +23,7 @@ from k3train.objectives.choice import objective_for
 from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.params import RouterBias, initialize, shardings, specs, variables
+from k3train.trainer.collectives import equations
 from k3train.trainer.flags import step_options
 from k3train.trainer.heap import SteadyStep
 from k3train.trainer.state import TrainState
@@ -133,13 +134,20 @@ class Program:
     def lower(self) -> jax.stages.Lowered:
         return self.trace().lower()
 
+    def compiler_options(self, devices: int | None = None) -> dict[str, Any]:
+        """The step's, in a process with this many devices. By default, those of this one."""
+        platform = self.setup.platform
+        ragged = platform == "gpu" and any(
+            each.primitive.name == "ragged_all_to_all" for each in equations(self.trace().jaxpr.jaxpr)
+        )
+        return step_options(platform, devices or len(self.mesh.local_devices), ragged)
+
     def start_compiling(self) -> concurrent.futures.Future:
         """Compiles the training step once, in the background, so that the state can be made meanwhile."""
 
         def build() -> Callable:
-            platform, devices = self.setup.platform, len(self.mesh.local_devices)
-            step = self.lower().compile(step_options(platform, devices))
-            return SteadyStep(step, devices) if platform == "cpu" else step
+            step = self.lower().compile(self.compiler_options())
+            return SteadyStep(step, len(self.mesh.local_devices)) if self.setup.platform == "cpu" else step
 
         if self._compiling is None:
             self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(build)

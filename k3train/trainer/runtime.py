@@ -1,16 +1,23 @@
-"""Settings of the whole process: the allocator, CPU devices, libtpu's flags and the compile cache."""
+"""Settings of the whole process: the allocator, CPU devices, accelerators and the compile cache."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import math
 import os
+from typing import Any
 
 import jax
+from jax._src import distributed
 
+from k3train.checkpoint.load import open_source
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.errors import InputError, K3Error
 from k3train.ops.pallas.grouped_matmul import COMPILER_OPTIONS
 from k3train.storage import cache_folder
+from k3train.trainer import gpus, hosts
+from k3train.trainer.flags import set_gpu_flags
 from k3train.trainer.heap import keep_freed_memory
 
 
@@ -41,5 +48,48 @@ def configure_runtime(cpu_devices: int | None = None) -> None:
         # For every program: trials, evaluation and decoding need it as much as the step.
         if flag not in (given := os.environ.get("LIBTPU_INIT_ARGS", "")):
             os.environ["LIBTPU_INIT_ARGS"] = f"{given} --{flag}={value}".strip()
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if gpus.visible():
+        gpus.size_device_pool()
+        set_gpu_flags()
+    # Once processes have connected, it may be unset because they do not share it.
+    if jax.config.values["jax_compilation_cache_dir"] is None and not jax.distributed.is_initialized():
         jax.config.update("jax_compilation_cache_dir", cache_folder("jax"))
+
+
+def _size_host_pool(config: Config, init_from: Any) -> None:
+    stages = [config.stage(index).compute for index in range(len(config.spans))]
+    if gpus.visible() and any(each.offload_activations or each.offload_optimizer for each in stages):
+        with contextlib.suppress(K3Error):  # The trainer meets it again, and reports it on all hosts.
+            if init_from is not None:
+                config = dataclasses.replace(config, model=open_source(init_from).model_config())
+            gpus.size_host_pool(config, distributed.global_state.num_processes * gpus.own_count())
+
+
+def start_devices(config: Config | None = None, init_from: Any = None) -> None:
+    """Starts JAX, and refuses CPUs if an accelerator is expected. All hosts must call it."""
+    if config:
+        _size_host_pool(config, init_from)
+    advice = "Check the job's request for GPUs, the driver, and the extra: cuda, cuda12 or tpu."
+    try:
+        platform = jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # The second, if JAX skipped every platform.
+        # Among several processes, it may be another one that failed.
+        may_pass = jax.distributed.is_initialized() and "known backends" not in str(error)
+        cause = str(error).partition(" (set JAX_PLATFORMS")[0].partition(" (you may")[0] or "it found no GPU"
+        raise (K3Error if may_pass else InputError)(
+            f"JAX cannot start: {cause.rstrip('.')}. {advice}"
+        ) from error
+    if platform == "cpu" and jax.distributed.is_initialized():
+        # On jax 0.12.1 a collective hangs if its program has other source locations in another process, as
+        # it can when one of them finds the program in the compile cache.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+    # JAX skips `cuda` in silence if there is no GPU, even when it is asked for.
+    asked = jax.config.values["jax_platforms"]
+    expected = not asked.startswith("cpu") if asked else config and config.cluster.accelerator
+    with hosts.together():
+        if expected and platform == "cpu":
+            why = f"JAX_PLATFORMS={asked}" if asked else "cluster.accelerator"
+            raise InputError(
+                f"This run expects a GPU or a TPU ({why}), but JAX finds only CPUs. {advice} To run on CPU "
+                "all the same, set JAX_PLATFORMS=cpu."
+            )

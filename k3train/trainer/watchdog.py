@@ -27,8 +27,8 @@ class Watchdog:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
 
-    def expect_step(self) -> None:
-        self._limit = ["A step", "step_timeout"]
+    def expect_step(self, task: str = "A step") -> None:
+        self._limit = [task, "step_timeout"]
 
     def expect_slow(self, task: str) -> None:
         self._limit = [task, "slow_timeout"]

@@ -42,6 +42,7 @@ def toy(corpus, **changes):
     config.compute.remat = "none"
     config.data.update(path=str(corpus), held_out=0.15)
     config.eval.every, config.checkpoint.every = 0, 4
+    config.cluster.check = False  # It would trace the step in every process.
     for section, values in changes.items():
         config[section].update(values)
     return load_config(config)

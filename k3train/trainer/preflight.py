@@ -1,0 +1,47 @@
+"""The check that a job makes of its own cluster before it takes a step."""
+
+import logging
+import socket
+import time
+import weakref
+
+from k3train.errors import K3Error
+from k3train.trainer import hosts, speeds
+from k3train.trainer.collectives import Trials, used_by
+from k3train.trainer.program import Program
+from k3train.trainer.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+_passed: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def check_cluster(program: Program, watchdog: Watchdog) -> None:
+    """Stops at a wrong answer, and warns of a slow host. All hosts must call it."""
+    mesh = program.mesh
+    has_links = mesh.is_multi_process or (mesh.size > 1 and program.setup.platform != "cpu")
+    if not (has_links and program.config.cluster.check) or program in _passed:
+        return
+    watchdog.expect_slow("Preparing the cluster's check")
+    with hosts.together():
+        traced = program.trace()  # JAX keeps it for the compile.
+    started, collectives, options = time.perf_counter(), used_by(traced, mesh), program.compiler_options()
+    with hosts.together():
+        trials = Trials(collectives, mesh, options)
+    watchdog.expect_step("The cluster's check")
+    wrong = trials.wrong_answers()
+    with hosts.together():
+        if wrong:
+            lines = "".join(f"\n  {line}" for line in wrong)
+            raise K3Error(
+                f"Collectives give wrong answers on {socket.gethostname()}:{lines}\nNo step was taken with "
+                "them. Suspect that host and its links, XLA_FLAGS, and the versions of JAX and NCCL."
+            )
+    median, slow = speeds.judge(speeds.measure(mesh, program.setup.dtype, options))
+    log.info(
+        f"Checked the cluster in {time.perf_counter() - started:.1f} s: the step's {len(collectives)} "
+        f"collectives are right. The median device has {median}."
+    )
+    for line in slow:
+        log.warning(line)
+    _passed.add(program)
