@@ -133,6 +133,8 @@ def _connect(scheme: str, bucket: str) -> None:
     # Other processes write to the same buckets, so a remembered listing goes stale.
     for protocol in ("gs", "gcs", "s3"):
         fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
+    if not (gcsfs := logging.getLogger("gcsfs")).level:
+        gcsfs.setLevel(logging.CRITICAL)  # It logs a traceback for each error that it raises.
     gpath._PREFIX_TO_BACKEND[scheme] = _Buckets()
     gpath._is_tf_installed.cache_clear()  # A program may have used epath before it imported this module.
     try:

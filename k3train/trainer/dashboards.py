@@ -1,6 +1,7 @@
 """Copies each row of metrics to TensorBoard and to Weights & Biases. Neither can stop or hold up a run."""
 
 import contextlib
+import importlib
 import logging
 import math
 import os
@@ -84,6 +85,8 @@ def _in_background(dashboard: contextlib.AbstractContextManager[Sink]) -> Iterat
     finally:
         rows.put(None)
         thread.join(FINISH_SECONDS)
+        if thread.is_alive():
+            log.warning("W&B does not answer, and may lack the last rows. metrics.jsonl holds them all.")
 
 
 @contextlib.contextmanager
@@ -138,4 +141,7 @@ def tensorboard(folder: pathlib.Path, first_step: int) -> contextlib.AbstractCon
 def weights_and_biases(
     config: Config, workdir: epath.PathLike, name: str, run_id: str
 ) -> contextlib.AbstractContextManager[Sink]:
+    # Importing it parses source code, which Python 3.11 cannot do in two threads at once.
+    with contextlib.suppress(Exception):  # The thread meets the same error, and reports it.
+        importlib.import_module("wandb")
     return _in_background(_optional("W&B", lambda _: _wandb_run(config, workdir, name, run_id)))

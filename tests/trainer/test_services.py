@@ -46,7 +46,7 @@ def test_a_workdir_in_a_bucket(corpus, unbroken, commands, tmp_path):
     client(f"fs.get('runs/toy/', '{tmp_path}/copy/', recursive=True)")
     copy = tmp_path / "copy"
     assert runs.events(copy)[2:] == [("damaged", 10), ("damaged", 8), ("resume", 4), ("finish", 12)]
-    assert runs.saved(copy) == [8, 12] and (copy / "checkpoints/8.damaged/run/run.json").exists()
+    assert runs.saved(copy) == [8, 12] and not list(copy.rglob("damaged.txt"))
     assert len(list((copy / "tensorboard").iterdir())) == 2
     runs.assert_same_run(copy, unbroken)
 
