@@ -76,7 +76,7 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
     return n, progress
 
 
-def _position_beside(config: str) -> dict[str, Any] | None:
+def position_beside(config: str) -> dict[str, Any] | None:
     """If the config is a workdir's own, that run's data position, which settles what is held out."""
     from k3train import storage
     from k3train.checkpoint.record import read_record
@@ -123,7 +123,7 @@ def run(args: argparse.Namespace) -> None:
     if saved["data"] and n < saved["data"]["next_batch"]:
         # The step has been taken, so only the settings that it had can give its batch.
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, allow_change=False))
-    data = Curriculum(config, None, saved["data"] or _position_beside(args.config))
+    data = Curriculum(config, None, saved["data"] or position_beside(args.config))
     rows = _decode(data.stream(saved["step"], saved["data"], n), data.tokenizer, n, args.rows)
     if args.json:
         print_json({unit: number, "rows": rows})

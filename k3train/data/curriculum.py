@@ -38,10 +38,11 @@ class Curriculum:
         scored = (x for each in self.corpora for x in each.evaluated if not x.is_held_out)
         return trained | {f"the validation set {x.name}": x.source.fingerprint for x in scored}
 
-    def warn_of_epochs(self, done: int = 0, position: dict[str, Any] | None = None) -> None:
-        """By the end of the last stage, for a run that stands as `stream` takes it."""
-        last = self.stream(done, position).next_batch + max(self._config.last_step - done, 1) - 1
-        end, epochs = self.stream(done, position, last).advanced(last + 1), dict[str, float]()
+    def warn_of_epochs(self, done: int = 0, stream: Stream | None = None) -> None:
+        """By the end of the last stage. `stream` is that of the step after `done`."""
+        stream, index = stream or self.stream(), self._config.stage_of(done + 1)
+        last = stream.next_batch + max(self._config.last_step - done, 1) - 1
+        end, epochs = self._onward(stream, index, done, last).advanced(last + 1), dict[str, float]()
         for item in (item for each in self.corpora for item in each.ingredients):
             if item.source.fingerprint in end.sources:
                 epochs[item.name] = end.tokens_read(item.source.fingerprint) / item.train.size
@@ -59,7 +60,9 @@ class Curriculum:
         """For a run that stood at `position` after `done` steps: the stream of `batch`, or of its next."""
         index = self._config.stage_of(done)
         stream = self._open(index, position)
-        batch = stream.next_batch if batch is None else batch
+        return self._onward(stream, index, done, stream.next_batch if batch is None else batch)
+
+    def _onward(self, stream: Stream, index: int, done: int, batch: int) -> Stream:
         for span in self._config.spans[index:-1]:
             if batch < (edge := stream.next_batch + span.last - done):
                 break

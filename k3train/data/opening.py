@@ -209,7 +209,7 @@ class Opener:
         whole = self._holding_nothing_out()
         if found := _store_at(path, TRAIN):
             self._refuse_as_chat(path)
-            reserve.check_store(found[0])
+            reserve.check_store(found[0], found[1]["version"])
             if not found[1].get("validation"):
                 return Opened(self._store(*found))
             return Opened(whole._store(*found), self.to_score(str(found[0])))

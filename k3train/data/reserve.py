@@ -6,13 +6,15 @@ import logging
 import os
 from typing import Any
 
+from etils import epath
+
 from k3train import storage
 from k3train.config.data import DataConfig
-from k3train.data import sides
+from k3train.data import hub, sides, store
 from k3train.data.files import InputFile, find_files
 from k3train.data.position import VERSION, Position
 from k3train.data.source import Source
-from k3train.data.splits import Choice, Splits, files_to_score, find_splits
+from k3train.data.splits import Choice, Splits, files_to_score, find_splits, warn_of_mixed_splits
 from k3train.data.store import FILES
 from k3train.errors import InputError
 
@@ -20,6 +22,17 @@ from k3train.errors import InputError
 NOTHING, CONTENT, NUMBER = "none", "content", "number in "
 
 logger = logging.getLogger(__name__)
+
+
+def _raw_files(path: str) -> list[InputFile]:
+    """None of a built-in source, a token store or Megatron data, which no folder of documents can hold."""
+    if path.startswith(("task:", "images:")):
+        return []
+    if not hub.is_hub(path):
+        root = storage.as_path(Choice.of(path).path)
+        if store.read_manifest(root) or storage.exists(f"{root}.idx"):
+            return []
+    return files_to_score(path)
 
 
 class Reserve:
@@ -35,17 +48,14 @@ class Reserve:
 
     @functools.cached_property
     def _validation_files(self) -> list[InputFile]:
-        files = []
-        for path in (each.path for each in self._config.validation):
-            if path and not path.startswith(("task:", "images:")):
-                is_prefix = "://" not in path and os.path.exists(os.path.expanduser(f"{path}.idx"))
-                files += find_files([f"{path}.bin", f"{path}.idx"]) if is_prefix else files_to_score(path)
-        return files
+        return [file for each in self._config.validation for file in _raw_files(each.path)]
 
     def files(self, path: str) -> Splits:
         """Those of a source, without any copy of a file that `data.validation` names."""
-        if self.version == 1 and Choice.of(path).path == path and not path.startswith("hf://"):
+        if self.version == 1 and Choice.of(path).path == path and not hub.is_hub(path):
             found = Splits(find_files([path]), [])
+            subject = f"As when it began, this run on {path}"
+            warn_of_mixed_splits([file.path for file in found.train], subject, "A new run would not.")
         else:
             found = find_splits([path])
         sizes = {file.size for file in found.train} - {0}
@@ -59,13 +69,14 @@ class Reserve:
         self.kept_out.update(out.values())
         return found._replace(train=[file for file in found.train if file not in out])
 
-    def check_store(self, root: Any) -> None:
+    def check_store(self, root: epath.Path, version: int) -> None:
         """A store cannot leave out a file that went into it."""
-        if not self._validation_files or not storage.exists(root / FILES):
+        if not (self._validation_files or version < 3) or not storage.exists(root / FILES):
             return
-        inside = {
-            (os.path.basename(x["path"]), x["bytes"]) for x in json.loads(storage.read_bytes(root / FILES))
-        }
+        listed = store.reading(root, lambda: json.loads(storage.read_bytes(root / FILES)))
+        if version < 3:
+            warn_of_mixed_splits([x["path"] for x in listed], f"A run on {root}", "Prepare the store again.")
+        inside = {(os.path.basename(x["path"]), x["bytes"]) for x in listed}
         for file in self._validation_files:
             if (os.path.basename(file.path), file.size) in inside:
                 raise InputError(

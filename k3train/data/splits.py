@@ -67,7 +67,7 @@ def _by_name(names: list[str], files: Mapping[str, InputFile]) -> dict[str, list
         return sum(files[name].size for name in names if said[name] == split and not _is_media(name))
 
     said = {name: split_of(name) for name in names}
-    if size(TRAIN) < size(None):
+    if None in said.values() and size(TRAIN) <= size(None):
         # No data set, but a folder of documents: `train.py` does not make the others ancillary, as on the
         # hub it would, and `test_parser.py` is one of them.
         said = {name: (_is_data(name) and split) or TRAIN for name, split in said.items()}
@@ -168,6 +168,16 @@ def find_splits(inputs: Sequence[str], outside: str | None = None) -> Splits:
     validation = [file for own in found for file in own.validation]
     validation += [file for given in scored for file in files_to_score(given)]
     return Splits(train, each_once([*train, *validation])[len(train) :])
+
+
+def warn_of_mixed_splits(paths: Sequence[str], subject: str, remedy: str) -> None:
+    """For data that an earlier k3train took whole, and that can no longer be told apart."""
+    root = os.path.commonprefix(list(paths)).rpartition("/")[0]
+    said = {
+        name: split_of(name) for name in (path[len(root) :].lstrip("/") for path in paths) if _is_data(name)
+    }
+    if TRAIN in said.values() and (others := [x for x in said if said[x] in (VALIDATION, TEST)]):
+        logger.warning("%s trains on every split, %s too. %s", subject, _some(others), remedy)
 
 
 def files_to_score(given: str) -> list[InputFile]:

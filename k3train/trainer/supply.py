@@ -36,7 +36,7 @@ class Reading:
         self._feed = Feed(program.batch_sharding, cfg.batch_size, cfg.seq_len)
         self._stream = data.stream(progress.step, progress.data)
         self.next_batch = self._stream.next_batch
-        self._warn = functools.partial(data.warn_of_epochs, progress.step, progress.data)
+        self._warn = functools.partial(data.warn_of_epochs, progress.step, self._stream)
 
     def describe(self, steps_left: int) -> Table:
         self._warn()

@@ -16,8 +16,8 @@ FOLDER = Path(__file__).parent / "megatron"
 TEXTS = [record["text"] for record in json.loads((FOLDER / "texts.json").read_text())]
 
 
-def corpus(path):
-    return Corpus(DataConfig(path=str(path)), 272)
+def corpus(path, **keys):
+    return Corpus(DataConfig(path=str(path), **keys), 272)
 
 
 @pytest.fixture
@@ -29,7 +29,8 @@ def copy(tmp_path):
 
 @pytest.mark.parametrize("name", ["with_eod", "with_eod.bin", "with_eod.idx"])
 def test_batches_equal_those_of_the_same_text(name):
-    streams = [corpus(FOLDER / n).stream(batch_size=4, seq_len=50, seed=0) for n in (name, "texts.json")]
+    both = (corpus(FOLDER / n, held_out=0) for n in (name, "texts.json"))
+    streams = [data.stream(batch_size=4, seq_len=50, seed=0) for data in both]
     for n in range(12):
         np.testing.assert_equal(*(tuple(stream.batch(n)) for stream in streams))
 

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 from k3train.data import image_store
-from tests.vision.test_documents import first_batches
+from k3train.data.curriculum import Curriculum
+from tests.vision.test_documents import seeing
+
+
+def first_batches(path):
+    """Of a run that began with these stores' k3train."""
+    config = seeing(data__path=path)
+    start = {"version": 1, "sources": [], "tokenizer": "bytes", "held_out": 0, "batch_size": 1, "seq_len": 1}
+    stream = Curriculum(config, None, start | {"seed": 0}).stream()
+    return [stream.batch(number) for number in range(4)]
 
 
 @pytest.mark.parametrize(("version", "inputs"), [(1, "text*.jsonl"), (2, "captions.jsonl")])

@@ -1,0 +1,67 @@
+"""A run goes on from a data position of version 1 with the files, the split and the batches that it had.
+
+`positions-1.json` holds what `record` returned under release be75f94. Never make the file again.
+"""
+
+import hashlib
+import json
+import pathlib
+import shutil
+
+import pytest
+
+import k3train
+from k3train.config.files import load_config
+from k3train.data.curriculum import Curriculum
+
+HERE = pathlib.Path(__file__).parent
+CASES = {
+    "splits and a card": {"path": "set"},
+    "one text file": {"path": "set/README.md"},
+    "conversations": {"path": "chat", "format": "chat"},
+    "images": {"path": "inputs/captions.jsonl"},
+    "megatron": {"path": "megatron/with_eod"},
+    "store": {"path": "version-1"},
+    "store with images": {"path": "version-2"},
+}
+
+
+def write_inputs(root):
+    shutil.unpack_archive(HERE / "stores.zip", root)
+    shutil.copytree(HERE / "megatron", root / "megatron")
+    for folder in ("set", "chat"):
+        (root / folder).mkdir()
+        for split in ("train", "validation", "test"):
+            texts = [f"{split} {i % 17} " + "word " * (i % 5) for i in range(20)]
+            turns = ([{"role": "user", "content": "?"}, {"role": "assistant", "content": x}] for x in texts)
+            records = ({"messages": x} for x in turns) if folder == "chat" else ({"text": x} for x in texts)
+            (root / folder / f"{split}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
+    (root / "set" / "README.md").write_text("".join(f"Line {i} of a card.\n" for i in range(30)))
+
+
+def config_of(case):
+    config = k3train.get_config("smoke")
+    config.data.update(held_out=0.2, **CASES[case])
+    config.train.update(batch_size=2, seq_len=256)
+    tower = {"model.vision.patch_size": "2", "model.vision.media_placeholder_token_id": "268"}
+    return load_config(config, tower if "images" in case else {})
+
+
+def record(data, position):
+    """The position after three more batches, and hashes of those and of the held-out rows."""
+    stream = data.stream(0, position)
+    batches = [stream.batch(stream.next_batch + i) for i in range(3)]
+    (held,) = data.corpora[0].held_out(seq_len=256, batch_size=4, batches=1).values()
+    hashes = [hashlib.sha256(b"".join(x.tobytes() for x in batch[:4])) for batch in (*batches, held.batch(0))]
+    return {
+        "position": stream.position(stream.next_batch + 3),
+        "hashes": [x.hexdigest()[:16] for x in hashes],
+    }
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_goes_on_as_it_would_have(tmp_path, monkeypatch, case):
+    write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    first, second = json.loads((HERE / "positions-1.json").read_text())[case]
+    assert record(Curriculum(config_of(case), None, first["position"]), first["position"]) == second
