@@ -46,6 +46,7 @@ def _figures(
     from k3train.mesh import AXES
     from k3train.planning import counts
     from k3train.planning.hardware import hardware_named
+    from k3train.planning.memory import offloaded_bytes
     from k3train.planning.plan import plan_as_given, suggest
 
     hardware = hardware_named(name) if name else None
@@ -70,6 +71,7 @@ def _figures(
         "padding_layers": plan.padding,
         "bytes_per_device": plan.bytes_per_device,
         "bytes_by_kind": plan.memory,
+        "host_bytes_per_device": offloaded_bytes(plan.config, hardware.platform if hardware else "cpu"),
     }
     if config.model.vision:
         figures["vision_params"] = counts.vision_params(config.model)
@@ -115,6 +117,8 @@ def _show(title: str, figures: dict[str, Any]) -> None:
         rows.append(("Padding layers over real ones", f"{figures['padding_layers']:.1%}"))
     rows.append(("Memory a device, estimated", _size(figures["bytes_per_device"])))
     rows += [(f"  {kind}", _size(size)) for kind, size in figures["bytes_by_kind"].items()]
+    if figures["host_bytes_per_device"]:
+        rows.append(("Offloaded to the host, a device", _size(figures["host_bytes_per_device"])))
     if "compiled_bytes_per_device" in figures:
         rows.append(("Memory a device, compiled", _size(figures["compiled_bytes_per_device"])))
         rows.append(("Executed matmul FLOPs over model FLOPs", f"{figures['executed_over_model_flops']:.2f}"))

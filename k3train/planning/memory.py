@@ -118,16 +118,26 @@ def _microbatch_tokens(config: Config) -> int:
 
 def offloaded_bytes(config: Config, platform: str) -> int:
     """What one device keeps in its host's memory. `config.mesh.data` must be set."""
-    compute, total = config.compute, 0
-    if compute.offload_optimizer:
-        total += _stored(config.model, dataclasses.replace(config.mesh, interleave=1), config.optimizer.name)[
-            1
-        ]
+    compute, mesh = config.compute, dataclasses.replace(config.mesh, interleave=1)
+    weights, moments = _stored(config.model, mesh, config.optimizer.name)
+    total = moments if compute.offload_optimizer else 0
     if compute.offload_activations:
         kept = dataclasses.replace(config, compute=dataclasses.replace(compute, offload_activations=False))
         width = Setup(compute, platform=platform).dtype.itemsize
         total += int(_microbatch_tokens(config) * _saved(kept, width))
+    if config.objective == "distill" and config.distill.keep_on_host:  # Each as large as the student.
+        total += len({teacher.path for teacher in config.distill.teachers}) * weights
     return total
+
+
+def cache_bytes(config: Config, width: int) -> int:
+    """One device's share of the rows that decode together, and of the prefix cache."""
+    cfg, rl, devices = config.model, config.rl, device_count(config.mesh)
+    state = 4 * cfg.kda_head_dim + 3 * (cfg.short_conv_kernel_size - 1) * width
+    row = len(cfg.layers_of("kda")) * cfg.kda_num_heads * cfg.kda_head_dim * state
+    token = len(cfg.layers_of("mla")) * (cfg.kv_lora_rank + cfg.qk_rope_head_dim) * width
+    rows, blocks = (-(-count // devices) for count in (rl.rows or config.train.batch_size, rl.cache_blocks))
+    return rows * (row + config.train.seq_len * token) + blocks * (row + rl.cache_block * token)
 
 
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
@@ -163,10 +173,16 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     # Fitted to compiles of K3. Outside a pipeline it has many more traced sub-layers, whose buffers overlap.
     overlap = 0.8 if mesh.stage > 1 else 1.4
     images, tower = _vision(config, tokens, width)
-    return {
+    memory = {
         "weights": weights,
         "optimizer": 0 if config.compute.offload_optimizer else moments,
         "gradients": copies * weights,
         "activations": int(tokens * _saved(config, width) + after * _saved_by_mtp(config, width)) + images,
         "workspace": int(overlap * (weights + bank + max(sublayer, head, tower))) + rounded,
     }
+    if config.samples:
+        # A teacher or the reference, the copy that decodes, and the caches. They and the update take turns.
+        sampling = weights + weights * width // 4 + cache_bytes(config, width)
+        update = memory["gradients"] + memory["activations"] + memory["workspace"]
+        memory["sampling"] = max(sampling - update, 0)
+    return memory

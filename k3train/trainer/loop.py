@@ -294,9 +294,13 @@ class _Run:
 
     def start_step(self, step: int) -> _Started:
         self.monitor.before_step(step)
+        if self.config.samples:  # Long responses and slow tools are no hang.
+            self.watchdog.expect_slow("Sampling")
         asked = time.perf_counter()
         number, batch = next(self.batches)
         data_wait = time.perf_counter() - asked
+        if self.config.samples:
+            self.watchdog.expect_step()
         rate = learning_rate(self.config, step)
         self.state, report = self.train_step(self.state, batch, np.float32(rate))
         ended = time.perf_counter() if self.program.setup.platform == "cpu" else None

@@ -58,7 +58,8 @@ def configure_runtime(cpu_devices: int | None = None) -> None:
 
 def _size_host_pool(config: Config, init_from: Any) -> None:
     stages = [config.stage(index).compute for index in range(len(config.spans))]
-    if gpus.visible() and any(each.offload_activations or each.offload_optimizer for each in stages):
+    offloads = any(each.offload_activations or each.offload_optimizer for each in stages)
+    if gpus.visible() and (offloads or config.objective == "distill"):
         with contextlib.suppress(K3Error):  # The trainer meets it again, and reports it on all hosts.
             if init_from is not None:
                 config = dataclasses.replace(config, model=open_source(init_from).model_config())

@@ -13,6 +13,7 @@ from jax.interpreters import partial_eval
 
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
+from k3train.config.files import load_config
 from k3train.mesh import STORAGE_AXES, device_count, place
 from k3train.model.k3 import K3
 from k3train.model.setup import Setup
@@ -192,3 +193,20 @@ def test_only_an_outermost_scan_stacks_offloaded_activations(stages):
     before, after = (sum(x.size for depth, x in found if depth == 0) for found in (plain, offloaded))
     assert after < 1.05 * before
     assert sum(x.size for _, x in on_host) >= 2 * 24 * (8 * 40 * 32)  # The repeated layers' inputs.
+
+
+def test_a_run_that_samples_counts_its_caches(capsys):
+    from k3train.inference.cache import empty_cache, for_decoding
+
+    keys = {"objective": "rl", "rl.environment": "own.py", "rl.rows": 4096, "rl.cache_blocks": 8}
+    cfg = load_config("smoke", keys)
+
+    def caches(model):
+        model = for_decoding(model)
+        both = empty_cache(model, 4096, cfg.train.seq_len), empty_cache(model, 8, cfg.rl.cache_block)
+        return [x for cache in both for x in jax.tree.leaves(cache) if x.ndim > 1]
+
+    real = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(caches, K3(cfg.model)))
+    found = plan(capsys, "--config", "smoke", *(f"--config.{key}={x}" for key, x in keys.items()))
+    kinds = found["bytes_by_kind"]
+    assert found["bytes_per_device"] == 3 * kinds["weights"] + kinds["optimizer"] + real
