@@ -44,7 +44,6 @@ def orbax_path(path: epath.Path) -> epath.Path:
 
 def free_name(folder: epath.Path, step: int) -> None:
     """Every host calls this before a save. Orbax refuses a name that a step set aside still has."""
-    if storage.is_bucket(folder):
-        with on_all(jax.process_count() > 1):
-            if jax.process_index() == 0:
-                steps.make_room(folder, step)
+    with on_all(jax.process_count() > 1):
+        if jax.process_index() == 0:
+            steps.make_room(folder, step)
