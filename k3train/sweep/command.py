@@ -4,7 +4,6 @@ import json
 import logging
 
 from k3train import storage
-from k3train.config.files import with_implied
 from k3train.config.unused import unused_keys
 from k3train.errors import InputError, K3Error, Preempted
 from k3train.sweep import local, slurm
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 
 def check_data(sweep: Sweep) -> None:
     """Opens each distinct source of the unfinished runs, as the trainer will."""
+    from k3train.data.curriculum import Curriculum
     from k3train.trainer.inputs import open_inputs
 
     def kind(point: Point) -> tuple:
@@ -27,9 +27,15 @@ def check_data(sweep: Sweep) -> None:
 
     for point in {kind(point): point for point in sweep.waiting()}.values():
         try:
-            open_inputs(point.config, sweep.grid.init_from, None, named=with_implied(sweep.named(point)))
+            data = open_inputs(point.config, sweep.grid.init_from, None, None, sweep.named(point)).data
         except InputError as error:
             raise InputError(f"{point.name}: {error}") from error
+        scored = data.corpora[-1].evaluated if isinstance(data, Curriculum) else point.config.data.held_out
+        if sweep.grid.metric.startswith("eval_") and not scored:
+            raise InputError(
+                f"{point.name}: {sweep.grid.metric} needs data.held_out above 0, a validation split or "
+                "data.validation. Give one, or use --metric loss."
+            )
 
 
 def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, cpu_devices: int | None) -> K3Error | None:

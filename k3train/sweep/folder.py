@@ -149,10 +149,9 @@ class Sweep:
                     config = _on_the_same_rows(config, self.base)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
-            if self.grid.metric.startswith("eval_") and not (config.eval.every and config.data.held_out):
+            if self.grid.metric.startswith("eval_") and not config.eval.every:
                 raise InputError(
-                    f"{name}: {self.grid.metric} needs eval.every and data.held_out above 0. Set them, or "
-                    "use --metric loss."
+                    f"{name}: {self.grid.metric} needs eval.every. Set it, or use --metric loss."
                 )
             if self.grid.init_from and config.model != self.base.model:
                 raise InputError(f"{name}: --init-from fixes the model section. Vary only other keys.")
@@ -177,6 +176,11 @@ class Sweep:
     def last_stages(self) -> list[Config]:
         """What each run is scored under."""
         return [_last_stage(point.config) for point in self._by_config.values()]
+
+    def data_versions(self) -> set[int]:
+        """Those of the finished runs that have been read."""
+        outcomes = (point.outcome for point in self._by_config.values())
+        return {outcome.data_version for outcome in outcomes if outcome and outcome.data_version}
 
     def outcome(self, point: Point) -> Outcome | None:
         point.outcome = point.outcome or read_outcome(self.runs / point.name, point.config, self.grid.metric)

@@ -1,5 +1,6 @@
 """What a run's own files say of how it ended."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -7,6 +8,7 @@ import numpy as np
 from etils import epath
 
 from k3train import storage
+from k3train.checkpoint.record import Damaged, read_record
 from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.report.runs import EVENTS, Series, read_runs
@@ -23,6 +25,14 @@ class Outcome:
     curve: Series
     trouble: str = ""
     """What a finished run recovered from."""
+    data_version: int | None = None
+    """Of its data position, which settles what it held out. None if its last checkpoint is gone."""
+
+
+def _data_version(checkpoint: epath.Path) -> int | None:
+    with contextlib.suppress(Damaged):
+        return read_record(checkpoint).progress["data"].get("version") if storage.exists(checkpoint) else None
+    return None
 
 
 def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | None:
@@ -43,4 +53,5 @@ def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | N
     late = 1 if metric.startswith("eval_") else math.ceil(len(curve.values) / 20)
     value = float(np.mean(curve.values[-late:]))
     tokens = int(run.series["tokens"].values[-1])
-    return Outcome(value if math.isfinite(value) else None, tokens, curve, run.trouble())
+    version = _data_version(folder / "checkpoints" / str(last))
+    return Outcome(value if math.isfinite(value) else None, tokens, curve, run.trouble(), version)

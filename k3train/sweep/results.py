@@ -156,6 +156,11 @@ def _unlike_scoring(sweep: Sweep) -> Iterator[str]:
             f"Runs are evaluated on rows of {' and '.join(map(str, lengths))} tokens, and so on different "
             "text. Compare them with `k3train eval --data` at one --seq-len."
         )
+    if metric not in SPEEDS and len(sweep.data_versions()) > 1:
+        yield (
+            "Some runs began under an older k3train, which held out other text and trained on other batches. "
+            "Use a new workdir, or compare them on one set with `k3train eval --data`."
+        )
     if metric not in SPEEDS and len({(x.data, x.rl.environment) for x in stages}) > 1:
         yield (
             f"Runs differ in their data, and each one's {metric} is on its own: easier data looks better. "

@@ -25,7 +25,7 @@ def append(path, **row):
 
 
 rate, seed, adamw = float(key("peak_lr")), int(key("seed")), key("name") == "adamw"
-steps = int(key("tokens")) // 512 if key("steps") == "null" else int(key("steps"))
+steps = int(float(key("tokens"))) // 512 if key("steps") == "null" else int(key("steps"))
 cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 call = {"cores": cores, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "words": sys.argv[1:]}
 append(os.environ["CALLS"], rate=rate, seed=seed, adamw=adamw, **call)

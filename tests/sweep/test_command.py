@@ -112,6 +112,14 @@ def test_runs_that_are_scored_on_different_data_get_a_warning(sweep):
     assert "differ in their data" not in sweep.err
 
 
+def test_a_validation_split_or_set_takes_the_place_of_held_out_text(sweep):
+    (folder := sweep.folder / "set").mkdir()
+    for seed, name in enumerate(["train", "validation"]):
+        runs.write_corpus(folder / f"{name}.jsonl", seed + 1)
+    for data in (f"path={folder}", f"validation=[{{path: {folder}}}]"):
+        assert sweep("--config.data.held_out=0", f"--config.data.{data}", "--no-run")["waiting"] == 3
+
+
 def test_a_key_that_every_stage_replaces_is_refused(sweep):
     sweep("--config.stages=[{batch_size: 4}]", "--grid=train.batch_size=4,8", code=2)
     assert "has no effect" in sweep.err
@@ -267,6 +275,8 @@ def test_a_file_gives_arms_their_own_grids_and_a_law_is_fitted(drawing_sweep):
         (["--init-from=missing", "--grid=model.hidden_size=16,32"], "fixes the model section"),
         (["--budgets=0"], "above 0"),
         (["--config.eval.every=0"], "--metric loss"),
+        (["--config.data.held_out=0"], "data.validation"),
+        (["--config.rl.group_size=2"], "has no effect"),
         (["--fit", "--metric=eval_accuracy"], "is for a loss"),
         (["--file=missing.yaml"], "missing.yaml: cannot read"),
         (["--file=typo.yaml"], "typo.yaml: seed: no such field; did you mean seeds?"),
