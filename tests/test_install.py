@@ -36,6 +36,9 @@ def test_an_installed_copy_trains(route, tmp_path):
 
     env = os.environ | {"PYTHONPATH": str(target)}
     assert str(target) in run(sys.executable, "-c", "import k3train.presets as p; print(p.__file__)", env=env)
+    launch = [target / "bin" / "k3train", "launch", "slurm", "--print", "--", "--config=smoke", "--workdir=W"]
+    assert run(*launch, env=env).startswith("sbatch ")
+    assert str(target) in run(sys.executable, "-c", "import k3train.launch as x; print(x.__file__)", env=env)
     summary = run(target / "bin" / "k3train", "train", "--config", "smoke", "--json", env=env)
     assert json.loads(summary)["step"] == 20
     assert (tmp_path / "runs" / "smoke" / "checkpoints" / "20").is_dir()

@@ -10,8 +10,11 @@ import sys
 import tempfile
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from k3train.cli.main import main
 from tests.trainer import runs
 
 pytestmark = pytest.mark.long
@@ -20,7 +23,7 @@ pytest_plugins = ["tests.trainer.fixtures"]
 LAUNCHER = pathlib.Path(__file__).parents[2] / "launch" / "slurm.py"
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey", "unshare", "nsenter", "ip")
 
-# A requeued job waits for `cred_expire`, which is two minutes by default.
+# A requeued job waits for `cred_expire`, by default two minutes. The node's size is taken on trust.
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -34,9 +37,13 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
+KillWait=15
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+GresTypes=gpu
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=32 Gres=gpu:4
 PartitionName=all Nodes=localhost Default=YES
 """
 # Slurm resolves no address while 127.0.0.1 is the only one. All of it ends when standard input closes.
@@ -46,6 +53,8 @@ ip link set lo up
 ip address add 127.0.0.2/8 dev lo
 hostname localhost
 mkdir state spool
+for i in 0 1 2 3; do mknod "gpu$i" c 1 3; done
+echo "Name=gpu File=$PWD/gpu[0-3]" >gres.conf
 mungekey --keyfile=munge.key
 munged --force --key-file="$PWD/munge.key" --socket="$PWD/munge.socket" --pid-file="$PWD/munge.pid" \
     --log-file="$PWD/munge.log" --seed-file="$PWD/munge.seed"
@@ -79,6 +88,28 @@ time.sleep(2 * int(os.environ["SLURM_PROCID"]))
 print("saved", flush=True)
 sys.exit(75)
 """
+SHOW_GPUS = """
+import os
+print(*(os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS", "SLURM_CPUS_PER_TASK")))
+"""
+# It hangs on its first attempt, and is deaf to signals.
+HANGS_ONCE = """
+import os, signal, time
+if not os.environ.get("SLURM_RESTART_COUNT"):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print("training", flush=True)
+    time.sleep(600)
+"""
+KILL_TASK_1 = """
+import os, pathlib, signal
+for process in pathlib.Path("/proc").glob("[0-9]*"):
+    try:
+        words, variables = ((process / name).read_bytes().split(b"\\0") for name in ("cmdline", "environ"))
+    except OSError:
+        continue
+    if words[1:4] == [b"-m", b"k3train", b"train"] and b"SLURM_PROCID=1" in variables:
+        os.kill(int(process.name), signal.SIGKILL)
+"""
 
 
 class Cluster:
@@ -98,6 +129,11 @@ class Cluster:
         result = subprocess.run([*self.enter, *command], env=env, capture_output=True, text=True, timeout=120)
         assert result.returncode == 0, result.stderr
         return result.stdout
+
+    def stand_in(self, trainer):
+        (package := self.folder / "k3train").mkdir()
+        (package / "__init__.py").touch()
+        (package / "__main__.py").write_text(trainer)
 
     def job(self):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job")))
@@ -162,10 +198,7 @@ def test_a_job_saves_before_its_time_limit_requeues_and_finishes(cluster):
 
 
 def test_scancel_requeues_with_a_signal_and_stops_without(cluster):
-    package = cluster.folder / "k3train"
-    package.mkdir()
-    (package / "__init__.py").touch()
-    (package / "__main__.py").write_text(SLOW_SAVER)
+    cluster.stand_in(SLOW_SAVER)
     options = ["--nodes=1", "--ntasks-per-node=2", "--no-check", "--output=slurm-job.out"]
     cluster.run(sys.executable, LAUNCHER, *options, "--", "--workdir", "unused")
     log, job = cluster.folder / "slurm-job.out", cluster.job()["JobId"]
@@ -178,11 +211,68 @@ def test_scancel_requeues_with_a_signal_and_stops_without(cluster):
     assert cluster.job()["Restarts"] == "1" and log.read_text().count("saved") == 4
 
 
+@pytest.mark.parametrize(
+    "options, lines",
+    [
+        (["--gpus-per-node=4"], [f"{i}: 0,1,2,3 {i} 8" for i in range(4)]),
+        (["--gres=gpu:4", "--ntasks-per-node=1"], ["0: 0,1,2,3 0,1,2,3 32"]),
+        (["--gpus-per-task=2", "--ntasks=2"], ["0: 0,1,2,3 0,1 16", "1: 0,1,2,3 2,3 16"]),
+    ],
+)
+def test_each_task_sees_all_the_gpus_and_takes_its_share(cluster, options, lines):
+    cluster.stand_in(SHOW_GPUS)
+    cluster.run(sys.executable, LAUNCHER, *options, "--no-check", "--", "--workdir=unused")
+    cluster.wait_until(lambda: cluster.job()["JobState"] == "COMPLETED")
+    assert sorted((cluster.folder / "slurm-1.out").read_text().splitlines()) == lines
+
+
+def test_a_job_whose_gpus_do_not_work_stops_for_good(cluster):
+    cluster.run(sys.executable, LAUNCHER, "--ntasks-per-node=2", "--", "--config=smoke", "--workdir=run")
+    cluster.wait_until(lambda: cluster.job()["JobState"] == "FAILED")
+    assert (cluster.job()["ExitCode"], cluster.job()["Restarts"]) == ("2:0", "0")
+    assert not (cluster.folder / "run" / "metrics.jsonl").exists()
+
+
+def test_a_job_that_hangs_until_its_time_limit_is_requeued(cluster):
+    cluster.stand_in(HANGS_ONCE)
+    cluster.run(sys.executable, LAUNCHER, "--time=1", "--no-check", "--", "--workdir=run")
+    cluster.wait_until(lambda: cluster.job()["JobState"] == "COMPLETED")
+    assert cluster.job()["Restarts"] == "1"
+
+
+def test_a_killed_task_costs_nothing_but_time(cluster, capsys):
+    (data := cluster.folder / "set").mkdir()
+    (data / "README.md").write_text("A card that must not be trained on: #")
+    for split, mark in (("train", "+"), ("validation", "%"), ("test", "@")):
+        texts = [f"{mark} document {number} of the set" for number in range(100)]
+        pq.write_table(pa.table({"text": texts}), data / f"{split}-00000-of-00001.parquet")
+    config = runs.toy_file(cluster.folder / "toy.yaml", data, train={"steps": 100}, eval={"every": 50})
+    launch = [sys.executable, "-m", "k3train", "launch", "slurm", "--ntasks-per-node=2", "--"]
+    launch += [f"--config={config}", "--cpu-devices=1"]
+    killed, unbroken = cluster.folder / "killed", cluster.folder / "unbroken"
+
+    cluster.run(*launch, f"--workdir={killed}")
+    cluster.wait_until(lambda: any(killed.glob("checkpoints/*[0-9]")))
+    cluster.run(sys.executable, "-S", "-c", KILL_TASK_1)
+    cluster.wait_until(lambda: cluster.job()["JobState"] == "COMPLETED")
+    assert cluster.job()["Restarts"] == "1" and "resume" in dict(runs.events(killed))
+    cluster.run(*launch, f"--workdir={unbroken}")
+    cluster.wait_until(cluster.is_idle)
+    runs.assert_same_run(killed, unbroken)
+
+    # 30 steps are more than an epoch.
+    for step in range(1, 31):
+        assert main(["batch", f"--config={config}", f"--workdir={killed}", f"--step={step}"]) == 0
+    text = capsys.readouterr().out
+    assert text.count("+") > 100 and not set("#%@") & set(text)
+
+
 def test_a_sweep_runs_as_an_array_and_requeues_only_the_run_that_is_stopped(cluster, corpus):
     config = runs.toy_file(cluster.folder / "toy.yaml", corpus, train={"steps": 60}, eval={"every": 60})
     sweep = [sys.executable, "-m", "k3train", "sweep", f"--config={config}", "--workdir=my sweep", "--json"]
     # The second run saves often, and is otherwise the first one's twin.
     sweep += ["--grid=checkpoint.every=0,1", "--tune=optimizer.peak_lr=1e-2", "--slurm=--time=60", "--jobs=1"]
+    sweep += ["--cpu-devices=1"]
     cluster.run(*sweep)
     job = (cluster.folder / "my sweep" / "slurm-job").read_text()
     cluster.run(*sweep)
