@@ -49,7 +49,7 @@ def _files_of(config: Mapping[str, Any], names: list[str]) -> Names:
 def from_card(given: str, card: InputFile | None, names: list[str], wanted: str | None) -> Names:
     """Of the config `wanted`, the default one, or the only one that was downloaded."""
     try:
-        configs = _configs(card) if card else {}
+        configs: Any = _configs(card) if card else {}
         default = configs.get_default_config_name() if configs else None
         present = {str(name): own for name in configs if (own := _files_of(configs[name], names))}
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError) as error:

@@ -78,7 +78,8 @@ class Position:
             )
             for s in saved["sources"]
         }
-        return cls(**saved | {"sources": sources, "kept_out": tuple(saved.get("kept_out", ()))})
+        values: dict[str, Any] = {"sources": sources, "kept_out": tuple(saved.get("kept_out", ()))}
+        return cls(**saved | values)
 
 
 def _changes(old: Position, new: Position) -> Iterator[str]:

@@ -101,7 +101,7 @@ def _drawn(edges: np.ndarray, draws: np.ndarray, share: float, may_cut: bool) ->
         # Too few documents. The one with the lowest draw is the next that a larger share would take.
         held = sizes * (draws == draws[sizes > 0].min())
         if may_cut and held.sum() > edges[-1] * max(share, 0.1):
-            held = np.minimum(held // 2, max(2, int(edges[-1] * share) // np.count_nonzero(held)))
+            held = np.minimum(held // 2, max(2, int(edges[-1] * share) // int(np.count_nonzero(held))))
         held *= held.sum() < edges[-1]
     return Spans(starts, stops - held), Spans(stops - held, stops)
 

@@ -41,7 +41,9 @@ class Monitor(contextlib.ExitStack):
         peak, origin = peak_flops(program.mesh.local_devices[0], program.setup.dtype)
         self._peak = peak * program.mesh.size
         log.info(f"MFU is against a peak of {self._peak / 1e12:,.3g} TFLOP/s in all ({origin}).")
-        sinks = [progress_bar(progress.step, self._last)]
+        sinks: list[contextlib.AbstractContextManager[dashboards.Sink]] = [
+            progress_bar(progress.step, self._last)
+        ]
         if cfg.tensorboard:
             sinks.append(dashboards.tensorboard(workdir.local / "tensorboard", progress.step + 1))
         if cfg.wandb_project:
