@@ -37,8 +37,8 @@ def _decoder(backend: tokenizers.Tokenizer) -> Any:
         return decoders.Sequence([decoder or decoders.Fuse(), decoders.Replace(suffix, " "), last_space])
     if decoder is not None:
         return decoder
-    marked = backend.normalizer.normalize_str("a b") if backend.normalizer else "a b"
-    if backend.pre_tokenizer:
+    marked = "a b" if backend.normalizer is None else backend.normalizer.normalize_str("a b")
+    if backend.pre_tokenizer is not None:
         marked = "".join(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(marked))
     if "Ġ" in marked:
         return decoders.ByteLevel()
