@@ -34,10 +34,13 @@ def check_cluster(program: Program, watchdog: Watchdog) -> None:
         if wrong:
             lines = "".join(f"\n  {line}" for line in wrong)
             raise K3Error(
-                f"Collectives give wrong answers on {socket.gethostname()}:{lines}\nNo step was taken with "
+                f"Collectives give wrong answers on {socket.gethostname()}:{lines}\nThe run cannot train on "
                 "them. Suspect that host and its links, XLA_FLAGS, and the versions of JAX and NCCL."
             )
-    median, slow = speeds.judge(speeds.measure(mesh, program.setup.dtype, options))
+    measured = speeds.measure(mesh, program.setup.dtype, options)
+    median, slow = speeds.judge(measured)
+    if program.setup.platform == "cpu" and len({speed.host for speed in measured.values()}) == 1:
+        slow = []  # The processes were competing for the same cores.
     log.info(
         f"Checked the cluster in {time.perf_counter() - started:.1f} s: the step's {len(collectives)} "
         f"collectives are right. The median device has {median}."

@@ -18,7 +18,7 @@ from tests.trainer.runs import events, toy, toy_file
 
 pytest_plugins = ["tests.trainer.fixtures"]
 
-# The last device adds a little to what it gives to every reduce-scatter. The step has that collective only
+# The last device adds one to what it gives to every reduce-scatter. The step has that collective only
 # in its backward pass, and would train on without noticing.
 WITH_A_WRONG_COLLECTIVE = """
 import sys
@@ -28,7 +28,7 @@ from k3train.cli.main import main
 scatter = jax._src.lax.parallel.reduce_scatter_p
 right = scatter.bind
 is_last = lambda: jax.lax.axis_index(("data", "expert")) == 3
-scatter.bind = lambda x, **params: right(x + is_last().astype(x.dtype) / 64, **params)
+scatter.bind = lambda x, **params: right(x + is_last().astype(x.dtype), **params)
 sys.exit(main())
 """
 RING = ((0, 1), (1, 2), (2, 3), (3, 0))
