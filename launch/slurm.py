@@ -8,6 +8,8 @@ example:
       -- --config run.py --workdir /shared/runs/a
 """
 
+import argparse
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -15,6 +17,8 @@ from collections.abc import Sequence
 from k3train.launch import common, supervise
 from k3train.launch.allocation import FOR_CPUS, Allocation, add_options, allocate
 from k3train.launch.restarts import say
+
+SAVE_SECONDS = 300
 
 _SHARE = """
 first=$((${{SLURM_LOCALID:-0}} * {share}))
@@ -61,7 +65,20 @@ def attempt(allocation: Allocation, python: str, max_restarts: int) -> str:
     )
 
 
-def sbatch(name: str, save_seconds: int) -> list[str]:
+def _time_limit(options: Sequence[str]) -> int:
+    """In seconds, from any of sbatch's spellings. 0 if there is none."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-t", "--time", default="")
+    text = parser.parse_known_args(options)[0].time
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        return 0
+    units = (86400, 3600, 60, 1) if "-" in text else (3600, 60, 1) if text.count(":") == 2 else (60, 1)
+    return sum(int(part) * unit for part, unit in zip(re.split("[-:]", text), units, strict=False))
+
+
+def sbatch(name: str, job: Allocation, save_seconds: int | None = None) -> list[str]:
+    # A short job would otherwise be told to stop as soon as it starts, each time.
+    save_seconds = save_seconds or min(SAVE_SECONDS, _time_limit(job.options) // 2 or SAVE_SECONDS)
     # Without `B:` the signal goes to the tasks alone. srun would answer it by killing them.
     # With --requeue, Slurm itself requeues a job that loses a node.
     return [
@@ -70,6 +87,7 @@ def sbatch(name: str, save_seconds: int) -> list[str]:
         f"--signal=TERM@{save_seconds}",
         "--requeue",
         "--open-mode=append",
+        *job.options,
     ]
 
 
@@ -79,9 +97,9 @@ def main(words: Sequence[str], prog: str | None = None) -> int:
     parser.add_argument(
         "--save-seconds",
         type=common.count,
-        default=300,
         metavar="S",
-        help="send SIGTERM this long before the time limit: enough for a step and a save (default: 300)",
+        help="send SIGTERM this long before the time limit: enough for a step and a save "
+        f"(default: {SAVE_SECONDS}, or half of --time if that is less)",
     )
     args = common.parse(parser, words, pass_on=True)
     job = allocate(args, args.extra, on_cpu=bool(args.cpu_devices), one_task=False)
@@ -94,7 +112,7 @@ def main(words: Sequence[str], prog: str | None = None) -> int:
         f'{attempt(job, args.python, args.max_restarts)}exit "$code"\n'
     )
     say(f"Asking for {job}.")
-    code = common.submit(args, [*sbatch("k3train", args.save_seconds), *job.options], script)
+    code = common.submit(args, sbatch("k3train", job, args.save_seconds), script)
     if code and job.gpus_per_task:
         say(FOR_CPUS)
     return code

@@ -77,7 +77,7 @@ def submit(sweep: Sweep, each: Allocation, at_once: int | None, flags: Sequence[
     )
     storage.write_atomically(sweep.path / "array.sh", script)
     array = f"--array=0-{len(points) - 1}" + (f"%{at_once}" if at_once else "")
-    command = [*sbatch("k3train-sweep", 300), "--parsable", *each.options, array]
+    command = [*sbatch("k3train-sweep", each), "--parsable", array]
     done = subprocess.run(command, input=script, text=True, stdout=subprocess.PIPE)
     if done.returncode:
         hint = f" {FOR_CPUS}" if each.gpus_per_task else ""

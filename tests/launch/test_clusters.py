@@ -63,6 +63,23 @@ def test_slurm_refuses_to_leave_gpus_idle(capsys, options, message):
         allocated(options, capsys)
 
 
+@pytest.mark.parametrize(
+    "option, seconds",
+    [
+        ("--time=4", 120),
+        ("-t4:30", 135),
+        ("--time 0:05:00", 150),
+        ("--time=0-0:2", 60),
+        ("--time=0-1", 300),
+        ("--time=UNLIMITED", 300),
+        ("--time-min=1", 300),
+    ],
+)
+def test_a_short_job_has_time_to_train_before_it_saves(capsys, option, seconds):
+    slurm.main(["--print", "--no-check", *option.split(), *TRAIN])
+    assert f"--signal=TERM@{seconds} " in capsys.readouterr().out
+
+
 def test_tpu_vm_detaches_one_trainer(site):
     assert site.launch("tpu_vm", *TPU_VM, TRAIN="time.sleep(600)").returncode == 0
     try:

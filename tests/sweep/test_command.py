@@ -316,7 +316,7 @@ def test_a_slurm_array_tunes_and_then_repeats(sweep, monkeypatch):
     ]
     assert sweep(*words)["waiting"] == 3 and not sweep.calls
     given = sweep.folder / "sbatch.args"
-    assert given.read_text().endswith("--gpus-per-node=1 --cpus-per-task=8 -p gpu --array=0-2%2\n")
+    assert given.read_text().endswith("--gpus-per-node=1 --cpus-per-task=8 -p gpu --parsable --array=0-2%2\n")
     requeued = sweep.folder / "scontrol.args"
     assert task(1, BEFORE="sys.exit(2)") == 2 and not requeued.exists()
     for code in (1, 75):
