@@ -46,7 +46,7 @@ class Collective:
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Those of nested jaxprs too, each of which is visited once."""
-    left, seen = [jaxpr], set()
+    left, seen = [jaxpr], set[int]()
     while left:
         for equation in left.pop().eqns:
             yield equation
@@ -201,10 +201,10 @@ class Trials:
         self.compiled = on_each_device(run_all, mesh).lower(shapes).compile(options)
 
     def _input(self, trial: _Trial) -> Array:
-        shape = self._mesh.size * trial.rows, _WIDTH
-        return jax.make_array_from_callback(
-            shape, self._sharding, lambda index: trial.given(index[0].start // trial.rows)
-        )
+        def given(index: Any) -> np.ndarray:
+            return trial.given(index[0].start // trial.rows)
+
+        return jax.make_array_from_callback((self._mesh.size * trial.rows, _WIDTH), self._sharding, given)
 
     def wrong_answers(self) -> list[str]:
         """Those on this process's devices. It runs twice, as a first call also makes the connections."""

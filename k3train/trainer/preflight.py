@@ -43,7 +43,7 @@ def check_cluster(program: Program, watchdog: Watchdog) -> None:
         slow = []  # The processes were competing for the same cores.
     log.info(
         f"Checked the cluster in {time.perf_counter() - started:.1f} s: the step's {len(collectives)} "
-        f"collectives are right. The median device has {median}."
+        f"collectives are right. The median for a device is {median}."
     )
     for line in slow:
         log.warning(line)
