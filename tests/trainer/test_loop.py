@@ -303,16 +303,23 @@ def test_a_rollback_skips_the_bad_batches_also_after_a_resume(corpus, tmp_path, 
     runs.assert_same_run(broken, whole)
 
 
+def test_a_run_does_not_end_in_a_spike(corpus, copy_until, meddle):
+    meddle(9, lambda batch, _: (batch, np.float32(2.0)))
+    train(toy(corpus), workdir := copy_until(8))
+    assert events(workdir) == [("resume", 8), ("change", 8), ("rollback", 12), ("resume", 8), ("finish", 12)]
+    assert max(column(workdir, "loss")) < 6
+
+
 def test_divergence_keeps_the_last_good_checkpoint(corpus, unbroken, copy_until):
     workdir, changes = copy_until(4), {"recovery": {"patience": 2}, "checkpoint": {"keep": 1, "every": 3}}
     with pytest.raises(Diverged, match="last good checkpoint is step 4"):
-        train(toy(corpus, optimizer={"peak_lr": 1e30}, **changes), workdir)
+        train(toy(corpus, **changes), workdir, overrides={"optimizer.peak_lr": 1e30})
     assert [event for event, _ in events(workdir)] == ["resume", "rollback"] * 3 + ["resume", "diverged"]
     assert saved(workdir) == [4]
     np.testing.assert_equal(
         np.asarray(values(k3train.load(workdir))["lm_head"]), runs.arrays(unbroken, 4)["lm_head"]
     )
-    assert train(toy(corpus, train={"stop_step": 7}, **changes), workdir)["step"] == 7
+    assert train(toy(corpus, train={"stop_step": 7, "allow_change": True}, **changes), workdir)["step"] == 7
     assert runs.untimed(workdir) == runs.untimed(unbroken)[:7]
 
 

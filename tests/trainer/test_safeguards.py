@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from k3train import storage
 from k3train.checkpoint import arrays
-from k3train.checkpoint.record import RECORD, Damaged, Record, Unavailable, read_record
+from k3train.checkpoint.record import RECORD, Damaged, Record, read_record
 from k3train.cli.main import build_parser
 from k3train.config.files import load_config
 from k3train.errors import Diverged, InputError
@@ -67,13 +67,12 @@ def test_giving_up_forgets_the_attempts_that_a_checkpoint_holds(workdir):
 
 
 @pytest.mark.parametrize(("saved", "lost"), [([8], False), ([8], True), ([4, 8], True)])
-def test_only_a_run_that_lost_its_checkpoints_is_retired(workdir, saved, lost):
+def test_only_a_run_that_lost_its_checkpoints_loses_its_skips(workdir, saved, lost):
     trouble(workdir, saved)
     if lost:
         shutil.rmtree(workdir.checkpoints)
     resume.retire_lost_run(workdir, CONFIG)
     assert (resume.read_detours(workdir, Detours()) == Detours()) == lost
-    assert (workdir.path / "metrics.1.jsonl").exists() == lost
 
 
 def test_a_newer_recovery_file_is_not_called_damaged(workdir):
@@ -84,19 +83,19 @@ def test_a_newer_recovery_file_is_not_called_damaged(workdir):
         resume.read_detours(workdir, Detours())
 
 
-def test_a_run_killed_before_its_first_save_is_not_retired(workdir):
+def test_a_run_killed_before_its_first_save_keeps_its_skips_and_its_rows(workdir):
     resume.write_detours(workdir, Detours([1]), 0)
     for step in range(1, 5):
         workdir.write_metrics({"step": step})
     resume.retire_lost_run(workdir, CONFIG)
-    assert sorted(os.listdir(workdir.path)) == ["metrics.jsonl", "recovery.json"]
+    assert sorted(os.listdir(workdir.path)) == ["metrics.1.jsonl", "metrics.jsonl", "recovery.json"]
 
 
 @pytest.mark.parametrize(
     ("cause", "kind"),
     [
-        (PermissionError("denied"), Unavailable),
-        (ValueError("UNAVAILABLE: 503"), Unavailable),
+        (PermissionError("denied"), storage.Refused),
+        (ValueError("UNAVAILABLE: 503"), storage.Unavailable),
         (ValueError("DATA_LOSS: cut short"), Damaged),
         (FileNotFoundError("gone"), Damaged),
     ],

@@ -1,0 +1,60 @@
+"""What each release stored opens whole, and its runs go on as they would have. See `make.py`."""
+
+import json
+import pathlib
+import tarfile
+
+import numpy as np
+import pytest
+
+import k3train
+from k3train.cli.main import main
+from k3train.config.files import load_config
+from tests.trainer import runs
+
+pytest_plugins = ["tests.trainer.fixtures"]
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+@pytest.fixture(params=sorted(pathlib.Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name[:7])
+def expected(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def batch(capsys, flags):
+    capsys.readouterr()
+    assert main(["batch", *flags.split(), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["on-files", "on-store"])
+def test_a_run_resumes_on_the_same_batches(expected, tmp_path, capsys, name):
+    run, want = tmp_path / name, expected[name]
+    # Twice, as the second start reads what this version wrote.
+    for stop in (8, None):
+        runs.train(f"{name}/config.yaml", run, overrides={"train.stop_step": stop})
+    np.testing.assert_allclose(runs.column(run, "loss"), want["loss"], atol=1e-5)
+    np.testing.assert_allclose(runs.rows(run)[-1]["eval_loss"], want["eval_loss"], atol=1e-5)
+    assert batch(capsys, f"--config {name}/config.yaml --workdir {name} --step 12") == want["batch"]
+
+
+def test_the_first_command_still_fits_its_run(expected):
+    assert (
+        main(["train", "--check", "--workdir=on-files", "--config=toy.py", "--config.data.path=files"]) == 0
+    )
+    assert main(["train", "--check", "--workdir=on-files"]) == 0
+    assert load_config("on-files/config.yaml").model == load_config("toy.py").model
+
+
+@pytest.mark.parametrize("source", ["export", "on-files"])
+def test_a_model_gives_the_same_logits(expected, source):
+    found = k3train.load(source)(np.arange(40, 56)[None])
+    np.testing.assert_allclose(found, np.load("logits.npy"), atol=1e-5)
+
+
+def test_a_store_with_images_gives_the_same_rows(expected, capsys):
+    flags = "--config vision --config.data.path=image-store --config.data.held_out=0 --step 1 --rows 0:2"
+    assert batch(capsys, flags) == expected["image-store"]
