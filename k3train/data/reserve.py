@@ -32,7 +32,7 @@ def _raw_files(path: str) -> list[InputFile]:
         root = storage.as_path(Choice.of(path).path)
         if store.read_manifest(root) or storage.exists(f"{root}.idx"):
             return []
-    return files_to_score(path)
+    return files_to_score(path, quietly=True)
 
 
 class Reserve:

@@ -124,8 +124,8 @@ class _Input:
         if not self.splits:
             raise InputError(f"{self.given} holds no data, only {_some(list(self.files))}.")
         raise InputError(
-            f"{self.given} has no split {kind!r}, only {', '.join(self.splits)}. Name the one to use, as in "
-            f"{self.choice.path}#split={list(self.splits)[-1]}."
+            f"{self.given} has no split {kind!r}, only {', '.join(self.splits)}. Name the one to use with "
+            "#split=NAME after the path."
         )
 
 
@@ -180,10 +180,10 @@ def warn_of_mixed_splits(paths: Sequence[str], subject: str, remedy: str) -> Non
         logger.warning("%s trains on every split, %s too. %s", subject, _some(others), remedy)
 
 
-def files_to_score(given: str) -> list[InputFile]:
+def files_to_score(given: str, quietly: bool = False) -> list[InputFile]:
     """Of a data set with several splits, those of `validation`."""
     found = _Input(given)
     names = found.chosen(VALIDATION)
-    if len(found.splits) > 1:
+    if len(found.splits) > 1 and not quietly:
         logger.info("%s: evaluating on %s.", given, _some(names))
     return each_once(found.files[name] for name in names)
