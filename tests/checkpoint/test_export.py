@@ -113,18 +113,18 @@ def test_mxfp4_without_our_section_loads_quantised_into_shards(plain, tmp_path, 
     np.testing.assert_equal(k3train.hf_tensors(sharded), k3train.hf_tensors(k3train.load(tmp_path)))
 
 
-def test_init_from_warns_once_if_it_drops_quantisation(with_qat, plain, corpus, tmp_path, said):
+def test_init_from_stays_quantised_unless_told_otherwise(with_qat, plain, corpus, tmp_path):
     export(with_qat, tmp_path, "mxfp4")
-    for source, qat, warnings in [
-        (with_qat, {}, 1),
-        (tmp_path, {}, 1),
-        (tmp_path, {"start_step": 0}, 1),
-        (tmp_path, {"start_step": 0, "weight_rule": "even"}, 0),
-        (plain, {}, 0),
+    for source, qat, want in [
+        (with_qat, {}, QatConfig(0, "even")),
+        (tmp_path, {}, QatConfig(0, "even")),
+        (tmp_path, {"start_step": 3}, QatConfig(3, "even")),
+        (plain, {}, QatConfig()),
     ]:
-        said.clear()
-        open_inputs(runs.toy(corpus, qat=qat), source, None)
-        assert said.text.count("qat.weight_rule=even") == len(said.records) == warnings
+        assert open_inputs(runs.toy(corpus, qat=qat), source, None).config.qat == want
+    assert (
+        open_inputs(runs.toy(corpus), tmp_path, None, named=["qat.start_step"]).config.qat.start_step is None
+    )
 
 
 def test_the_mesh_and_the_chunks_do_not_show_in_the_files(tmp_path, monkeypatch):
