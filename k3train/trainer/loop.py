@@ -239,15 +239,16 @@ class _Run:
     def announce(self, branch: epath.Path | None) -> None:
         inputs, workdir, progress = self.inputs, self.workdir, self.progress
         where = f"in {workdir.path}, on {_devices_text(self.program.mesh)}."
+        if changed := changes(inputs.before or self.config, self.config):
+            where += f" These keys change:{as_lines(changed)}"
         if branch:
-            workdir.event(progress.step, "branch", f"Branching from {branch} {where}")
+            workdir.event(progress.step, "branch", f"Branching from {branch} {where}", changes=changed)
         elif progress.step:
-            workdir.event(progress.step, "resume", f"Resuming from step {progress.step} {where}")
+            workdir.event(
+                progress.step, "resume", f"Resuming from step {progress.step} {where}", changes=changed
+            )
         else:
             workdir.event(0, "start", f"Starting from {inputs.init_from or 'fresh weights'} {where}")
-        if changed := changes(inputs.before or self.config, self.config):
-            detail = f"From step {progress.step + 1}, these keys change:{as_lines(changed)}"
-            workdir.event(progress.step, "change", detail, changes=changed)
         if self.config.stages:
             workdir.event(progress.step, "stage", stage_text(self.config, self.index))
         if hosts.is_leader():

@@ -109,7 +109,7 @@ def test_a_change_that_is_asked_for_is_made_and_recorded(train, tmp_path, corpus
     assert train(optimizer__peak_lr=0.001, train__stop_step=2)[0] == 0
     assert train(optimizer__peak_lr=0.002, train__stop_step=3)[0] == 0
     assert train(train__allow_change=True, train__stop_step=4)[0] == 0
-    recorded = [row for row in runs.rows(run, "events.jsonl") if row["event"] == "change"]
+    recorded = [row for row in runs.rows(run, "events.jsonl") if row["event"] == "resume"]
     assert [(row["step"], row["changes"]["optimizer.peak_lr"]) for row in recorded] == [
         (2, [0.001, 0.002]),
         (3, [0.002, usual]),

@@ -306,7 +306,7 @@ def test_a_rollback_skips_the_bad_batches_also_after_a_resume(corpus, tmp_path, 
 def test_a_run_does_not_end_in_a_spike(corpus, copy_until, meddle):
     meddle(9, lambda batch, _: (batch, np.float32(2.0)))
     train(toy(corpus), workdir := copy_until(8))
-    assert events(workdir) == [("resume", 8), ("change", 8), ("rollback", 12), ("resume", 8), ("finish", 12)]
+    assert events(workdir) == [("resume", 8), ("rollback", 12), ("resume", 8), ("finish", 12)]
     assert max(column(workdir, "loss")) < 6
 
 

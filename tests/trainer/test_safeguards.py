@@ -103,6 +103,7 @@ def test_a_run_killed_before_its_first_save_keeps_its_skips_and_its_rows(workdir
 def test_a_failed_read_is_not_damage(tmp_path, monkeypatch, cause, kind):
     wrapped = Exception("while reading")
     wrapped.__cause__ = cause
+    (tmp_path / "manifest.ocdbt").touch()
     monkeypatch.setattr(arrays, "array_handler", lambda: mock.Mock(**{"restore.side_effect": wrapped}))
     with pytest.raises(kind):
         arrays.read_arrays(epath.Path(tmp_path), {}, {})
