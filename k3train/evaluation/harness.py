@@ -104,9 +104,8 @@ class HarnessModel(LM):
         return [total for total, _ in log_likelihoods(self._scorer, pairs, self._seq_len, self._batch_size)]
 
     def _generate(self, prompts: list[list[int]], settings: dict[str, Any]) -> list[str]:
-        for name, neutral in (
-            _LACKING | (_LACKING_IN_SAMPLING if settings.get("temperature") else {})
-        ).items():
+        lacking = _LACKING | (_LACKING_IN_SAMPLING if settings.get("temperature") else {})
+        for name, neutral in lacking.items():
             if settings.get(name) not in (None, neutral):
                 raise InputError(
                     f"The task asks for {name}={settings[name]}, which generation lacks, so its score would "

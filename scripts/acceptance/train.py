@@ -20,7 +20,13 @@ SAVE_EVERY, REPEATED = 6, 3
 # Accelerators may sum in any order. On a CPU the losses must be equal.
 RELATIVE_BOUND = 1e-3
 # The schedule is short, so that warm-up is over in ten steps and a lost optimiser state shows.
-KEYS = {"train.steps": 1000, "checkpoint.every": SAVE_EVERY, "checkpoint.keep": 1, "eval.batches": 1}
+KEYS = {
+    "train.steps": 50,
+    "optimizer.warmup_fraction": 0.2,
+    "checkpoint.every": SAVE_EVERY,
+    "checkpoint.keep": 1,
+    "eval.batches": 1,
+}
 
 
 def _lines(path: pathlib.Path) -> list[dict[str, Any]]:
