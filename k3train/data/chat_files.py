@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
-from k3train.data.chat_records import FIELDS
+from k3train.data.chat_records import FIELDS, TURNS, no_messages
 from k3train.data.files import InputFile
 from k3train.data.json_records import opening
 from k3train.data.readers import Reader
@@ -19,8 +19,11 @@ _NOT_CHAT = Bad(
 
 
 class _ChatReader(Reader[Found]):
-    def choose(self, names: list[str]) -> Columns:
-        return Columns([name for name in names if name in FIELDS] or names[:1])
+    def choose(self, names: list[str]) -> Columns | Bad:
+        if any(name in TURNS for name in names):
+            return Columns([name for name in names if name in FIELDS])
+        # `generate --messages` takes a table with a message in each row.
+        return Columns(names) if {"role", "from"} & {*names} else Bad("", f"{no_messages(names)}.")
 
     def convert(self, found: Found) -> Found:
         return found

@@ -9,22 +9,10 @@ from typing import Any
 from k3train.data.records import Struct, first_invalid
 from k3train.data.xtml import Malformed, Message
 
-_TURNS = ("messages", "conversations", "conversation")
+TURNS = ("messages", "conversations", "conversation")
 _MEDIA = ("image", "images", "videos", "audios")
 _OPTIONS = ("system", "tools", "functions", "thinking", "reasoning_effort", "tool_choice", "response_format")
-# All that is read of a record, or of a lone message.
-FIELDS = (
-    *_TURNS,
-    *_MEDIA,
-    *_OPTIONS,
-    "role",
-    "from",
-    "content",
-    "value",
-    "name",
-    "tool_calls",
-    "tool_call_id",
-)
+FIELDS = (*TURNS, *_MEDIA, *_OPTIONS)  # all that is read of a record
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -173,11 +161,15 @@ class _History:
                 self.messages.append(message)
 
 
+def no_messages(names: list[str]) -> str:
+    fields = ", ".join(f"{name!r:.40}" for name in names[:20]) or "none"
+    hint = " (for plain documents, set data.format=text)" * ("text" in names)
+    return f"the record has no field 'messages' or 'conversations'; it has {fields}{hint}"
+
+
 def _messages(record: Message) -> list[Message]:
-    if (turns := _first(record, *_TURNS)) is None:
-        fields = ", ".join(f"{name!r:.40}" for name in list(record)[:20]) or "none"
-        hint = " (for plain documents, set data.format=text)" * ("text" in record)
-        raise Malformed(f"the record has no field 'messages' or 'conversations'; it has {fields}{hint}")
+    if (turns := _first(record, *TURNS)) is None:
+        raise Malformed(no_messages(list(record)))
     history = _History()
     for number, turn in enumerate(_expect(turns, "the list of messages", list), 1):
         try:

@@ -6,7 +6,7 @@ The parser is Python's, because it is strict: pyarrow's takes all that follows a
 import csv
 import itertools
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 from k3train.data import records
 from k3train.data.decoding import DAMAGE, lines
@@ -15,16 +15,23 @@ from k3train.data.records import Bad, Choose, Found
 _QUOTING = "Put a cell that holds quotes, separators or line ends in quotes, and double those inside it."
 
 
+class _Layout(NamedTuple):
+    separator: str
+    first_line: int = 1
+    spaced: bool = False  # a space follows each separator
+    quoted: bool = True
+
+
 class _Rows:
     """The rows that are not blank. `line` is where the latest begins."""
 
-    def __init__(self, file: IO[str], separator: str, quoted: bool, first_line: int) -> None:
-        self._file, self._separator, self._quoted = file, separator, quoted
-        self.line, self._skipped, self._size = first_line, first_line - 1, 0
+    def __init__(self, file: IO[str], layout: _Layout) -> None:
+        self._file, self._layout = file, layout
+        self.line, self._size = layout.first_line, 0
 
     def _lines(self) -> Iterator[str]:
         self._file.seek(0)
-        for line in itertools.islice(lines(self._file), self._skipped, None):
+        for line in itertools.islice(lines(self._file), self._layout.first_line - 1, None):
             if line is None or (size := self._size + len(line)) > records.MAX_RECORD:
                 raise OverflowError
             self._size = size
@@ -32,12 +39,17 @@ class _Rows:
 
     def __iter__(self) -> Iterator[list[str]]:
         csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD))
-        quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
-        reader = csv.reader(self._lines(), delimiter=self._separator, quoting=quoting, strict=True)  # type: ignore[arg-type]
+        reader = csv.reader(
+            self._lines(),
+            delimiter=self._layout.separator,
+            skipinitialspace=self._layout.spaced,
+            quoting=csv.QUOTE_MINIMAL if self._layout.quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield cells
-            self.line, self._size = self._skipped + reader.line_num + 1, 0
+            self.line, self._size = self._layout.first_line + reader.line_num, 0
 
 
 def _is_quoted(rows: _Rows) -> bool:
@@ -50,19 +62,23 @@ def _is_quoted(rows: _Rows) -> bool:
     return True
 
 
-def _separator(file: IO[str], usual: str) -> tuple[str, int]:
-    """That of the header, and the line where the table starts. Spreadsheets' depends on the language."""
+def _layout(file: IO[str], usual_separator: str) -> _Layout:
+    """The header shows it. A spreadsheet's separator depends on the user's language."""
     header = file.read(2**16).lstrip("\n").partition("\n")[0]
     if header[:-1] == "sep=":
-        return header[-1], 2
-    unquoted = "".join(header.split('"')[::2])
-    return max(usual + ",;\t|", key=unquoted.count), 1
+        return _Layout(header[-1], first_line=2)
+    unquoted = "x".join(header.split('"')[::2])
+    separator = max(usual_separator + ",;\t|", key=unquoted.count)
+    return _Layout(separator, spaced=0 < unquoted.count(separator) == unquoted.count(separator + " "))
 
 
 def _found(rows: _Rows, choose: Choose) -> Iterator[Found | Bad]:
     following = iter(rows)
     if not (names := [name.strip() for name in next(following, [])]):
         return
+    lowered = [name.lower() for name in names]
+    if isinstance(choose(names), Bad) and not isinstance(choose(lowered), Bad):
+        names = lowered
     if isinstance(columns := records.chosen(names, choose), Bad):
         if records.first_invalid("".join(names)) is not None:
             columns = records.not_unicode("").ending_the_file()
@@ -79,11 +95,10 @@ def _found(rows: _Rows, choose: Choose) -> Iterator[Found | Bad]:
 
 
 def read_csv(file: IO[str], usual_separator: str, choose: Choose) -> Iterator[Found | Bad]:
-    separator, first_line = _separator(file, usual_separator)
-    rows = _Rows(file, separator, True, first_line)
+    rows = _Rows(file, layout := _layout(file, usual_separator))
     try:
-        if separator == "\t":
-            rows = _Rows(file, separator, _is_quoted(rows), first_line)
+        if layout.separator == "\t":
+            rows = _Rows(file, layout._replace(quoted=_is_quoted(rows)))
         yield from _found(rows, choose)
     except OverflowError:
         problem = records.too_long("").problem

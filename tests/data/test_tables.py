@@ -67,6 +67,13 @@ def test_what_spreadsheets_save(save, name, separator, encoding):
         assert texts(save(name, (start + content).replace("\n", "\r\n").encode(encoding))) == TEXTS
 
 
+def test_a_header_in_capitals_and_spaces_after_commas(save):
+    assert texts(save("a.csv", 'ID, Text\n1, one\n2, "two, three"\n')) == ["one", "two, three"]
+    assert texts(save("a.csv", "Text,text\na, b\n")) == [" b"]
+    (found,) = read_records(save("a.csv", "ID, MESSAGES\n1, []\n"))
+    assert found.value["messages"] == "[]"
+
+
 def test_tsv_without_quoting_keeps_its_quotes(save):
     cells = ['"Whole"', '"No," I said.', '5" nails', '"Open']
     content = "id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells)
