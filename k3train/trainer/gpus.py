@@ -93,8 +93,8 @@ def size_device_pool() -> None:
 
 
 def size_host_pool(config: Config, devices: int) -> None:
-    """Lets each GPU pin what `plan` says that it offloads in any stage, and a quarter more."""
+    """Lets each GPU pin twice what `plan` says that it offloads, as the pool grows by doubling."""
     stages = (fit_config(config.stage(index), devices) for index in range(len(config.spans)))
-    gib = math.ceil(1.25 * max(offloaded_bytes(stage, "gpu") for stage in stages) / GIB)
+    gib = math.ceil(2 * max(offloaded_bytes(stage, "gpu") for stage in stages) / GIB)
     if gib > _XLA_HOST_GIB:
         os.environ.setdefault(_HOST_POOL, str(gib))

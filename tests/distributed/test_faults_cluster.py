@@ -136,21 +136,20 @@ def test_gpus_are_shared_evenly_or_not_at_all():
             share(8, list(range(processes)), 0)
 
 
-def test_the_pinned_pool_holds_what_the_longest_stage_offloads(monkeypatch):
-    from k3train.mesh import fit_config
-    from k3train.planning.memory import offloaded_bytes
+def test_the_pinned_pool_holds_what_is_offloaded(monkeypatch):
     from k3train.trainer.gpus import size_host_pool
 
-    name, config = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", load_config("k3_full")
+    name = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+    config = load_config("k3", {"compute.offload_optimizer": True, "compute.offload_activations": True})
     monkeypatch.setattr(os, "environ", {})
-    size_host_pool(load_config("k3"), 2048)
+    size_host_pool(load_config("k3"), 256)
     assert name not in os.environ
-    size_host_pool(config, 2048)
-    offloaded = offloaded_bytes(fit_config(config.stage(3), 2048), "gpu")
-    # At least the inputs of two sub-layers in each of 93 layers, for a device's 8,192 tokens.
-    assert int(os.environ[name]) * GIB > offloaded > 2 * 93 * 8192 * 7168 * 2
+    size_host_pool(config, 256)
+    # A float32 moment for each weight, and two sub-layers' inputs in each layer for a device's tokens.
+    least = 2.7e12 * 4 / 256 + 2 * 93 * (1024 * 8192 / 256) * 7168 * 2
+    assert 64 * GIB < least < int(os.environ[name]) * GIB < 4 * least
     os.environ[name] = "7"
-    size_host_pool(config, 2048)
+    size_host_pool(config, 256)
     assert os.environ[name] == "7"
 
 
