@@ -92,7 +92,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.specials = _specials(backend)
         self.eos_id = next(self.specials[name] for name in _SEPARATORS if name in self.specials)
         vocabulary, model = backend.get_vocab(), json.loads(backend.to_str())["model"]
-        self.vocab_size = max(vocabulary.values()) + 1
+        self.vocab_size, self._is_unigram = max(vocabulary.values()) + 1, model["type"] == "Unigram"
         unknown = model.get("unk_id", vocabulary.get(model.get("unk_token") or ""))
         self.unknown_id = None if unknown == self.eos_id else unknown
         self.identity = self._identify("hf", sorted(vocabulary.items()), self._probe())
@@ -121,7 +121,9 @@ class HuggingFaceTokenizer(Tokenizer):
             if len(text) <= windows.WINDOW:
                 ids = next(short)
             else:
-                ids = windows.encode_in_windows(lambda window: self._encode([window])[0], text)
+                ids = windows.encode_in_windows(
+                    lambda window: self._encode([window])[0], text, self._is_unigram
+                )
             if self.unknown_id is None and ids.max(initial=0) == self._uncovered:
                 span = self.first_uncovered(text)
                 problem = f"the tokenizer has no token for {named(text[span])}"
@@ -132,7 +134,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def first_uncovered(self, text: str) -> slice:
         start = 0
         while start < len(text):
-            stop = windows.word_end(text, start + windows.WINDOW)
+            stop = windows.word_end(text, start + windows.WINDOW, windows.SEAM)
             encoding = self._backend.encode(text[start:stop], add_special_tokens=False)
             if self._uncovered in (ids := encoding.ids):
                 first, last = encoding.offsets[ids.index(self._uncovered)]
