@@ -97,10 +97,10 @@ def _config(args: argparse.Namespace) -> "Config | None":
     from k3train.config.files import load_config
     from k3train.config.parse import parse
     from k3train.config.schema import Config
-    from k3train.storage import as_path
+    from k3train.storage import as_path, exists
 
     if isinstance(args.held_out, str):
-        is_run = (workdir := as_path(args.held_out)).is_dir() and (workdir / "config.yaml").exists()
+        is_run = exists((workdir := as_path(args.held_out)) / "config.yaml")
         config = load_config(workdir / "config.yaml" if is_run else args.held_out)
         return config.stage(len(config.spans) - 1)
     if (source := open_source(args.src)).steps:
@@ -110,6 +110,20 @@ def _config(args: argparse.Namespace) -> "Config | None":
     if args.held_out:
         raise InputError(f"--held-out: {args.src} holds no run's config. Name one: --held-out W/config.yaml.")
     return None
+
+
+def _position(args: argparse.Namespace) -> dict[str, Any] | None:
+    """The data position of the run whose config is used, or else of SRC. It settles what is held out."""
+    from k3train.checkpoint.load import open_source
+    from k3train.checkpoint.record import read_record
+    from k3train.cli.batch import position_beside
+
+    saved = None
+    if isinstance(named := args.held_out, str):
+        saved = position_beside(named) or position_beside(f"{named}/config.yaml")
+    if not saved and (source := open_source(args.src)).steps:
+        saved = source.from_newest(lambda step: read_record(step.path).progress.get("data"))
+    return saved if saved and "sources" in saved else None
 
 
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
@@ -141,7 +155,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
             )
         elif config:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=vision))
-            texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens)
+            texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens, _position(args))
             if args.held_out is True:
                 check_unchanged(texts, args.src, config, tokenizer)
         if args.shuffle_images:

@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _may_replace(path: "epath.Path") -> bool:
-    if path.is_dir() or (os.path.exists(path) and not os.path.isfile(path)):
+    from k3train.storage import is_dir
+
+    if is_dir(path) or (os.path.exists(path) and not os.path.isfile(path)):
         return False
     with path.open("rb") as file:
         start = file.read(200)
@@ -30,14 +32,15 @@ def _may_replace(path: "epath.Path") -> bool:
 def run(args: argparse.Namespace) -> None:
     from k3train.report.page import render
     from k3train.report.runs import read_runs
-    from k3train.storage import as_path, write_atomically
+    from k3train.storage import as_path, exists, fault, write_atomically
 
     out = as_path(args.out)
     try:
-        if out.exists() and not _may_replace(out):
+        if exists(out) and not _may_replace(out):
             raise InputError(f"--out: {args.out} exists and is not an earlier report. Name another file.")
         # A folder's name need not be valid Unicode.
         write_atomically(out, render(read_runs(args.workdirs)).encode(errors="backslashreplace"))
     except OSError as error:
-        raise InputError(f"--out: {args.out} cannot be written: {error.strerror or error}.") from error
+        unwritable = InputError(f"--out: {args.out} cannot be written: {error.strerror or error}.")
+        raise fault(out, error) or unwritable from error
     logging.getLogger("k3train").info("Wrote %s.", args.out)

@@ -15,6 +15,7 @@ from k3train.data.held_out import HeldOut
 from k3train.data.image_rows import Fitting, ImageRows
 from k3train.data.opening import open_source
 from k3train.data.position import Position
+from k3train.data.reserve import Reserve
 from k3train.data.rows import RowSource
 from k3train.data.source import Source
 from k3train.data.tokenizers import Tokenizer
@@ -35,6 +36,7 @@ class Text:
     rows: HeldOut
     share: float
     source: Source
+    is_held_out: bool = False  # from a source that is trained on
 
     @property
     def fingerprint(self) -> str:
@@ -69,20 +71,22 @@ def whole_source(
 
 
 def held_out_sources(
-    config: Config, tokenizer: Tokenizer, seq_len: int, max_tokens: int | None
+    config: Config, tokenizer: Tokenizer, seq_len: int, max_tokens: int | None, saved: Any = None
 ) -> list[Text]:
-    """With no `max_tokens`, as much of each source as training evaluates."""
-    if not config.data.held_out:
-        raise InputError("--held-out: the config's data.held_out is 0. Name some text with --data PATH.")
+    """With no `max_tokens`, as much of each source as training evaluates. `saved` is the run's position."""
     train = config.train
     rows = dataclasses.replace(config, train=dataclasses.replace(train, seq_len=seq_len))
-    corpus = Corpus(config.data, tokenizer.vocab_size, tokenizer, rows)
+    corpus = Corpus(config.data, tokenizer.vocab_size, tokenizer, rows, Reserve(config.data, saved))
+    if not corpus.evaluated:
+        raise InputError(
+            f"--held-out: the config holds nothing out: data.held_out is {config.data.held_out:g}. Name some "
+            "text with --data PATH."
+        )
     usual = max(seq_len, config.eval.batches * train.batch_size * train.seq_len)
     found = corpus.held_out(seq_len=seq_len, batch_size=1, batches=_most_rows(max_tokens or usual, seq_len))
     return [
-        Text(item.name, found[item.name], float(item.share), item.source)
-        for item in corpus.ingredients
-        if item.name in found
+        Text(item.name, found[item.name], float(item.share), item.source, item.is_held_out)
+        for item in corpus.evaluated
     ]
 
 
@@ -95,11 +99,11 @@ def shuffle_images(texts: list[Text]) -> None:
 
 def check_unchanged(texts: list[Text], run: str, config: Config, tokenizer: Tokenizer) -> None:
     """Other text splits otherwise, so its held-out part may hold documents that the run trained on."""
-    if any(isinstance(x.source, RowSource) and x.source.seq_len != config.train.seq_len for x in texts):
-        texts = held_out_sources(config, tokenizer, config.train.seq_len, None)  # As they were packed then.
     saved = open_run(run).from_newest(lambda step: read_record(step.path).progress["data"])
+    if any(isinstance(x.source, RowSource) and x.source.seq_len != config.train.seq_len for x in texts):
+        texts = held_out_sources(config, tokenizer, config.train.seq_len, None, saved)  # As packed then.
     known = Position.from_json(saved).sources
-    if changed := [text.name for text in texts if text.fingerprint not in known]:
+    if changed := [text.name for text in texts if text.is_held_out and text.fingerprint not in known]:
         raise InputError(
             f"--held-out: {', '.join(changed)} is no longer the text that {run} was trained on. To score "
             "today's held-out part anyway, name the config: --held-out W/config.yaml."
