@@ -140,17 +140,17 @@ def test_the_pinned_pool_holds_what_is_offloaded(monkeypatch):
     from k3train.trainer.gpus import size_host_pool
 
     name = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-    config = load_config("k3", {"compute.offload_optimizer": True, "compute.offload_activations": True})
-    monkeypatch.setattr(os, "environ", {})
-    size_host_pool(load_config("k3"), 256)
-    assert name not in os.environ
-    size_host_pool(config, 256)
-    # A float32 moment for each weight, and two sub-layers' inputs in each layer for a device's tokens.
-    least = 2.7e12 * 4 / 256 + 2 * 93 * (1024 * 8192 / 256) * 7168 * 2
-    assert 64 * GIB < least < int(os.environ[name]) * GIB < 4 * least
-    os.environ[name] = "7"
-    size_host_pool(config, 256)
-    assert os.environ[name] == "7"
+
+    def limit(*offloaded, given=None):
+        monkeypatch.setattr(os, "environ", {name: given} if given else {})
+        size_host_pool(load_config("k3", {f"compute.offload_{x}": True for x in offloaded}), 256)
+        return int(os.environ.get(name, 0)) * GIB
+
+    assert limit() == 0 and limit("optimizer", given="7") == 7 * GIB
+    # Nearly all of K3's weights have one float32 moment.
+    assert limit("optimizer") == pytest.approx(2 * 2.78e12 * 4 / 256, rel=0.03)
+    # At least two sub-layers' inputs in each layer, for a device's tokens.
+    assert limit("activations") > 2 * 93 * (1024 * 8192 / 256) * 7168 * 2 > 64 * GIB
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
