@@ -164,6 +164,7 @@ def test_a_run_that_expects_an_accelerator_stops_without_one(corpus, commands, t
     assert "expects a GPU or a TPU" in process.output and not workdir.exists()
 
 
+@pytest.mark.long
 def test_a_login_node_can_check_such_a_run_and_cpus_can_rehearse_it(corpus, commands, tmp_path):
     config = toy_file(tmp_path / "toy.yaml", corpus, cluster={"accelerator": True}, train={"steps": 1})
     assert_exit([commands.start("train", "--config", config, "--check", env={"JAX_PLATFORMS": ""})], 0)
