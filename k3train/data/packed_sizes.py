@@ -3,10 +3,13 @@
 pyarrow unpacks a piece whole, and neither tells its size beforehand nor takes a limit.
 """
 
+import itertools
 import os
 import struct
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
+
+import pyarrow.ipc
 
 from k3train.data import records
 
@@ -73,32 +76,57 @@ def parquet_pages(file: IO[bytes], chunk: Any) -> Iterator[Piece]:
         raise OSError("a page's header cannot be read") from None
 
 
-def arrow_batch(message: Any) -> Piece | None:
-    """None unless it is a compressed batch. The numbers are those of the fields in `Message.fbs`."""
-    if message.type not in ("record batch", "dictionary"):
-        return None
-    flat = memoryview(message.metadata)
+class _FlatBuffer:
+    """Tables and vectors are known by their offsets, and fields by their numbers in Arrow's `.fbs` files."""
 
-    def number(kind: str, at: int) -> int:
-        return struct.unpack_from(f"<{kind}", flat, at)[0]
+    def __init__(self, content: Any) -> None:
+        self._content = content
+        self.root = self.number("I", 0)
 
-    def field(table: int, index: int) -> int:
-        """Where it is in the FlatBuffers table, or 0 if it is absent."""
-        slots, slot = table - number("i", table), 4 + 2 * index
-        return table + offset if slot < number("H", slots) and (offset := number("H", slots + slot)) else 0
+    def number(self, kind: str, at: int) -> int:
+        return struct.unpack_from(f"<{kind}", self._content, at)[0]
 
-    def follow(at: int) -> int:
-        return at + number("I", at)
+    def field(self, table: int, index: int) -> int:
+        """Where it is, or 0 if it is absent."""
+        slots, slot = table - self.number("i", table), 4 + 2 * index
+        offset = self.number("H", slots + slot) if slot < self.number("H", slots) else 0
+        return offset and table + offset
 
+    def child(self, table: int, index: int) -> int:
+        return (at := self.field(table, index)) and at + self.number("I", at)
+
+    def entries(self, table: int, index: int, width: int) -> range:
+        at = self.child(table, index)
+        return range(at + 4, at + 4 + width * self.number("I", at), width) if at else range(0)
+
+
+def _messages(content: Any) -> Iterator[Any]:
+    if bytes(content[:6]) != b"ARROW1":
+        yield from pyarrow.ipc.MessageReader.open_stream(content)
+        return
+    # By the footer's blocks, since Polars does not frame a file's schema as a stream's.
+    footer = _FlatBuffer(content[-10 - struct.unpack("<I", content[-10:-6])[0] :])
+    for block in itertools.chain(*(footer.entries(footer.root, index, 24) for index in (2, 3))):
+        yield pyarrow.ipc.read_message(content[footer.number("Q", block) :])
+
+
+def arrow_batches(content: Any) -> Iterator[Piece]:
+    """The compressed batches, of rows and of dictionaries, in the `pyarrow.Buffer` of a stream or a file."""
     try:
-        batch = follow(field(follow(0), 2))
-        batch = follow(field(batch, 1)) if message.type == "dictionary" else batch
-        if not field(batch, 3):
-            return None
-        buffers, size = follow(field(batch, 2)), 0
-        for at in range(buffers + 4, buffers + 4 + 16 * number("I", buffers), 16):
-            if length := number("q", at + 8):  # A buffer starts with its unpacked size, or -1 if it is plain.
-                size += max(struct.unpack_from("<q", message.body, number("q", at))[0], length)
-        return Piece(size, len(message.body), number("q", field(batch, 0)) if field(batch, 0) else 0)
-    except struct.error:
+        for message in _messages(content):
+            if message.type not in ("record batch", "dictionary"):
+                continue
+            flat, body = _FlatBuffer(message.metadata), message.body
+            batch = flat.child(flat.root, 2)
+            batch = flat.child(batch, 1) if message.type == "dictionary" else batch
+            if flat.field(batch, 3):
+                spans = (
+                    (flat.number("Q", at), flat.number("q", at + 8)) for at in flat.entries(batch, 2, 16)
+                )
+                # A buffer starts with its unpacked size, or with -1 if it is stored as it is.
+                size = sum(
+                    max(struct.unpack_from("<q", body, at)[0], stored) for at, stored in spans if stored
+                )
+                yield Piece(size, len(body or b""), (at := flat.field(batch, 0)) and flat.number("q", at))
+    except (struct.error, OverflowError, TypeError):
         raise OSError("a batch's header cannot be read") from None

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pyarrow import types
 
 from k3train.data import records
 from k3train.data.decoding import DAMAGE
-from k3train.data.packed_sizes import Piece, arrow_batch, parquet_pages
+from k3train.data.packed_sizes import Piece, arrow_batches, parquet_pages
 from k3train.data.records import Bad, Choose, Columns, Found, Struct
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 2**23
@@ -24,6 +24,10 @@ _BATCH_ROWS, _BATCH_BYTES = 256, 2**23
 
 def _limit(columns: Columns) -> int:
     return records.MAX_MEDIA if columns.media else records.MAX_RECORD
+
+
+def _first_problem(pieces: Iterable[Piece], columns: Columns) -> str | None:
+    return next(filter(None, (piece.problem(_limit(columns)) for piece in pieces)), None)
 
 
 def _is_list(kind: Any) -> bool:
@@ -66,37 +70,40 @@ def _as_written(value: Any, kind: Any) -> Any:
 
 
 class _Rows:
-    """Turns batches into records. `number` is the next row's."""
+    """Turns batches into records. `number` is the next row's. Batches that lie in `mapped` are unchecked."""
 
     def __init__(self) -> None:
         self.number = 1
+        self.mapped: mmap.mmap | None = None
 
     def place(self) -> str:
         self.number += 1
         return f"row {self.number - 1}"
 
-    def of(self, batch: Any, names: list[str], columns: Columns, check: bool) -> Iterator[Found | Bad]:
+    def of(self, batch: Any, names: list[str], columns: Columns) -> Iterator[Found | Bad]:
         """Halves it until it is small enough, or until the row at fault stands alone."""
         arrays, values = [batch.column(name) for name in columns.names], None
-        if check:
+        if self.mapped:
             batch.validate()
         size = sum(map(_size, arrays))
         if size <= (_limit(columns) if len(batch) == 1 else min(_BATCH_BYTES, _limit(columns))):
             try:
-                for array in arrays if check else ():  # A copy, as a slice has all its batch's children.
+                for array in arrays if self.mapped else ():  # A copy, as a slice has its batch's children.
                     pyarrow.concat_arrays([array]).validate(full=True)
                 values = [[_as_written(x, array.type) for x in array.to_pylist()] for array in arrays]
             except (UnicodeDecodeError, pyarrow.ArrowInvalid) as error:
                 if "UTF8" not in str(error).upper().replace("-", ""):
                     raise
+        if self.mapped:  # Else all that was read counts as this process's memory.
+            self.mapped.madvise(mmap.MADV_DONTNEED)
         if values is not None:
             blank = dict.fromkeys(names)
             for row in range(len(batch)):
                 own = {name: column[row] for name, column in zip(columns.names, values, strict=True)}
                 yield Found(self.place(), blank | own)
         elif half := len(batch) // 2:
-            yield from self.of(batch.slice(0, half), names, columns, check)
-            yield from self.of(batch.slice(half), names, columns, check)
+            yield from self.of(batch.slice(0, half), names, columns)
+            yield from self.of(batch.slice(half), names, columns)
         elif size > _limit(columns):
             yield records.too_long(self.place(), "bytes", _limit(columns))
         else:
@@ -120,7 +127,7 @@ def _group_batches(
     for chunk in map(group.column, leaves):
         size = chunk.total_uncompressed_size
         pages = [*parquet_pages(file, chunk)] if size > _BATCH_BYTES else [Piece(size, size, size)]
-        if problem := next(filter(None, (page.problem(_limit(columns)) for page in pages)), None):
+        if problem := _first_problem(pages, columns):
             return problem
         largest = max((page.size for page in pages), default=0)
         row_bytes += (most := max(largest * -(-chunk.num_values // max(group.num_rows, 1)), 0))
@@ -151,24 +158,17 @@ def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
                 rows.number += count
             else:
                 for batch in batches:
-                    yield from rows.of(batch, names, columns, check=False)
+                    yield from rows.of(batch, names, columns)
     except (pyarrow.ArrowException, *DAMAGE) as error:
         yield records.damaged(f"row {rows.number}", error)
 
 
-def _arrow_batches(content: Any, has_footer: bool, fields: list[int]) -> Iterator[Any]:
+def _record_batches(content: Any, has_footer: bool, fields: list[int]) -> Iterator[Any]:
     options = pyarrow.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
     if not has_footer:
         return iter(pyarrow.ipc.open_stream(content, options=options))
     reader = pyarrow.ipc.open_file(content, options=options)
     return map(reader.get_batch, range(reader.num_record_batches))
-
-
-def _oversized_batch(stream: Any, limit: int) -> str | None:
-    for message in pyarrow.ipc.MessageReader.open_stream(stream):
-        if (piece := arrow_batch(message)) and (problem := piece.problem(limit)):
-            return problem
-    return None
 
 
 def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
@@ -177,19 +177,17 @@ def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
     try:
         if not file.read(1):
             raise EOFError("it has no bytes")
-        content = pyarrow.py_buffer(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        has_footer = mapped[:6] == b"ARROW1"
+        rows.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        content, has_footer = pyarrow.py_buffer(rows.mapped), rows.mapped[:6] == b"ARROW1"
         names = (pyarrow.ipc.open_file if has_footer else pyarrow.ipc.open_stream)(content).schema.names
         if isinstance(columns := records.chosen(names, choose), Bad):
             yield columns
             return
-        if problem := _oversized_batch(content[8 * has_footer :], _limit(columns)):
+        if problem := _first_problem(arrow_batches(content), columns):
             yield Bad("a compressed batch", problem, ends_file=True, oversized=True)
             return
-        for batch in _arrow_batches(content, has_footer, sorted(map(names.index, columns.names))):
+        for batch in _record_batches(content, has_footer, sorted(map(names.index, columns.names))):
             for start in range(0, len(batch), _BATCH_ROWS):
-                for record in rows.of(batch.slice(start, _BATCH_ROWS), names, columns, check=True):
-                    mapped.madvise(mmap.MADV_DONTNEED)  # Else all that was read counts as this process's.
-                    yield record
+                yield from rows.of(batch.slice(start, _BATCH_ROWS), names, columns)
     except (pyarrow.ArrowException, *DAMAGE) as error:
         yield records.damaged(f"row {rows.number}", error)

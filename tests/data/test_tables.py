@@ -158,12 +158,18 @@ def test_page_headers_add_up_to_the_footers_sizes(options):
     assert sum(page.size - page.stored for page in pages) == saved
 
 
-def test_a_compressed_batch_is_measured_without_unpacking_it():
+@pytest.mark.parametrize("new", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_a_compressed_batch_is_measured_without_unpacking_it(new):
     table = pyarrow.table({"text": ["x" * 1000] * 99})
-    for compression, expected in ((None, None), ("zstd", (99 * 1000 + 100 * 4, 99))):
-        _, message = pyarrow.ipc.MessageReader.open_stream(arrow(table, compression=compression))
-        piece = packed_sizes.arrow_batch(message)
-        assert (piece and (piece.size, piece.values)) == expected
+    for compression, expected in ((None, []), ("zstd", [(99 * 1000 + 100 * 4, 99)])):
+        pieces = packed_sizes.arrow_batches(pyarrow.py_buffer(arrow(table, new, compression=compression)))
+        assert [(piece.size, piece.values) for piece in pieces] == expected
+
+
+def test_an_arrow_file_is_read_by_its_footer(save):
+    """Polars leaves out the marker and the length that come before a stream's schema."""
+    content = arrow(pyarrow.table({"text": TEXTS}), pyarrow.ipc.new_file)
+    assert texts(save("a.arrow", content[:8] + content[16:24] + content[16:])) == TEXTS
 
 
 def test_a_skipped_row_group_is_counted_by_its_rows(save, monkeypatch):
