@@ -21,7 +21,7 @@ from k3train.model.setup import Setup
 from k3train.params import fill, initialize
 from k3train.trainer.runtime import configure_runtime
 
-PROMPTS, NEW = (70, 41, 64, 5), 48
+PROMPTS, NEW = (80, 41, 64, 5), 48
 # Of the mean shortfall. A near tie may fall either way; a token picked at random falls short by about 3.
 BOUND = {"float32": 1e-3, "bfloat16": 0.1}
 
