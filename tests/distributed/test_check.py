@@ -105,7 +105,7 @@ def test_one_process_on_cpu_has_nothing_to_check(corpus, devices, monkeypatch):
 @pytest.mark.parametrize("processes", [1, 4])
 def test_only_the_host_with_a_slow_link_is_named(count, processes):
     places = [(f"node{device // 4}", device * processes // 4) for device in range(4 * count)]
-    for slow in range(count if count > 3 else 0):
+    for slow in range(count):
         best = collections.defaultdict(float)
         for pairs in speeds.pairings(places):
             for a, b in pairs:
