@@ -39,7 +39,7 @@ def shortfalls(model: K3, prompts: list[list[int]], new_BN: np.ndarray) -> np.nd
     ids_BT = np.zeros((len(prompts), max(PROMPTS) + NEW), np.int32)
     for row, prompt, new in zip(ids_BT, prompts, new_BN, strict=True):
         row[: len(prompt) + NEW] = [*prompt, *new]
-    logits_BTV = np.asarray(model(ids_BT), np.float32)
+    logits_BTV = np.asarray(model(jax.device_put(ids_BT)), np.float32)
     logits_BNV = np.stack([x[len(prompt) - 1 :][:NEW] for x, prompt in zip(logits_BTV, prompts, strict=True)])
     chosen_BN = np.take_along_axis(logits_BNV, new_BN[..., None], -1)[..., 0]
     return (logits_BNV.max(-1) - chosen_BN) / logits_BNV.std(-1)

@@ -6,6 +6,7 @@ A CPU has no kernels, so there the XLA path takes their place.
 import dataclasses
 import logging
 from collections.abc import Iterator
+from typing import cast
 
 import jax
 
@@ -15,7 +16,7 @@ from k3train.config.files import load_config
 from k3train.model.kernels import trials_of
 from k3train.ops import auto
 from k3train.ops.backends import FAST, backends_of, why_not
-from k3train.ops.trials import Trial, run_trial, worst_error
+from k3train.ops.trials import Kda, Trial, run_trial, worst_error
 from k3train.trainer.runtime import configure_runtime
 
 DTYPE = "bfloat16"
@@ -28,14 +29,15 @@ def cases(full: bool) -> dict[str, Trial]:
     cfg, length = load_config("k3").model, 512 if full else 128
     cfg = dataclasses.replace(cfg, num_experts=4, num_experts_per_token=2)
     if not full:
-        widths = {"routed_expert_hidden_size": 448, "moe_intermediate_size": 384}
-        cfg = dataclasses.replace(cfg, kda_num_heads=2, num_attention_heads=2, **widths)
+        cfg = dataclasses.replace(cfg, kda_num_heads=2, num_attention_heads=2)
+        cfg = dataclasses.replace(cfg, routed_expert_hidden_size=448, moe_intermediate_size=384)
     short, long = (trials_of(cfg, MeshConfig(), 1, size) for size in (length, 4 * length))
+    kda = cast(Kda, short["kda"])
     return {
-        "kda": short["kda"],
+        "kda": kda,
         # Few heads: the kernel cuts such a row into pieces.
-        "kda, long row": dataclasses.replace(long["kda"], heads=4 if full else 1),
-        "kda, context shard": dataclasses.replace(short["kda"], summary=True),
+        "kda, long row": dataclasses.replace(kda, length=4 * length, heads=4 if full else 1),
+        "kda, context shard": dataclasses.replace(kda, summary=True),
         "kda, decode step": dataclasses.replace(short["kda_step"], rows=4),
         "attention": long["attention"],
         "experts": long["experts"],
@@ -44,7 +46,7 @@ def cases(full: bool) -> dict[str, Trial]:
 
 def reference(trial: Trial) -> str:
     """The per-token recurrence where it applies: it takes no summary, and is the decode step's `xla`."""
-    return "reference" if trial.op == "kda" and not trial.summary else "xla"
+    return "reference" if type(trial) is Kda and not trial.summary else "xla"
 
 
 def check(name: str, trial: Trial, impl: str, row: Figures) -> Iterator[str]:
@@ -61,7 +63,7 @@ def check(name: str, trial: Trial, impl: str, row: Figures) -> Iterator[str]:
 
 def run(job: Job, figures: Figures) -> Iterator[str]:
     configure_runtime()
-    impl, rows = FAST.get(job.platform, "xla"), {}
+    impl, rows = FAST.get(job.platform, "xla"), dict[str, Figures]()
     figures.update(backend=impl, dtype=DTYPE, cases=rows)
     if problem := why_not(impl, job.platform, DTYPE):
         raise Failed(f"{impl} {problem}")
