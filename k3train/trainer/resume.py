@@ -84,9 +84,9 @@ def read_step(path: epath.Path, like_after: Layout) -> tuple[TrainState, Progres
 def restore(workdir: Workdir, like_after: Layout) -> tuple[TrainState | None, Progress, dict[int, str]]:
     """The newest good checkpoint, if there is any, and what is wrong with each newer one. Writes nothing."""
     damage: dict[int, str] = {}
-    for step in reversed(
-        hosts.gather(steps.whole_steps(workdir.checkpoints) if hosts.is_leader() else None)[0]
-    ):
+    with hosts.together():
+        whole = steps.whole_steps(workdir.checkpoints) if hosts.is_leader() else None
+    for step in reversed(hosts.gather(whole)[0]):
         path = workdir.checkpoints / str(step)
         try:
             with hosts.together():
