@@ -1,5 +1,6 @@
 """Finds the collectives of a traced step, and tries each, forward and backward, against NumPy's answer."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import math
@@ -144,6 +145,17 @@ class _Trial:
                 result[at] = combine(result[at], self.values(member, rows[at]))
         return result
 
+    def fault(self, *results: Array) -> str | None:
+        """What is wrong on the first of this process's devices that lacks the answer."""
+        for shards in zip(*(result.addressable_shards for result in results), strict=True):
+            answer = self.answer(shards[0].index[0].start // len(shards[0].data)).astype(np.float32)
+            if count := max(np.count_nonzero(np.asarray(x.data, np.float32) != answer) for x in shards):
+                return (
+                    f"{self.collective}, {'backward' if self.backward else 'forward'}: {count:,} of "
+                    f"{answer.size:,} values on device {shards[0].device.id}"
+                )
+        return None
+
     def run(self, x: Array, platform: str) -> Array:
         """On the device. The backward direction is JAX's own transpose of the forward one."""
         forward = functools.partial(self._forward, platform=platform)
@@ -208,16 +220,7 @@ class Trials:
 
     def wrong_answers(self) -> list[str]:
         """Those on this process's devices. It runs twice, as a first call also makes the connections."""
-        inputs = [self._input(trial) for trial in self._trials]
-        repeats = [jax.block_until_ready(self.compiled(inputs)) for _ in range(2)]
-        wrong = []
-        for trial, *results in zip(self._trials, *repeats, strict=True):
-            for shards in zip(*(result.addressable_shards for result in results), strict=True):
-                answer = trial.answer(shards[0].index[0].start // len(shards[0].data))
-                if count := max(np.count_nonzero(np.asarray(x.data, np.float32) != answer) for x in shards):
-                    wrong.append(
-                        f"{trial.collective}, {'backward' if trial.backward else 'forward'}: {count:,} of "
-                        f"{answer.size:,} values on device {shards[0].device.id}"
-                    )
-                    break
-        return wrong
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:  # NumPy's part is the longest.
+            inputs = list(threads.map(self._input, self._trials))
+            repeats = [jax.block_until_ready(self.compiled(inputs)) for _ in range(2)]
+            return list(filter(None, threads.map(_Trial.fault, self._trials, *repeats)))
