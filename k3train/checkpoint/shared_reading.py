@@ -48,7 +48,8 @@ def read_together(
         position = dict(zip(mesh.axis_names, at, strict=True))
         rank = np.ravel_multi_index([position[name] for name in group], [mesh.shape[name] for name in group])
         start, block = run * int(rank), np.zeros((layers, run, *rest), np.float32)
-        own = (range(size)[cut] for size, cut in zip(shape[:depth], regions[mesh.devices[at]], strict=False))
+        cuts = regions[mesh.devices[at]] or (slice(None),) * depth
+        own = (range(size)[cut] for size, cut in zip(shape[:depth], cuts, strict=False))
         for number, place in enumerate(itertools.product(*own)):
             layer, expert = divmod(number, experts)
             skipped = start - expert * height

@@ -18,6 +18,7 @@ from k3train.mesh import build_mesh, device_count
 from k3train.params import shardings, values
 from k3train.storage import as_path
 from tests.checkpoint.sources import INDEX, save, stored, toy
+from tests.trainer import runs
 from tests.trainer.commands import assert_exit
 
 pytest_plugins = ["tests.trainer.fixtures"]
@@ -85,3 +86,13 @@ def test_each_of_four_processes_reads_a_quarter(released, commands):
     vectors = sum(x.nbytes for x in stored(released).values() if x.ndim == 1)
     print(f"{counts} of {total} bytes, of which {vectors} are in vectors")
     assert max(counts) < 1.05 * total / 4 + vectors
+
+
+@pytest.mark.long
+def test_two_processes_start_from_an_export_as_from_its_checkpoint(corpus, commands, tmp_path):
+    config = runs.toy_file(tmp_path / "toy.yaml", corpus, mesh={"expert": 2}, train={"steps": 1})
+    export(save(tmp_path / "run", runs.toy(corpus)), tmp_path / "out", "f32")
+    for name in ("run", "out"):
+        start = f"--init-from={tmp_path / name}"
+        assert_exit(commands.train(config, tmp_path / f"from-{name}", start, processes=2), 0)
+    runs.assert_same_run(tmp_path / "from-out", tmp_path / "from-run")
