@@ -183,10 +183,12 @@ def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
         if isinstance(columns := records.chosen(names, choose), Bad):
             yield columns
             return
-        if problem := _first_problem(arrow_batches(content), columns):
+        if problem := _first_problem(compressed := list(arrow_batches(content)), columns):
             yield Bad("a compressed batch", problem, ends_file=True, oversized=True)
             return
-        for batch in _record_batches(content, has_footer, sorted(map(names.index, columns.names))):
+        # Choosing columns saves unpacking the others, but makes pyarrow copy what it would leave mapped.
+        fields = sorted(map(names.index, columns.names)) if compressed else []
+        for batch in _record_batches(content, has_footer, fields):
             for start in range(0, len(batch), _BATCH_ROWS):
                 yield from rows.of(batch.slice(start, _BATCH_ROWS), names, columns)
     except (pyarrow.ArrowException, *DAMAGE) as error:
