@@ -10,6 +10,7 @@ from k3train.evaluation.scorer import Scorer
 from k3train.evaluation.texts import held_out_sources, score_texts, whole_source
 from k3train.trainer.scores import bucket_ends
 from tests import toys
+from tests.data.test_sides import is_held
 from tests.evaluation.plain import TOKENIZER, scored_tokens, toy_model, write_lines
 
 # No mesh divides it.
@@ -73,13 +74,18 @@ def test_a_cap_takes_rows_from_all_over(scorer, path):
 
 
 def test_sources_are_weighed_as_in_the_mixture(scorer, tmp_path):
+    texts = {name: [f"{name * 9}{i}" for i in range(20)] for name in ("ab", "xyz")}
     sources = [
-        {"path": write_lines(tmp_path / f"{name}.jsonl", [{"text": name * 9}] * 20), "weight": weight}
+        {
+            "path": write_lines(tmp_path / f"{name}.jsonl", [{"text": x} for x in texts[name]]),
+            "weight": weight,
+        }
         for name, weight in (("ab", 1), ("xyz", 3))
     ]
     config = toys.config(data__sources=sources, data__held_out=0.2)
     found = score_texts(scorer, held_out_sources(config, TOKENIZER, SEQ_LEN, None), SEQ_LEN, 3)
-    first, second = (scored_tokens([name * 9] * 4, SEQ_LEN)[2] for name in ("ab", "xyz"))
+    held = ([text for text in own if is_held(text, 0.2)] for own in texts.values())
+    first, second = (scored_tokens(own, SEQ_LEN)[2] for own in held)
     assert [x["tokens"] for x in found["sources"].values()] == [len(first), len(second)]
     assert found["loss"] == pytest.approx(first.mean() / 4 + second.mean() * 3 / 4, rel=1e-5)
 
