@@ -21,7 +21,7 @@ from k3train.data.readers import ARCHIVE, format_of
 from k3train.data.reserve import Reserve
 from k3train.data.sides import by_content, draws_of
 from k3train.data.source import MemorySource, Source
-from k3train.data.splits import TRAIN, VALIDATION, Choice, files_to_score
+from k3train.data.splits import ALL, TRAIN, VALIDATION, Choice, files_to_score
 from k3train.data.stdlib import StandardLibrary
 from k3train.data.tokenizers import Tokenizer
 from k3train.data.tokenizing import Tokenized, tokenize, tokenize_batches
@@ -65,7 +65,7 @@ def _store_at(given: str, split: str) -> tuple[epath.Path, dict[str, Any]] | Non
     if hub.is_hub(given) or not (manifest := store.read_manifest(root := storage.as_path(choice.path))):
         return None
     splits = [TRAIN, VALIDATION] if manifest.get("validation") else [TRAIN]
-    if choice.config or choice.split not in (None, *splits):
+    if choice.config or choice.split not in (None, *splits, *[ALL] * (splits == [TRAIN])):
         raise InputError(f"{given}: this token store holds only {' and '.join(splits)}, of one config.")
     if (choice.split or split) != VALIDATION or VALIDATION not in splits:
         return root, manifest
@@ -209,7 +209,7 @@ class Opener:
         whole = self._holding_nothing_out()
         if found := _store_at(path, TRAIN):
             self._refuse_as_chat(path)
-            reserve.check_store(found[0], found[1]["version"])
+            reserve.check_store(path, found[0], found[1]["version"])
             if not found[1].get("validation"):
                 return Opened(self._store(*found))
             return Opened(whole._store(*found), self.to_score(str(found[0])))

@@ -14,12 +14,13 @@ from k3train.data import hub, sides, store
 from k3train.data.files import InputFile, find_files
 from k3train.data.position import VERSION, Position
 from k3train.data.source import Source
-from k3train.data.splits import Choice, Splits, files_to_score, find_splits, warn_of_mixed_splits
+from k3train.data.splits import ALL, Choice, Splits, files_to_score, find_splits, other_splits
 from k3train.data.store import FILES
 from k3train.errors import InputError
 
 # How a source's held-out documents are chosen.
 NOTHING, CONTENT, NUMBER = "none", "content", "number in "
+_AS_BEGUN = "As when it began, this run trains on every split of %s, %s too. A new run would not."
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Reserve:
     def __init__(self, config: DataConfig, saved: dict[str, Any] | None = None) -> None:
         old = Position.from_json(saved) if saved else None
         self._config, self.version = config, old.version if old else VERSION
+        self._has_begun = old is not None
         self.rules = {key: x.held_out_by for key, x in old.sources.items() if x.held_out_by} if old else {}
         # Once kept out, a file stays out, so that dropping it from `data.validation` changes no batch.
         self.kept_out = set(old.kept_out if old else ())
@@ -54,8 +56,8 @@ class Reserve:
         """Those of a source, without any copy of a file that `data.validation` names."""
         if self.version == 1 and Choice.of(path).path == path and not hub.is_hub(path):
             found = Splits(find_files([path]), [])
-            subject = f"As when it began, this run on {path}"
-            warn_of_mixed_splits([file.path for file in found.train], subject, "A new run would not.")
+            if others := other_splits([file.path for file in found.train]):
+                logger.warning(_AS_BEGUN, path, others)
         else:
             found = find_splits([path])
         sizes = {file.size for file in found.train} - {0}
@@ -69,13 +71,22 @@ class Reserve:
         self.kept_out.update(out.values())
         return found._replace(train=[file for file in found.train if file not in out])
 
-    def check_store(self, root: epath.Path, version: int) -> None:
+    def check_store(self, given: str, root: epath.Path, version: int) -> None:
         """A store cannot leave out a file that went into it."""
         if not (self._validation_files or version < 3) or not storage.exists(root / FILES):
             return
         listed = store.reading(root, lambda: json.loads(storage.read_bytes(root / FILES)))
-        if version < 3:
-            warn_of_mixed_splits([x["path"] for x in listed], f"A run on {root}", "Prepare the store again.")
+        if (
+            version < 3
+            and Choice.of(given).split != ALL
+            and (others := other_splits([x["path"] for x in listed]))
+        ):
+            if not self._has_begun:
+                raise InputError(
+                    f"The token store {root} was made from every split of its data set, {others} too. "
+                    f"Prepare it again to keep them apart. To train on all of it, give '{given}#split={ALL}'."
+                )
+            logger.warning(_AS_BEGUN, root, others)
         inside = {(os.path.basename(x["path"]), x["bytes"]) for x in listed}
         for file in self._validation_files:
             if (os.path.basename(file.path), file.size) in inside:

@@ -170,14 +170,14 @@ def find_splits(inputs: Sequence[str], outside: str | None = None) -> Splits:
     return Splits(train, each_once([*train, *validation])[len(train) :])
 
 
-def warn_of_mixed_splits(paths: Sequence[str], subject: str, remedy: str) -> None:
-    """For data that an earlier k3train took whole, and that can no longer be told apart."""
+def other_splits(paths: Sequence[str]) -> str:
+    """Names the validation and test files among data that was taken whole. Empty if there are none."""
     root = os.path.commonprefix(list(paths)).rpartition("/")[0]
     said = {
         name: split_of(name) for name in (path[len(root) :].lstrip("/") for path in paths) if _is_data(name)
     }
-    if TRAIN in said.values() and (others := [x for x in said if said[x] in (VALIDATION, TEST)]):
-        logger.warning("%s trains on every split, %s too. %s", subject, _some(others), remedy)
+    others = [name for name in said if said[name] in (VALIDATION, TEST)]
+    return _some(others) if others and TRAIN in said.values() else ""
 
 
 def files_to_score(given: str, quietly: bool = False) -> list[InputFile]:

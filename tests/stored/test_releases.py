@@ -55,6 +55,12 @@ def test_a_model_gives_the_same_logits(expected, source):
     np.testing.assert_allclose(found, np.load("logits.npy"), atol=1e-5)
 
 
+def test_a_new_run_trains_on_a_stores_test_split_only_if_it_asks_to(expected, capsys):
+    command = ["train", "--check", "--config=toy.py", "--config.data.path=store"]
+    assert main(command) == 2 and "test.jsonl too" in capsys.readouterr().err
+    assert main([*command[:-1], "--config.data.path=store#split=all"]) == 0
+
+
 def test_a_store_with_images_gives_the_same_rows(expected, capsys):
     flags = "--config vision --config.data.path=image-store --config.data.held_out=0 --step 1 --rows 0:2"
     assert batch(capsys, flags) == expected["image-store"]
