@@ -3,7 +3,16 @@ import sys
 
 from acceptance.runner import main
 
-# A part has a process group of its own, which only the way out of `run_part` ends.
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-    signal.signal(number, lambda number, _: sys.exit(128 + number))
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _leave(number: int, _: object) -> None:
+    """On the way out, `run_part` ends the part's processes. A second signal must not cut that short."""
+    for each in _SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+for number in _SIGNALS:
+    signal.signal(number, _leave)
 sys.exit(main(sys.argv[1:]))
