@@ -24,6 +24,13 @@ _OURS = (MARK, CONFIG, METRICS, EVENTS, UNDONE_METRICS, DETOURS, "checkpoints", 
 _PATH_KEYS = ("path", "tokenizer", "environment", "reference")
 
 
+def _without(values: dict[str, Any], section: str, key: str) -> dict[str, Any]:
+    """For a key that was meant for one command, and not for the run."""
+    if not isinstance(own := values.get(section), dict):
+        return values
+    return values | {section: {name: value for name, value in own.items() if name != key}}
+
+
 @dataclasses.dataclass(frozen=True)
 class Start:
     config: dict[str, Any]
@@ -35,7 +42,7 @@ class Start:
     @classmethod
     def of(cls, record: Record, workdir: epath.Path) -> "Start":
         """The start that led to one of the workdir's checkpoints."""
-        config = record.config | {"train": record.config["train"] | {"allow_change": False}}
+        config = _without(record.config, "train", "allow_change")
         mark, progress = read_start(workdir), record.progress
         return cls(
             config, progress["init_from"], progress.get("branch_from"), mark and mark.directory or None
@@ -111,9 +118,9 @@ def as_saved(workdir: epath.Path, branch_from: str | None) -> Start:
     """For a command with no config: the workdir's `config.yaml`, or else that of the step to branch from."""
     if start := last_start(workdir):
         values = read_yaml(str(workdir / CONFIG)) if storage.exists(workdir / CONFIG) else start.config
-        return dataclasses.replace(start, config=start.anchored(values))
+        return dataclasses.replace(start, config=_without(start.anchored(values), "data", "allow_change"))
     if branch_from is None or not (source := open_source(branch_from)).steps:
         raise InputError(f"{workdir} holds no run to resume. To start one, give --config.")
     start = Start.of(source.from_newest(lambda step: read_record(step.path)), source.path)
-    values = start.anchored(start.config)
-    return Start(values | {"train": values["train"] | {"stop_step": None}}, branch_from=branch_from)
+    values = _without(start.anchored(start.config), "data", "allow_change")
+    return Start(_without(values, "train", "stop_step"), branch_from=branch_from)

@@ -131,6 +131,14 @@ def test_a_workdir_alone_resumes_as_saved_from_any_directory(train, tmp_path, co
     runs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+def test_the_leave_to_change_data_is_for_one_command(train, tmp_path):
+    words = runs.write_corpus(tmp_path / "words.jsonl")
+    assert train(data__path=words, data__allow_change=True, train__stop_step=1)[0] == 0
+    runs.write_corpus(words, documents=12)
+    code, said = train(config=None, train__stop_step=2)
+    assert code == 2 and "data.allow_change" in said
+
+
 def test_a_branch_needs_no_config(train, tmp_path):
     assert train(optimizer__peak_lr=0.001, train__stop_step=4)[0] == 0
     cool = tmp_path / "cool"
