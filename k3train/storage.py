@@ -137,14 +137,23 @@ def _connect(scheme: str, bucket: str) -> None:
         gcsfs.setLevel(logging.CRITICAL)  # It logs a traceback for each error that it raises.
     gpath._PREFIX_TO_BACKEND[scheme] = _Buckets()
     gpath._is_tf_installed.cache_clear()  # A program may have used epath before it imported this module.
-    try:
-        retry(f"{scheme}://{bucket}", lambda: fsspec.filesystem(scheme).info(bucket))
-    except Refused as error:
-        # Access may be granted to a prefix alone. Without credentials it is granted to nothing.
-        if not isinstance(error.__cause__, OSError):
-            raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"{scheme}://{bucket}: no such bucket ({reason(error)}). Check its name.") from error
+    # A new pod may be given its credentials some seconds late, and a client looks for them only once.
+    for wait in (*WAITS[:3], None):
+        try:
+            retry(f"{scheme}://{bucket}", lambda: fsspec.filesystem(scheme).info(bucket))
+            return
+        except Refused as error:
+            # Access may be granted to a prefix alone. Without credentials it is granted to nothing.
+            if isinstance(error.__cause__, OSError):
+                return
+            if wait is None:
+                raise
+            time.sleep(wait)
+            fsspec.get_filesystem_class(scheme).clear_instance_cache()
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{scheme}://{bucket}: no such bucket ({reason(error)}). Check its name."
+            ) from error
 
 
 def as_path(path: epath.PathLike) -> epath.Path:

@@ -14,6 +14,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from k3train.errors import InputError
 from k3train.launch import common, supervise
 from k3train.launch.allocation import FOR_CPUS, Allocation, add_options, allocate
 from k3train.launch.restarts import say
@@ -77,6 +78,8 @@ def _time_limit(options: Sequence[str]) -> int:
 
 
 def sbatch(name: str, job: Allocation, save_seconds: int | None = None) -> list[str]:
+    if save_seconds and 0 < _time_limit(job.options) <= save_seconds:
+        raise InputError(f"--save-seconds: {save_seconds} leaves nothing of --time to train in.")
     # A short job would otherwise be told to stop as soon as it starts, each time.
     save_seconds = save_seconds or min(SAVE_SECONDS, _time_limit(job.options) // 2 or SAVE_SECONDS)
     # Without `B:` the signal goes to the tasks alone. srun would answer it by killing them.
@@ -114,7 +117,7 @@ def main(words: Sequence[str], prog: str | None = None) -> int:
     say(f"Asking for {job}.")
     code = common.submit(args, sbatch("k3train", job, args.save_seconds), script)
     if code and job.gpus_per_task:
-        say(FOR_CPUS)
+        say(f"If no node has that, change --gpus-per-node or --cpus-per-task. {FOR_CPUS}")
     return code
 
 

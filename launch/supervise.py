@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
+import pathlib
 import subprocess
 import sys
 import time
@@ -77,16 +79,22 @@ def pod(args: argparse.Namespace) -> int:
         streak.save(args.name)
     except (K3Error, OSError) as error:
         say(f"Crashes cannot be counted in the workdir: {error}")
-        return code if (code := _run(args.trainer)) >= 0 else 1
+        # So the JobSet must count it, which it does not do for 75.
+        code = _run(args.trainer)
+        return 1 if code < 0 or (code == PREEMPTED and not stop_requested()) else code
 
     def take_back() -> None:
         with contextlib.suppress(K3Error, OSError):
-            Streak(args.workdir, streak.step, streak.crashes - 1).save(args.name)
+            dataclasses.replace(streak, crashes=streak.crashes - 1).save(args.name)
 
     # SIGTERM means an eviction, or another pod's crash, which that pod counts.
     code = _run(args.trainer, on_signal=take_back)
     if code == PREEMPTED and not stop_requested():
+        streak.stops += 1
         take_back()
+        if streak.stops > MAX_IDLE_STOPS:
+            say(f"Giving up after {streak.stops} stops with {streak.since}.")
+            return GAVE_UP
     if not is_crash(code):
         return code
     if not stop_requested():
@@ -102,6 +110,8 @@ def requeue(args: argparse.Namespace) -> int:
     """After a Slurm job's tasks have crashed or exited 75. Exits 0 if the job is to be requeued."""
     from k3train import storage
 
+    # In the job's folder, beside its log: a line for each attempt in a row that could not reach the workdir.
+    outages = pathlib.Path(f"{args.name}.outages")
     try:
         streak = Streak.load(args.workdir, args.name)
         if args.code == PREEMPTED:
@@ -114,7 +124,14 @@ def requeue(args: argparse.Namespace) -> int:
         streak.save(args.name)
     except (K3Error, OSError) as error:
         say(f"Restarts cannot be counted in the workdir: {error}")
+        with outages.open("a") as file:
+            print(time.ctime(), file=file)
+        if (count := len(outages.read_text().splitlines())) > MAX_IDLE_STOPS:
+            say(f"Giving up after {count} attempts that could not reach it.")
+            return GAVE_UP
         again = args.code == PREEMPTED or storage.is_transient(error)
+    else:
+        outages.unlink(missing_ok=True)
     return 0 if again else GAVE_UP
 
 

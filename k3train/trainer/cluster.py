@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -70,6 +71,26 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """For the first collective. Over a dead link it waits for ever, while the heartbeats go on."""
+
+    def give_up() -> None:
+        print(
+            f"k3train train: the devices did not answer each other in cluster.start_timeout ({seconds:g} s). "
+            "Check the links between hosts and NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO says more.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
+
+    (timer := threading.Timer(seconds, give_up)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextlib.contextmanager
 def joined(
     coordinator: str | None,
     count: int | None,
@@ -90,7 +111,8 @@ def joined(
     try:
         with _stdout_to_stderr():
             roll_call(distributed.global_state.client, distributed.global_state.process_id, seconds)
-            start_devices(config, init_from)
+            with _deadline(seconds):
+                start_devices(config, init_from)
             if not hosts.is_leader():
                 logging.getLogger("k3train").setLevel(logging.ERROR)
             yield

@@ -103,8 +103,10 @@ def train(
                         return _Run(inputs, programs, folder, watchdog).run()
                     inputs = dataclasses.replace(inputs, before=None)
                     gc.collect()  # The devices may not have room for two states.
+        except K3Error:
+            raise
         except OSError as error:
-            raise K3Error(
+            raise storage.fault(path, error) or K3Error(
                 f"{error}. The checkpoints in {path} are intact; once that is mended, the same command goes "
                 "on from the newest."
             ) from error

@@ -4,16 +4,36 @@ import logging
 import socket
 import time
 import weakref
+from collections.abc import Sequence
 
-from k3train.errors import K3Error
+from k3train.errors import InputError
 from k3train.trainer import hosts, speeds
 from k3train.trainer.collectives import Trials, used_by
 from k3train.trainer.program import Program
 from k3train.trainer.watchdog import Watchdog
 
+_HOSTS_NAMED = 16
+
 log = logging.getLogger(__name__)
 
 _passed: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def _refuse_wrong(own: Sequence[str]) -> None:
+    """Exit 2, which no launcher restarts: a fault that comes and goes would pass the check in the end."""
+    if failed := [(host, lines) for host, lines in hosts.gather((socket.gethostname(), own)) if lines]:
+        names, first = list(dict.fromkeys(host for host, _ in failed)), failed[0][1]
+        where = ", ".join(names[:_HOSTS_NAMED]) + f" and {len(names) - _HOSTS_NAMED} more" * (
+            len(names) > _HOSTS_NAMED
+        )
+        lines = "".join(f"\n  {line}" for line in first)
+        raise hosts.shared(
+            InputError(
+                f"Collectives give wrong answers on {where}. On {names[0]}:{lines}\nThe run cannot train on "
+                "them. One bad sender spoils the answers of its whole group, so suspect the hosts and "
+                "links of those groups, XLA_FLAGS, and the versions of JAX and NCCL."
+            )
+        )
 
 
 def check_cluster(program: Program, watchdog: Watchdog) -> None:
@@ -29,14 +49,7 @@ def check_cluster(program: Program, watchdog: Watchdog) -> None:
     with hosts.together():
         trials = Trials(collectives, mesh, options)
     watchdog.expect_step("The cluster's check")
-    wrong = trials.wrong_answers()
-    with hosts.together():
-        if wrong:
-            lines = "".join(f"\n  {line}" for line in wrong)
-            raise K3Error(
-                f"Collectives give wrong answers on {socket.gethostname()}:{lines}\nThe run cannot train on "
-                "them. Suspect that host and its links, XLA_FLAGS, and the versions of JAX and NCCL."
-            )
+    _refuse_wrong(trials.wrong_answers())
     measured = speeds.measure(mesh, program.setup.dtype, options)
     median, slow = speeds.judge(measured)
     if program.setup.platform == "cpu" and len({speed.host for speed in measured.values()}) == 1:

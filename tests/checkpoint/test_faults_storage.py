@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import k3train
+from k3train import storage
 from k3train.checkpoint import saver, steps
 from k3train.cli.main import main
 from k3train.errors import K3Error
@@ -87,3 +89,14 @@ def test_a_restore_opens_no_file_of_another_process(workdir, tmp_path, monkeypat
     found = k3train.load(tmp_path)
     assert len(opened) == 0
     jax.tree.map(np.testing.assert_array_equal, *map(k3train.hf_tensors, (found, k3train.load(workdir))))
+
+
+def test_credentials_that_come_late_are_found(monkeypatch):
+    from botocore.exceptions import NoCredentialsError
+
+    client = mock.Mock(**{"info.side_effect": [NoCredentialsError()] * 2 + [{}] + [NoCredentialsError()] * 3})
+    monkeypatch.setattr(storage.fsspec, "filesystem", lambda scheme: client)
+    monkeypatch.setattr(storage, "WAITS", (0, 0))
+    assert storage.is_bucket(storage.as_path("s3://late/run"))
+    with pytest.raises(storage.Refused):
+        storage.as_path("s3://never/run")

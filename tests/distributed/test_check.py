@@ -129,7 +129,7 @@ def test_a_wrong_collective_stops_two_processes_before_step_1(corpus, commands, 
     words = ["-c", WITH_A_WRONG_COLLECTIVE, "train", "--config", config, "--workdir", tmp_path / "run"]
     flags = commands.group(2)
     both = [commands.start(sys.executable, *words, *flags, f"--process-id={i}") for i in range(2)]
-    assert_exit(both, 1)
+    assert_exit(both, 2)  # Which no launcher restarts.
     for process in both:
         assert "wrong answers on localhost" in process.output and "Traceback" not in process.output
         assert "all_gather of float32 over data, backward" in process.output

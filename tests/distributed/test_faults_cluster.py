@@ -229,3 +229,19 @@ def test_the_scheduler_is_off_in_a_gpu_step_that_has_a_ragged_exchange(monkeypat
     assert step_options("gpu", 8)[flag] is False and step_options("gpu", 8, ragged=False)[flag] is True
     monkeypatch.setenv("XLA_FLAGS", f"--{flag}=true")
     assert flag not in step_options("gpu", 8)
+
+
+def test_a_first_collective_that_hangs_ends_the_process(commands):
+    script = (
+        "import sys, time; from k3train.cli.main import main; from k3train.trainer import hosts\n"
+        "hosts.gather = lambda value: time.sleep(600); sys.exit(main(sys.argv[1:]))"
+    )
+    words = [
+        "train",
+        "--config=smoke",
+        "--config.cluster.start_timeout=3",
+        *commands.group(1),
+        "--process-id=0",
+    ]
+    process = commands.start(sys.executable, "-c", script, *words)
+    assert process.wait() == 1 and "did not answer each other" in process.output

@@ -1,12 +1,14 @@
 """No command loses work, or runs something other than what it was asked for."""
 
+import errno
+import os
 import shutil
 
 import pytest
 import yaml
 
 from k3train.cli.main import main
-from k3train.trainer import loop
+from k3train.trainer import journal, loop
 from tests.trainer import runs
 
 pytest_plugins = ["tests.trainer.fixtures"]
@@ -58,6 +60,16 @@ def test_a_folder_with_nothing_in_the_way_is_taken(train, tmp_path):
     (tmp_path / "run/slurm-7.out").write_text("mine")
     assert train(train__stop_step=1)[0] == 0
     assert (tmp_path / "run/slurm-7.out").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("number", "code"), [(errno.EACCES, 2), (errno.ESTALE, 75), (errno.ENOSPC, 1)])
+def test_a_failed_write_exits_by_its_cause(train, monkeypatch, number, code):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(journal, "append", fail)
+    found, said = train()
+    assert found == code and os.strerror(number) in said
 
 
 def test_milestones_outlast_the_flag_that_made_them(train, tmp_path):
