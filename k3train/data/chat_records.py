@@ -6,7 +6,8 @@ A null is the same as a missing field, since tables give every record the fields
 import json
 from typing import Any
 
-from k3train.data.records import Struct, first_invalid
+from k3train.data.json_records import parse_json
+from k3train.data.records import MAX_VALUES, Struct, TooLarge, first_invalid
 from k3train.data.xtml import Malformed, Message
 
 TURNS = ("messages", "conversations", "conversation")
@@ -31,7 +32,9 @@ def _expect(value: Any, what: str, *kinds: type) -> Any:
         value = {"true": True, "false": False}.get(value.lower(), value)
     elif isinstance(value, str) and (str not in kinds or (dict in kinds and value.startswith("{"))):
         try:
-            value = json.loads(value)
+            value = parse_json(value)
+        except TooLarge:
+            raise Malformed(f"{what} has more than {MAX_VALUES:,} values") from None
         except (ValueError, RecursionError):
             raise Malformed(f"{what} is {value[:40]!r}, which is not valid JSON") from None
     if not isinstance(value, kinds):

@@ -2,21 +2,45 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from k3train.data import records
 from k3train.data.decoding import DAMAGE, lines
-from k3train.data.records import Bad, Found
+from k3train.data.records import Bad, Found, TooLarge
 
 _CHUNK = 2**16
 # Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
 _BLANK = " \t\r\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _NESTING = np.array([(chr(code) in "[{") - (chr(code) in "]}") for code in range(256)], np.int8)
-_NOT_STRUCTURE = bytes(code for code in range(256) if chr(code) not in '"[]{}')
+_NOT_STRUCTURE = bytes(code for code in range(256) if chr(code) not in '"[]{},:')
+_BEFORE_VALUE = np.array([chr(code) in "[{,:" for code in range(256)])
+
+
+def _structure(pieces: Iterable[str]) -> Iterator[np.ndarray]:
+    """Each piece's punctuation outside strings, with closing quotes. Stops at too many keys and values."""
+    escape, quoted, values = b"", False, 0
+    for piece in pieces:
+        if b"\\" in (text := escape + piece.encode("ascii", "ignore")):
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * text.endswith(b"\\")
+        marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
+        in_string = np.logical_xor.accumulate(marks == ord('"')) ^ quoted
+        quoted, marks = in_string[-1] if marks.size else quoted, marks[~in_string]
+        yield marks
+        if (values := values + int(_BEFORE_VALUE[marks].sum())) > records.MAX_VALUES:
+            raise TooLarge("values", records.MAX_VALUES)
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads`, unless that would make too many values."""
+    if len(text) > records.MAX_VALUES:
+        for _ in _structure(text[at : at + _CHUNK] for at in range(0, len(text), _CHUNK)):
+            pass
+    return json.loads(text)
 
 
 def _malformed(line: int, error: Exception) -> Bad:
@@ -32,7 +56,9 @@ def _lines(file: IO[str]) -> Iterator[Found | Bad]:
                 yield records.too_long(f"line {number}")
             elif line := line.strip(_BLANK):
                 try:
-                    yield Found(f"line {number}", json.loads(line))
+                    yield Found(f"line {number}", parse_json(line))
+                except TooLarge as error:
+                    yield records.too_long(f"line {number}", *error.args)
                 except (ValueError, RecursionError) as error:
                     yield _malformed(number, error)
     except DAMAGE as error:
@@ -53,20 +79,13 @@ class _Scanner:
 
     def _take_in_value(self) -> None:
         """Reads until its quotes and brackets close. Parsing takes many times the memory of the text."""
-        pieces, escape, quoted, depth, size = [self._buffer[self._at :]], b"", False, 0, 0
-        while piece := pieces[-1]:
-            if b"\\" in (text := escape + piece.encode("ascii", "ignore")):
-                text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-            escape = b"\\" * text.endswith(b"\\")
-            marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
-            in_string = np.logical_xor.accumulate(marks == ord('"')) ^ quoted
-            depths = depth + np.cumsum(_NESTING[marks] * ~in_string)
-            if np.any((depths <= 0) & ~in_string):
+        pieces, depth, size = [self._buffer[self._at :]], 0, 0
+        for marks in _structure(iter(lambda: pieces[-1], "")):
+            if np.any((depths := depth + np.cumsum(_NESTING[marks])) <= 0):
                 break
-            if (size := size + len(piece)) > records.MAX_RECORD:
-                raise OverflowError
-            if marks.size:
-                quoted, depth = in_string[-1], depths[-1]
+            if (size := size + len(pieces[-1])) > records.MAX_RECORD:
+                raise TooLarge
+            depth = depths[-1] if marks.size else depth
             pieces.append(self._file.read(_CHUNK))
         self._buffer, self._at = "".join(pieces), 0
 
@@ -95,7 +114,7 @@ class _Scanner:
                 raise
         else:
             if end - self._at > records.MAX_RECORD:
-                raise OverflowError
+                raise TooLarge
             self._advance(end)
             return value
         self._take_in_value()
@@ -115,8 +134,8 @@ def _values(file: IO[str]) -> Iterator[Found | Bad]:
                 yield Found(f"line {scanner.line} (record {(count := count + 1)})", scanner.value())
                 if not scanner.accept(",") and scanner.peek() != "]":
                     raise ValueError("Expecting ',' or ']'" if scanner.peek() else "the array is cut short")
-    except OverflowError:
-        yield records.too_long(f"line {scanner.line}").ending_the_file()
+    except TooLarge as error:
+        yield records.too_long(f"line {scanner.line}", *error.args).ending_the_file()
     except DAMAGE as error:
         yield records.damaged(f"line {scanner.line}", error)
     except (ValueError, RecursionError) as error:

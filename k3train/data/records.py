@@ -9,6 +9,12 @@ from k3train import storage
 MAX_RECORD = 2**26
 # Bytes of an image's file, and of a table's row or a tar's sample with its images.
 MAX_MEDIA = 2**28
+# Values in a record. Each takes up to a hundred bytes once it is parsed, however short its text.
+MAX_VALUES = 2**22
+
+
+class TooLarge(Exception):
+    """Raised with the unit and the limit that `too_long` takes."""
 
 
 class Found(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import mmap
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -16,8 +15,9 @@ from pyarrow import types
 
 from k3train.data import records
 from k3train.data.decoding import DAMAGE
+from k3train.data.json_records import parse_json
 from k3train.data.packed_sizes import Piece, arrow_batches, parquet_pages
-from k3train.data.records import Bad, Choose, Columns, Found, Struct
+from k3train.data.records import Bad, Choose, Columns, Found, Struct, TooLarge
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 2**23
 
@@ -57,6 +57,15 @@ def _size(array: Any) -> int:
     return array.nbytes if (lengths := _lengths(array)) is None else lengths.sum().as_py() or 0
 
 
+def _count(array: Any) -> int:
+    """Its values at every depth. Nulls and empty structs have no bytes."""
+    if isinstance(array, pyarrow.ExtensionArray):
+        return _count(array.storage)
+    if types.is_struct(array.type):
+        return len(array) + sum(map(_count, array.flatten()))
+    return len(array) + (_count(array.flatten()) if _is_list(array.type) else 0)
+
+
 def _as_written(value: Any, kind: Any) -> Any:
     """Values of the JSON type, in which `datasets` keeps objects that differ, are parsed."""
     if isinstance(value, dict) and types.is_struct(kind):
@@ -65,7 +74,7 @@ def _as_written(value: Any, kind: Any) -> Any:
         return [_as_written(item, kind.value_type) for item in value]
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return parse_json(value)
     return value
 
 
@@ -85,12 +94,15 @@ class _Rows:
         arrays, values = [batch.column(name) for name in columns.names], None
         if self.mapped:
             batch.validate()
-        size = sum(map(_size, arrays))
-        if size <= (_limit(columns) if len(batch) == 1 else min(_BATCH_BYTES, _limit(columns))):
+        crowded = sum(map(_count, arrays)) > records.MAX_VALUES
+        size = 0 if crowded else sum(map(_size, arrays))
+        if not crowded and size <= min(_limit(columns), size if len(batch) == 1 else _BATCH_BYTES):
             try:
                 for array in arrays if self.mapped else ():  # A copy, as a slice has its batch's children.
                     pyarrow.concat_arrays([array]).validate(full=True)
                 values = [[_as_written(x, array.type) for x in array.to_pylist()] for array in arrays]
+            except TooLarge:
+                crowded = True
             except (UnicodeDecodeError, pyarrow.ArrowInvalid) as error:
                 if "UTF8" not in str(error).upper().replace("-", ""):
                     raise
@@ -104,6 +116,8 @@ class _Rows:
         elif half := len(batch) // 2:
             yield from self.of(batch.slice(0, half), names, columns)
             yield from self.of(batch.slice(half), names, columns)
+        elif crowded:
+            yield records.too_long(self.place(), "values", records.MAX_VALUES)
         elif size > _limit(columns):
             yield records.too_long(self.place(), "bytes", _limit(columns))
         else:
@@ -125,6 +139,8 @@ def _group_batches(
     list(table.reader.iter_batches(0, [index], leaves, use_threads=False))
     group, row_bytes, repeating = table.metadata.row_group(index), 1, []
     for chunk in map(group.column, leaves):
+        if chunk.num_values > records.MAX_VALUES * max(group.num_rows, 1):
+            return records.too_long("", "values", records.MAX_VALUES).problem
         size = chunk.total_uncompressed_size
         pages = [*parquet_pages(file, chunk)] if size > _BATCH_BYTES else [Piece(size, size, size)]
         if problem := _first_problem(pages, columns):

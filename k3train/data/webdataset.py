@@ -11,7 +11,8 @@ from k3train.data import records
 from k3train.data.decoding import DAMAGE
 from k3train.data.images import Unreadable
 from k3train.data.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media, record_of
-from k3train.data.records import Bad
+from k3train.data.json_records import parse_json
+from k3train.data.records import Bad, TooLarge
 
 # With those that Pillow cannot read, which must be refused and not passed over.
 _IMAGE = re.compile(
@@ -42,8 +43,11 @@ def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
     if None in files.values():
         return Bad(place, "one of its files is a link. Make the archive with tar --dereference.")
     try:
-        fields = {**json.loads(lower.get("json", b"{}"))}
+        written = lower.get("json", b"{}")
+        fields = {**parse_json(written.decode(json.detect_encoding(written), "surrogatepass"))}
         text = lower["txt"].decode("utf-8-sig") if "txt" in lower else fields.get(field)
+    except TooLarge as error:
+        return records.too_long(place, *error.args)
     except UnicodeDecodeError:
         return records.not_unicode(place)
     except (ValueError, TypeError, RecursionError):

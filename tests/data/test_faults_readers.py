@@ -1,6 +1,7 @@
 """Ordinary files are read, ambiguous ones are explained, and oversized ones cost little memory."""
 
 import gzip
+import io
 import json
 import subprocess
 import sys
@@ -12,8 +13,10 @@ import pyarrow.parquet
 import pytest
 
 from k3train.cli.main import main
+from k3train.data.chat_records import read_conversation
 from k3train.data.conversations import open_conversations
 from k3train.data.decoding import zstd
+from k3train.data.json_records import read_json
 from k3train.data.tokenizers import ByteTokenizer
 from k3train.errors import InputError
 from tests.toys import config
@@ -157,8 +160,10 @@ def long(*values):
         ("a.jsonl.zst", "chat", '{"messages": "', "word ", '"}\n'),
         long("a.jsonl.gz", "chat", '{"messages": "', "🙂", '"}\n'),
         long("a.json.zst", "chat", '[{"messages": "', "🙂", '"}]'),
-        long("a.json.zst", "text", '{\n"data": [', '{"a": []},\n', "{}]}"),
-        long("a.csv.zst", "text", 'text\n"', "A quote that is never closed\n", ""),
+        long("a.json.zst", "text", '{\n"data": [', '{"a": ["' + "word " * 20 + '"]},\n', "{}]}"),
+        long(
+            "a.csv.zst", "text", 'text\n"', "A quote that is opened in the first row and never closed\n", ""
+        ),
     ],
 )
 def test_a_record_of_500_mb_is_refused(tmp_path, name, use, head, unit, tail):
@@ -173,6 +178,35 @@ def test_a_sample_of_500_mb_is_refused(tmp_path, name, limit):
     member.size = 500 * 10**6
     path = half_a_gigabyte(tmp_path / "a.tar.zst", member.tobuf().decode("latin-1"), "x", "\0" * 2048)
     assert f"sample k: a record of more than {limit} bytes" in outcome_within_500_mib(path, "text")
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [("a.jsonl", "text"), long("a.jsonl", "chat"), ("a.json", "chat"), ("a.tar", "text")],
+)
+def test_a_record_of_20_million_values_is_refused(tmp_path, name, use):
+    content = b'{"text": "Hello", "x": [' + b"{}," * 20 * 10**6 + b"{}]}"
+    if name == "a.json":
+        content = b"[" + content + b"]"
+    elif name == "a.tar":
+        member = tarfile.TarInfo("k.json")
+        member.size = len(content)
+        content = member.tobuf() + content + bytes(2048)
+    (tmp_path / name).write_bytes(zstd.compress(content))
+    assert "more than 4,194,304 values" in outcome_within_500_mib(tmp_path / name, use)
+
+
+def test_json_text_in_a_conversation_has_the_same_limit():
+    with pytest.raises(InputError, match="the list of messages has more than 4,194,304 values"):
+        read_conversation({"messages": "[" + "0," * 2**23 + "0]"})
+
+
+@pytest.mark.parametrize("layout", ["%s", "[%s]"])
+def test_punctuation_in_text_and_a_million_ids_are_within_the_limit(layout):
+    record = {"text": '{[,:,:,"\\' * 10**6, "ids": [7] * 2**20, "mask": [1] * 2**20, "labels": [7] * 2**20}
+    (found,) = read_json(io.StringIO(layout % json.dumps(record)), named_as_lines=True)
+    assert found.value == record
 
 
 def repeated(size, times):

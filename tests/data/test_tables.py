@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from k3train import storage
-from k3train.data import packed_sizes, records, table_records
+from k3train.data import csv_records, packed_sizes, records, table_records
 from k3train.data.chat_files import read_records
 from k3train.data.chat_records import read_conversation
 from k3train.data.csv_records import read_csv
@@ -86,8 +86,51 @@ def test_cells_come_back_as_pandas_wrote_them(cells, separator):
     import pandas
 
     content = pandas.DataFrame({"text": cells}).to_csv(sep=separator)
-    found = read_csv(io.StringIO(content), ",", lambda _: records.Columns(["text"]))
+    found = list(read_csv(io.StringIO(content), ",", lambda _: records.Columns(["text"])))
+    for number, cell in enumerate(cells):
+        unquoted = [line.split("\t") for line in f'{number}\t"{cell}"'.split("\n") if line]
+        if separator == "\t" and len(unquoted) > 1 and all(len(row) == 2 for row in unquoted):
+            assert "one row or several" in found.pop().problem
+            cells = cells[:number]
+            break
     assert [record.value["text"] for record in found] == cells
+
+
+@pytest.mark.parametrize("blank", ["", "\n"])
+def test_tsv_whose_quotes_would_merge_whole_rows_is_refused(save, blank):
+    cells = ['"Let there be light, he said', "and there was light" + blank, 'and it was good"']
+    content = "id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells)
+    with pytest.raises(InputError, match="a.tsv, line 2: a cell starts with a quote.*one row or several"):
+        texts(save("a.tsv", content))
+    assert len(texts(save("a.tsv", content + '1\t"No," I said\n'))) == 4
+
+
+@pytest.mark.parametrize(
+    ("row", "limit"),
+    [
+        ('"' + "a\n" * 99 + '",1', "50 lines"),
+        ("ab," * 99, "50 cells"),
+        ('5" nails,' + "ab," * 99, "50 cells"),
+        ('"\n",a,a,a,a,' * 30, "50 cells"),
+    ],
+)
+def test_a_row_of_too_many_lines_or_cells_is_refused(save, monkeypatch, row, limit):
+    monkeypatch.setattr(csv_records, "_MAX_LINES", 50)
+    monkeypatch.setattr(csv_records, "_MAX_CELLS", 50)
+    cells = [('a,"",' * 99 + "\n") * 49 + "," * 99] * 2
+    content = delimited([["text", "n"], *([cell, 1] for cell in cells)])
+    assert texts(save("a.csv", content)) == cells
+    with pytest.raises(InputError, match=f"line 102: .*more than {limit}"):
+        texts(save("a.csv", content + row + "\n"))
+
+
+def test_a_table_row_of_too_many_values_is_refused(save, monkeypatch):
+    monkeypatch.setattr(records, "MAX_VALUES", 50)
+    table = pyarrow.table({"messages": [[None] * 40, [None] * 99, [], []]})
+    as_json = pyarrow.table({"messages": pyarrow.array(["[]", json.dumps([0] * 2**16)], pyarrow.json_())})
+    for content in (arrow(table), parquet(table), parquet(table, row_group_size=1), arrow(as_json)):
+        _, refused = read_records(save("a", content))
+        assert refused.message("a").startswith("a, row 2: a record of more than 50 values")
 
 
 @pytest.mark.parametrize(
