@@ -24,6 +24,11 @@ def _start_of(file: InputFile) -> bytes:
         return opened.read(yaml_text.MAX_BYTES * 2)
 
 
+def has_front_matter(card: InputFile) -> bool:
+    """As a data set's card has, and an ordinary README has not."""
+    return bool(_FRONT_MATTER.match(_start_of(card)))
+
+
 def _configs(card: InputFile) -> Any:
     front = _FRONT_MATTER.match(_start_of(card))
     # The rest of a card, such as its list of features, can be long and is not needed.

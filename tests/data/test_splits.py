@@ -90,16 +90,75 @@ def test_names_give_the_splits_that_the_library_finds(tmp_path, names):
         ("train/a.jsonl test.jsonl LICENSE set.py", "train/a.jsonl", ""),
         ("test.txt", "test.txt", ""),
         ("README.md", "README.md", ""),
+        ("a.md marathon-training.txt", "a.md marathon-training.txt", ""),
+        ("a.py train-of-thought.py", "a.py train-of-thought.py", ""),
+        ("a.py b.py requirements-dev.txt", "a.py b.py requirements-dev.txt", ""),
+        ("a.txt dev.txt test-tube.txt", "a.txt test-tube.txt", "dev.txt"),
+        ("a/README.md a/b.py", "a/README.md a/b.py", ""),
+        ("train/test-tube.txt train/test.py", "train/test-tube.txt train/test.py", ""),
     ],
 )
 def test_a_folder_of_documents_loses_none_to_an_incidental_name(tmp_path, names, train, validation):
     assert found(folder(tmp_path / "set", names)) == [train, validation]
 
 
+@pytest.mark.parametrize(
+    ("names", "train", "validation"),
+    [
+        ("Train.csv Valid.csv Test.csv", "Train.csv", "Valid.csv"),
+        ("training/train.csv training/val.csv training/test.csv", "training/train.csv", "training/val.csv"),
+        ("train/x-train.csv train/x-test.csv val/a.csv", "train/x-train.csv", "val/a.csv"),
+        ("train_test/train.csv train_test/test.csv", "train_test/train.csv", ""),
+        ("a.txt b.txt w.train.raw w.valid.raw w.test.raw", "a.txt b.txt w.train.raw", "w.valid.raw"),
+        ("a.md x.train.en x.test.en", "x.train.en", ""),
+        ("a.md train-0-of-1.csv", "train-0-of-1.csv", ""),
+        ("a/README.md a/data/b.jsonl c/LICENSE c/d.csv", "a/data/b.jsonl c/d.csv", ""),
+    ],
+)
+def test_neither_a_test_split_nor_a_card_is_trained_on(tmp_path, names, train, validation):
+    assert found(folder(tmp_path / "set", names)) == [train, validation]
+
+
+def test_a_card_is_a_sign_of_a_data_set_and_a_plain_readme_is_not(tmp_path):
+    assert found(folder(tmp_path, "a.md x-train.txt", "# Notes")) == ["a.md x-train.txt", ""]
+    assert found(folder(tmp_path, "", "---\nlicense: mit\n---\n")) == ["x-train.txt", ""]
+
+
+def test_a_data_set_of_only_a_test_split_is_refused(tmp_path):
+    with pytest.raises(InputError, match="only test.*#split=all"):
+        found(folder(tmp_path, "data/test-00000-of-00001.parquet", "# A card"))
+
+
+def expanded(root, pattern):
+    return [f"/{path.relative_to(root)}" for path in sorted(root.glob(pattern))]
+
+
+@pytest.mark.parametrize(
+    ("names", "card", "pattern"),
+    [
+        ("corpus.jsonl valid.jsonl test.jsonl", None, "*"),
+        ("train/a.jsonl validation/a.jsonl test/a.jsonl", None, "*/*"),
+        ("train/a.jsonl train/b.jsonl dev/a.jsonl dev/b.jsonl test/a.jsonl test/b.jsonl", None, "*"),
+        (CARD_FILES, CARD, "*"),
+    ],
+    ids=range(4),
+)
+def test_what_a_shell_expands_has_the_splits_of_its_folder(tmp_path, names, card, pattern):
+    root = folder(tmp_path / "set", names, card)
+    assert found(root, *expanded(root, pattern)) == found(root) and found(root)[1]
+
+
+def test_several_inputs_keep_their_order_and_their_own_splits(tmp_path):
+    folder(tmp_path / "set", CARD_FILES, CARD)
+    folder(tmp_path, "z.jsonl train.jsonl test.jsonl")
+    want = "z.jsonl set/en/a1.jsonl set/en/a2.jsonl set/en/b.jsonl train.jsonl"
+    assert found(tmp_path, "/z.jsonl", "/set", "/test.jsonl", "/train.jsonl") == [want, "set/en/c.jsonl"]
+    assert found(tmp_path, "/train.jsonl", "/z.jsonl", "/test.jsonl#split=all")[0].count(" ") == 2
+
+
 def test_globs_and_what_a_shell_makes_of_them(tmp_path):
     root = folder(tmp_path, "train-0.jsonl validation-0.jsonl test-0.jsonl", "# A card")
-    expanded = [f"/{path.name}" for path in sorted(root.iterdir())]
-    for inputs in (["/*"], ["/*.jsonl"], expanded):
+    for inputs in (["/*"], ["/*.jsonl"], expanded(root, "*")):
         assert found(root, *inputs) == ["train-0.jsonl", "validation-0.jsonl"]
     assert found(root, "/test-0.jsonl") == found(root, "/test*") == ["test-0.jsonl", ""]
     assert found(root, "#split=all") == ["README.md test-0.jsonl train-0.jsonl validation-0.jsonl", ""]
@@ -141,10 +200,14 @@ def test_what_save_to_disk_wrote(tmp_path):
     texts = {split: [f"{split} document {i}" for i in range(9)] for split in ("train", "validation", "test")}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": x}) for name, x in texts.items()})
     saved.save_to_disk(tmp_path / "set")
+    root = tmp_path / "set"
+    assert found(root, *expanded(root, "*/*.arrow")) == found(root)
     datasets.load_from_disk(tmp_path / "set").map(lambda row: {"text": row["text"].upper()})
     assert list(tmp_path.glob("set/train/cache-*.arrow"))
     assert list(map(sorted, sides(tmp_path / "set"))) == [texts["train"], texts["validation"]]
     assert sorted(sides(tmp_path / "set/test", held_out=0)[0]) == texts["test"]
+    for path, pattern in ((root, "*"), (root, "*/*"), (root / "train", "*")):
+        assert found(path, *expanded(path, pattern)) == found(path)
 
 
 def test_conversations_have_splits(tmp_path):
