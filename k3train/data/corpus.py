@@ -85,6 +85,8 @@ class Corpus:
         self.evaluated: list[Evaluated] = []
         for name, source, weight in zip(names := _names(sources), sources, weights, strict=True):
             self._add_source(name, source, weight / sum(weights))
+        for source in sources:
+            self._reserve.check_apart(source.path)
         # Sources are named first, so that a new validation set renames none.
         for name, each in zip(_names(config.validation), config.validation, strict=True):
             self._add_validation(f"{name}-validation" if name in names else name, each)
@@ -98,7 +100,7 @@ class Corpus:
         return opened
 
     def _add_source(self, name: str, config: SourceConfig, share: Fraction) -> None:
-        source, validation = self._open(config, lambda opener: opener.to_train_on(config.path, self._reserve))
+        source, validation = self._open(config, lambda x: x.to_train_on(name, config.path, self._reserve))
         if source.edges[-1] < MIN_TOKENS:
             raise InputError(
                 f"{config.path} has only {source.edges[-1]} tokens; a source needs {MIN_TOKENS}."
@@ -108,7 +110,7 @@ class Corpus:
                 raise InputError(
                     f"data.sources: {other.name} and {name} hold the same data. List it only once."
                 )
-        train, held = self._reserve.sides(source, has_validation=validation is not None)
+        train, held = self._reserve.sides(name, source, has_validation=validation is not None)
         if not train.size:
             raise InputError(f"data.held_out: every document of {config.path} is the same, and held out.")
         self.ingredients.append(Ingredient(name, share, source, train, held))
@@ -126,6 +128,12 @@ class Corpus:
         if any(name == other.name for other in self.evaluated):
             raise InputError(f"data.validation: two sets are called {name!r}. Give one another name.")
         self.evaluated.append(Evaluated(name, Fraction(0), source, source.split(0)[0], False))
+
+    @property
+    def has_own_splits(self) -> bool:
+        """Whether every source has a validation split in place of held-out documents."""
+        own = {item.name for item in self.evaluated if not item.is_held_out}
+        return all(item.name in own and not item.held_out.size for item in self.ingredients)
 
     def stream(
         self,

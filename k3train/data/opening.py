@@ -202,18 +202,17 @@ class Opener:
             return whole._store(*found)
         return self._megatron(path) or whole._files(path, files_to_score(path))
 
-    def to_train_on(self, path: str | None, reserve: Reserve) -> Opened:
+    def to_train_on(self, name: str, path: str | None, reserve: Reserve) -> Opened:
         if source := self._made_here(path):
             return Opened(source)
         assert path is not None
         whole = self._holding_nothing_out()
         if found := _store_at(path, TRAIN):
             self._refuse_as_chat(path)
-            reserve.check_store(path, found[0], found[1]["version"])
-            if not found[1].get("validation"):
-                return Opened(self._store(*found))
-            return Opened(whole._store(*found), self.to_score(str(found[0])))
-        if source := self._megatron(path):
+            has_split = found[1].get("validation")
+            reserve.check_store(name, path, *found, source := (whole if has_split else self)._store(*found))
+            return Opened(source, self.to_score(str(found[0])) if has_split else None)
+        if source := self._megatron(path) or reserve.as_begun(name, path, lambda x: self._files(path, x)):
             return Opened(source)
         train, validation = reserve.files(path)
         if not validation:

@@ -10,8 +10,8 @@ from k3train.data.order import Leg
 from k3train.errors import InputError
 
 # Covers the order of rows as well as the fields: any change to either needs a new version. A run keeps the
-# version that it began with. In version 1 every file of a folder is data, and evenly spread blocks are
-# held out.
+# version that it began with. In version 1 evenly spread blocks are held out, and every file of a folder is
+# data unless its source has a `held_out_by`.
 VERSION = 2
 
 logger = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from k3train import __version__, storage
 from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import Damaged, Record, read_record, read_tokenizer
 from k3train.checkpoint.steps import whole_steps
+from k3train.config.data import DataConfig
 from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
@@ -47,6 +48,9 @@ class Inputs:
     """That run, as the user named it."""
     before: Config | None = None
     """The config that the run had until this command."""
+    done: int = 0
+    position: dict[str, Any] | None = None
+    """The steps done and the data position of the newest checkpoint, or of the branch's."""
 
     def facts(self) -> dict[str, Any]:
         """What all hosts must agree on."""
@@ -129,7 +133,9 @@ def _resumed(
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
     inputs = _with_data(config, tokenizer, record.progress["init_from"], record.progress["data"])
-    return dataclasses.replace(inputs, before=before)
+    return dataclasses.replace(
+        inputs, before=before, done=record.progress["step"], position=record.progress["data"]
+    )
 
 
 def _branched(config: Config, named: Collection[str], branch_from: str) -> Inputs:
@@ -173,7 +179,15 @@ def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inp
                 f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
-    return _with_data(config, tokenizer, init_from)
+    inputs = _with_data(config, tokenizer, init_from)
+    is_asked = "data.held_out" in named and config.data.held_out not in (0, DataConfig().held_out)
+    if (
+        is_asked
+        and isinstance(inputs.data, Curriculum)
+        and all(x.has_own_splits for x in inputs.data.corpora)
+    ):
+        raise InputError("data.held_out: has no effect when every source has a validation split")
+    return inputs
 
 
 def _absolute(src: Src) -> str | None:
@@ -227,18 +241,19 @@ def check(
         with naming_stage(config, index):
             fit_config(config.stage(index), devices or 1)
     inputs = open_inputs(config, init_from, storage.as_path(workdir), branch_from, named)
-    config, data = inputs.config, inputs.data
-    for index, span in enumerate(config.spans):
+    config, data, done, position = inputs.config, inputs.data, inputs.done, inputs.position
+    for index, span in list(enumerate(config.spans))[(current := config.stage_of(done + 1)) :]:
         if config.stages:
             log.info(stage_text(config, index))
         if isinstance(data, Tasks):
             console.print(
                 describe_tasks(data, config.steps * config.train.batch_size // config.rl.group_size)
             )
-        else:
-            stream = data.stream(batch=span.first - 1)
-            stream.batch(span.first - 1, slice(1))
-            console.print(data.corpora[index].describe(stream, span.last - span.first + 1))
-    if isinstance(data, Curriculum):
-        data.warn_of_epochs()
+            continue
+        before = max(span.first - 1, done)
+        stream = data.stream(done, position, (position["next_batch"] if position else 0) + before - done)
+        stream.batch(stream.next_batch, slice(1))
+        if index == current:
+            data.warn_of_epochs(done, stream)
+        console.print(data.corpora[index].describe(stream, span.last - before))
     log.info("The config and the data are in order.")

@@ -102,6 +102,16 @@ def test_a_run_states_its_epochs_and_warns_above_a_few(tmp_path, capsys, monkeyp
     assert f"{steps / 10:.2f}" in said and ("reads a.jsonl 30.0 times" in said) == warned
 
 
+@pytest.mark.parametrize(("other", "share", "code"), [("val", 0.2, 2), ("val", 0, 0), ("test", 0.2, 0)])
+def test_a_held_out_share_that_no_source_uses_is_refused(tmp_path, capsys, monkeypatch, other, share, code):
+    monkeypatch.chdir(tmp_path)
+    for split in ("train", other):
+        write(tmp_path / "set" / f"{split}.jsonl", [f"{split} {i}" for i in range(100)])
+    flags = "--config.data.path=set", f"--config.data.held_out={share}"
+    assert main(["train", "--config=smoke", "--check", *flags]) == code
+    assert ("data.held_out: has no effect" in capsys.readouterr().err) == bool(code)
+
+
 @pytest.mark.parametrize("failures", [1, 99])
 def test_a_passing_fault_of_a_store_is_retried_and_then_restartable(tmp_path, monkeypatch, failures):
     out = str(tmp_path / "store")

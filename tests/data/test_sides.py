@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.config.data import DataConfig, ValidationConfig
+from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
 from k3train.data import sides as rules
 from k3train.data import source, store
 from k3train.data.corpus import Corpus
@@ -179,6 +179,24 @@ def test_validation_sets_may_change_on_resume(tmp_path):
 def test_a_validation_set_that_is_trained_on_is_refused(tmp_path):
     one, _ = (write(tmp_path / "in" / f"{i}.jsonl", TEXTS[i::2]) for i in range(2))
     prepare(Job([str(tmp_path / "in")], out := str(tmp_path / "store")))
-    for path, named, message in ((one, one, "every file"), (out, one, "went into"), (out, out, "trains on")):
+    for path, named, message in ((one, one, "every file"), (out, one, "went into"), (out, out, "went into")):
         with pytest.raises(InputError, match=f"data.validation.*{message}"):
             stream(path, validation=[named])
+
+
+def test_a_validation_set_that_is_a_token_store_is_never_trained_on(tmp_path):
+    one, _ = (write(tmp_path / "in" / f"{i}.jsonl", TEXTS[i::2]) for i in range(2))
+    prepare(Job([str(tmp_path / "in")], both := str(tmp_path / "both")))
+    prepare(Job([one], named := str(tmp_path / "one")))
+    trained, scored = sides(tmp_path / "in", held_out=0, validation=(ValidationConfig(named),))
+    assert sorted(trained) == sorted(TEXTS[1::2]) and scored == TEXTS[::2]
+    with pytest.raises(InputError, match="0.jsonl went into the token store"):
+        stream(both, validation=[named])
+
+
+def test_no_source_trains_on_the_validation_split_of_another(tmp_path):
+    _, val = (write(tmp_path / "in" / f"{x}.jsonl", TEXTS[i::2]) for i, x in enumerate(("train", "val")))
+    prepare(Job([files := str(tmp_path / "in")], out := str(tmp_path / "store")))
+    for paths in ((files, val), (val, files), (out, val), (files, f"{out}#split=validation")):
+        with pytest.raises(InputError, match="trains on .*val.jsonl, which .* evaluates"):
+            Corpus(DataConfig(sources=tuple(SourceConfig(path=path) for path in paths)), 272)

@@ -8,6 +8,7 @@ import json
 import pathlib
 import shutil
 
+import datasets
 import pytest
 
 import k3train
@@ -65,3 +66,25 @@ def test_a_run_goes_on_as_it_would_have(tmp_path, monkeypatch, case):
     monkeypatch.chdir(tmp_path)
     first, second = json.loads((HERE / "positions-1.json").read_text())[case]
     assert record(Curriculum(config_of(case), None, first["position"]), first["position"]) == second
+
+
+@pytest.mark.parametrize("case", ["splits and a card", "conversations"])
+def test_only_a_source_that_the_run_has_read_is_taken_whole(tmp_path, monkeypatch, case):
+    write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    position = json.loads((HERE / "positions-1.json").read_text())[case][0]["position"]
+    old, sizes = CASES[case]["path"], {"train": 9, "validation": 3, "test": 5}
+    rows = [json.loads(line) for line in (tmp_path / old / "test.jsonl").read_text().splitlines()]
+    parts = {split: datasets.Dataset.from_list(rows[size : 2 * size]) for split, size in sizes.items()}
+    datasets.DatasetDict(parts).save_to_disk("saved")
+    for split, size in sizes.items():
+        datasets.Dataset.from_list(rows[:size]).to_json(f"added/{split}.jsonl")
+    keys = {"data.path": "null", "data.sources": f"[{{path: {old}}}, {{path: added}}, {{path: saved}}]"}
+    for seq_len in ("256", "300"):  # The second start reads what the first wrote.
+        config = load_config(config_of(case), keys | {"data.allow_change": "true", "train.seq_len": seq_len})
+        data = Curriculum(config, None, position)
+        whole, *added = data.corpora[0].ingredients
+        assert whole.source.documents >= 60
+        assert [(item.source.documents, item.held_out.size) for item in added] == [(9, 0), (9, 0)]
+        assert [item.source.documents for item in data.corpora[0].evaluated[1:]] == [3, 3]
+        position = (stream := data.stream(0, position)).position(stream.next_batch + 1)

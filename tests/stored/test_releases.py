@@ -61,6 +61,24 @@ def test_a_new_run_trains_on_a_stores_test_split_only_if_it_asks_to(expected, ca
     assert main([*command[:-1], "--config.data.path=store#split=all"]) == 0
 
 
+@pytest.mark.parametrize("start", ["--workdir=on-files", "--workdir=new --branch-from=on-files"])
+def test_a_check_goes_on_from_the_saved_position(expected, capsys, start):
+    def check(*flags):
+        code = main(["train", "--check", *start.split(), *(f"--config.{flag}" for flag in flags)])
+        return code, " ".join(capsys.readouterr().err.split())
+
+    code, said = check()
+    assert code == 0 and "100.0% " in said and "100.0% 0.00" not in said
+    for flags, message in (
+        (["train.batch_size=6"], "train.batch_size was"),
+        (["data.held_out=0.3"], "data.held_out was"),
+        (["data.path=files/train.jsonl"], "train.jsonl is a new source"),
+        (["data.validation=[{path: files/test.jsonl}]"], "may have been trained on"),
+    ):
+        code, said = check(*flags)
+        assert code == 2 and message in said
+
+
 def test_a_store_with_images_gives_the_same_rows(expected, capsys):
     flags = "--config vision --config.data.path=image-store --config.data.held_out=0 --step 1 --rows 0:2"
     assert batch(capsys, flags) == expected["image-store"]
