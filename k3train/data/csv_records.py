@@ -13,7 +13,7 @@ from k3train.data import records
 from k3train.data.decoding import DAMAGE, lines
 from k3train.data.records import Bad, Choose, Found, TooLarge
 
-_MAX_LINES, _MAX_CELLS = 2**21, 2**18  # of a row
+_MAX_LINES, _MAX_CELLS = 1_500_000, 2**18  # of a row. A book of 60 MB has about 1,200,000 lines.
 _QUOTING = "Put a cell that holds quotes, separators or line ends in quotes, and double those inside it."
 _AMBIGUOUS = (
     "a cell starts with a quote that a later line closes, and each of these lines has the header's number of "

@@ -35,12 +35,12 @@ def _structure(pieces: Iterable[str]) -> Iterator[np.ndarray]:
             raise TooLarge("values", records.MAX_VALUES)
 
 
-def parse_json(text: str) -> Any:
-    """`json.loads`, unless that would make too many values."""
+def parse_json(text: str, blank: str = "") -> Any:
+    """`json.loads`, unless that would make too many values. `blank` may surround the text."""
     if len(text) > records.MAX_VALUES:
         for _ in _structure(text[at : at + _CHUNK] for at in range(0, len(text), _CHUNK)):
             pass
-    return json.loads(text)
+    return json.loads(text.strip(blank))
 
 
 def _malformed(line: int, error: Exception) -> Bad:
@@ -54,9 +54,9 @@ def _lines(file: IO[str]) -> Iterator[Found | Bad]:
         for number, line in enumerate(lines(file), 1):
             if line is None:
                 yield records.too_long(f"line {number}")
-            elif line := line.strip(_BLANK):
+            elif _NOT_BLANK.search(line):
                 try:
-                    yield Found(f"line {number}", parse_json(line))
+                    yield Found(f"line {number}", parse_json(line, _BLANK))
                 except TooLarge as error:
                     yield records.too_long(f"line {number}", *error.args)
                 except (ValueError, RecursionError) as error:
