@@ -2,14 +2,19 @@
 
 import json
 import pathlib
+import re
 import tarfile
 
 import numpy as np
 import pytest
+from etils import epath
 
 import k3train
+from k3train.checkpoint.record import read_record
 from k3train.cli.main import main
 from k3train.config.files import load_config
+from k3train.data.curriculum import Curriculum
+from k3train.errors import InputError
 from tests.trainer import runs
 
 pytest_plugins = ["tests.trainer.fixtures"]
@@ -77,6 +82,22 @@ def test_a_check_goes_on_from_the_saved_position(expected, capsys, start):
     ):
         code, said = check(*flags)
         assert code == 2 and message in said
+
+
+def test_a_check_follows_the_stages_that_are_left(expected, capsys):
+    stages = "--config.stages=[{steps: 2}, {steps: 10}, {steps: 4, seq_len: 64}]"
+    assert main(["train", "--check", "--workdir=on-files", stages, "--config.train.steps=null"]) == 0
+    said = capsys.readouterr().err
+    (done, middle), (then, end) = re.findall(r"100\.0% +([\d.]+) +([\d.]+)", said)
+    assert "Stage 1" not in said and 0 < float(done) < float(middle) == float(then) < float(end)
+
+
+def test_a_begun_run_takes_no_new_store_that_holds_its_test_split(expected):
+    record = read_record(next(epath.Path("on-files/checkpoints").iterdir()))
+    position = record.progress["data"]
+    config = load_config("toy.py", {"data.path": "store", "data.allow_change": "true"})
+    with pytest.raises(InputError, match="test.jsonl too"):
+        Curriculum(config, None, position | {"sources": [position["sources"][0] | {"fingerprint": "other"}]})
 
 
 def test_a_store_with_images_gives_the_same_rows(expected, capsys):
