@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
@@ -28,7 +28,7 @@ _AS_BEGUN = "As when it began, this run trains on every split of %s, %s too. A n
 logger = logging.getLogger(__name__)
 
 
-Origin = list[InputFile] | epath.Path
+Origin: TypeAlias = list[InputFile] | epath.Path
 """Files, or the token store that lists them."""
 
 
@@ -84,7 +84,7 @@ class Reserve:
 
     def _unbarred(self, path: str, files: list[InputFile]) -> list[InputFile]:
         """Without any copy of a file that `data.validation` names, or that went into a store it names."""
-        sizes, named = {file.size for file in files} - {0}, []
+        sizes, named = {file.size for file in files} - {0}, list[InputFile]()
         for origin in self._validation:
             named += origin if isinstance(origin, list) else _shared(files, _files_of(origin))
         barred = self.kept_out | {file.sampled() for file in named if file.size in sizes}
