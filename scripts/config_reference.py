@@ -35,8 +35,8 @@ combination is reported at once, with exit code 2. The data and the number of de
 anything compiles.
 
 Counts of tokens and steps may be written `1e4`, `10k`, `300M`, `2.5B` or `15T`, which are powers of ten. Any
-integer may be written `8Ki` or `4Mi`, which are powers of two. `train.seq_len=8k` could be either, and is refused.
-So is a flag that the run would never read, such as `--config.rl.group_size` in pretraining.
+integer may be written `8Ki` or `4Mi`, which are powers of two. `train.seq_len=8k` could be either, and is
+refused. So is a flag that the run would never read, such as `--config.rl.group_size` in pretraining.
 
 A YAML file has at most 1 MiB, 32 levels and 100,000 values, counting what its aliases stand for.
 It may leave keys out, and they then take the defaults below, which for `model` are K3's sizes. Its

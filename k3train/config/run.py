@@ -76,7 +76,9 @@ class RecoveryConfig:
     step_timeout: float | None = key(
         900.0, "Seconds without a finished step before the watchdog ends the run; None for never.", above=0
     )
-    slow_timeout: float = key(7200.0, "The same, while the run restores, compiles, samples or saves.", above=0)
+    slow_timeout: float = key(
+        7200.0, "The same, while the run restores, compiles, samples or saves.", above=0
+    )
 
 
 @dataclasses.dataclass(frozen=True)
