@@ -16,7 +16,7 @@ class _Loader(yaml.SafeLoader):
         self._depth = self._values = self._deepest = 0
         self._extents: dict[yaml.Node | None, tuple[int, int]] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         """An alias counts as all that it stands for."""
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
 
