@@ -103,9 +103,10 @@ def test_a_resumed_run_equals_an_unbroken_one_with_its_paused_rollouts(rl, unbro
     groups = read_record(tmp_path / "checkpoints/3").progress["data"]["groups"]
     assert any(x["status"] == "running" and x["log_probs"] for _, rollouts in groups for x in rollouts)
     runs.assert_same_run(tmp_path, whole)
+    longer = {"train__steps": 5, "train__allow_change": True, "rl__group_size": 2}
     with pytest.raises(InputError, match="rl.group_size: 4 -> 2"):
-        train(rl(train__steps=5, rl__group_size=2), tmp_path)
-    assert train(rl(train__steps=5, rl__group_size=2, data__allow_change=True), tmp_path)["step"] == 5
+        train(rl(**longer), tmp_path)
+    assert train(rl(**longer, data__allow_change=True), tmp_path)["step"] == 5
 
 
 def test_the_update_has_the_rollouts_log_probabilities_and_the_formula_s_gradient(

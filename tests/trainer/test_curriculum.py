@@ -64,11 +64,12 @@ def test_no_text_is_repeated_or_skipped_at_an_edge(corpus):
     stages = [{"steps": 3}, {"steps": 2, "seq_len": 8, "batch_size": 16}, {"seq_len": 2, "batch_size": 1}]
     data = Curriculum(changed(toy(corpus, train={"steps": 1000}), stages=stages))
     (only,) = data.corpora[0].ingredients
-    batches = (data.stream(batch=n).batch(n).inputs.ravel() for n in range(5 + (only.train.size - 640) // 2))
+    batches = (data.stream(batch=n).batch(n).inputs.ravel() for n in range(5 + (only.train.size - 639) // 2))
     want = only.source.read(list(zip(only.train.starts, only.train.stops, strict=True)))
     want = collections.Counter(np.concatenate([tokens for tokens, _ in want]).tolist())
     want.subtract(np.concatenate(list(batches)).tolist())
-    assert sum(map(abs, want.values())) <= 1
+    # An odd epoch's last row ends with the first token of the next.
+    assert max(want.values()) == 0 and want.total() == -(only.train.size % 2)
 
 
 def test_the_batch_command_follows_the_stages(whole, capsys):
