@@ -42,8 +42,11 @@ def backend(request):
     return find(op, impl)
 
 
-def every(op):
-    return pytest.mark.parametrize("backend", [(op, impl) for impl in IMPLS], ids=IMPLS, indirect=True)
+def every(op, slow=False):
+    """`slow` is for a test that takes Triton's interpreter minutes."""
+    marks = {"triton": [pytest.mark.long] * (slow and ON_CPU)}
+    cases = [pytest.param((op, impl), id=impl, marks=marks.get(impl, ())) for impl in IMPLS]
+    return pytest.mark.parametrize("backend", cases, indirect=True)
 
 
 kda, attention, experts = map(every, ("kda", "attention", "experts"))
@@ -198,7 +201,7 @@ def test_kda_equals_the_recurrence_at_any_shape(backend, dtype, length, heads, k
     assert_close(got, want, 5e-5 if dtype == jnp.float32 else 0.02)
 
 
-@kda
+@every("kda", slow=True)
 @pytest.mark.parametrize("shards", [2, long(4)])
 def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
     def local(*tokens):
@@ -272,7 +275,7 @@ def test_attention_gives_a_negative_largest_logit_and_zero_for_a_query_that_sees
     assert not out[:, unseen].any() and (peak[:, unseen] < -1e29).all()
 
 
-@attention
+@every("attention", slow=True)
 @pytest.mark.parametrize("shards", [2, long(4)])
 def test_attention_shards_match_the_whole_row(backend, shards):
     floats, ids = attention_problem(280, 280)
