@@ -49,7 +49,7 @@ def slow(*values):
     ("pattern", "block", "dense", "length", "compute", "fixed"),
     [
         ("KMKMKMK", 1, 0, 37, {"remat": "matmuls"}, {"num_experts_per_token": 1, "num_shared_experts": 0}),
-        ("MMMMM", 2, 2, 150, {"remat": "full"}, {"num_experts_per_token": 5}),
+        slow("MMMMM", 2, 2, 150, {"remat": "full"}, {"num_experts_per_token": 5}),
         ("KK", 5, 2, 70, {"scan_layers": False}, {"short_conv_kernel_size": 1, "kda_head_dim": 72}),
         slow("KMKMKMKMKMKMK", 3, 0, 21, {}, {}),
         slow("MKKMK", 2, 1, 1, {"scan_layers": False}, {"short_conv_kernel_size": 6}),

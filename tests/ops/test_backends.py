@@ -43,7 +43,7 @@ def backend(request):
 
 
 def every(op, slow=False):
-    """`slow` is for a test that takes Triton's interpreter minutes."""
+    """`slow` is for a test that takes Triton's interpreter a minute or more."""
     marks = {"triton": [pytest.mark.long] * (slow and ON_CPU)}
     cases = [pytest.param((op, impl), id=impl, marks=marks.get(impl, ())) for impl in IMPLS]
     return pytest.mark.parametrize("backend", cases, indirect=True)
@@ -126,7 +126,7 @@ def test_kda_gradients_at_the_decay_floor(backend, scale, documents):
         assert error(got[name], want[name]) < (1e-3 if name == "g" else 5e-5), name
 
 
-@kda
+@every("kda", slow=True)
 @pytest.mark.parametrize("edge", [1, 2, 3, 23, 24, 63, 64, 65, 126])
 def test_kda_carries_nothing_from_one_document_into_the_next(backend, edge):
     (args, (d_out, d_state)), other = kda_problem(128), inputs(128, seed=2)

@@ -22,6 +22,7 @@ def k3train(*arguments):
     return json.loads(result.stdout)
 
 
+@pytest.mark.long
 def test_bench_reports_consistent_figures():
     found = k3train("bench", *SMALL, "--steps", "2")
     assert found["mfu"] == pytest.approx(

@@ -48,6 +48,7 @@ def test_each_histogram_totals_the_real_tokens(remat, microbatches, dtype):
     np.testing.assert_array_equal(histogram.sum(-1), np.full((1, 8), (BATCHES[0].segment_ids != 0).sum()))
 
 
+@pytest.mark.long
 def test_bfloat16_follows_float32_with_float32_state():
     narrow = program(compute__dtype="bfloat16")
     got, want = run(narrow), run(program())

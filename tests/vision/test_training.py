@@ -87,6 +87,7 @@ def test_an_attention_kernel_serves_the_tower_on_a_mesh():
     assert_matches_one_device(SMALL, {"mesh__context": 2, "compute__attention": "pallas_interpret"})
 
 
+@pytest.mark.long
 def test_an_image_in_two_pieces_of_a_row_matches_one_device():
     assert_matches_one_device(SMALL, {"mesh__data": 2, "mesh__context": 2})
 
