@@ -8,7 +8,7 @@ import sys
 import numpy as np
 from matplotlib.figure import Figure
 
-from k3train.checkpoint.load import open_source
+from k3train.checkpoint.source import open_source
 from k3train.cli.arguments import print_table
 from k3train.config.files import load_config
 from k3train.model.k3 import K3

@@ -15,14 +15,15 @@ from etils import epath
 
 from k3train import __version__, storage
 from k3train.checkpoint import destination
-from k3train.checkpoint.export_plan import Format, Plan, plan, shards, total_bytes
+from k3train.checkpoint.export_plan import Plan, plan, shards, total_bytes
 from k3train.checkpoint.export_tokens import token_settings
-from k3train.checkpoint.load import Source, open_source
 from k3train.checkpoint.record import digest, read_record
 from k3train.checkpoint.released import Tensor
 from k3train.checkpoint.released_config import CONFIG, released_config
+from k3train.checkpoint.released_quantization import Format
 from k3train.checkpoint.released_reader import INDEX
 from k3train.checkpoint.slices import SliceReader
+from k3train.checkpoint.source import Source, open_source
 from k3train.checkpoint.tensor_files import DTYPES, Entry, header
 from k3train.config.qat import QatConfig
 from k3train.errors import InputError, K3Error

@@ -1,14 +1,12 @@
 """What an export will hold, worked out from the model section alone."""
 
-from typing import Literal
-
 from k3train.checkpoint.released import Tensor, released_tensors
+from k3train.checkpoint.released_quantization import Format
 from k3train.checkpoint.tensor_files import DTYPES, Entry
 from k3train.config.model import ModelConfig
 from k3train.config.qat import GROUP, mx_problems
 from k3train.errors import InputError
 
-Format = Literal["bf16", "f32", "mxfp4"]
 Plan = dict[Tensor, list[Entry]]
 
 _ALWAYS_F32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")

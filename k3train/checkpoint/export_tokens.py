@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from k3train import storage
-from k3train.checkpoint.load import Source, open_source
 from k3train.checkpoint.record import read_record
 from k3train.checkpoint.released_config import CONFIG, inherited_keys, read_json, token_ids
+from k3train.checkpoint.source import Source, open_source
 from k3train.data.decoding import as_text
 from k3train.data.tokenizer_files import tokenizer_files
 from k3train.data.tokenizers import Tokenizer

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from k3train.checkpoint.export import Exported
-from k3train.checkpoint.load import load, open_source
+from k3train.checkpoint.load import load
+from k3train.checkpoint.source import open_source
 from k3train.errors import InputError, K3Error
 from k3train.model.k3 import K3
 from k3train.params import fill, values

@@ -8,8 +8,7 @@ from typing import Any
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.export_plan import Format
-from k3train.checkpoint.released_quantization import QUANTIZATION_CONFIG, unsupported_quantization
+from k3train.checkpoint.released_quantization import QUANTIZATION_CONFIG, Format, unsupported_quantization
 from k3train.checkpoint.released_vision import PLACEHOLDER_ID, vision_keys, vision_problems, vision_section
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse

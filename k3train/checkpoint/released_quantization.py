@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from k3train.config.qat import GROUP
+
+Format = Literal["bf16", "f32", "mxfp4"]
 
 _FORMAT = "mxfp4-pack-quantized"
 _WEIGHTS: dict[str, Any] = {

@@ -102,7 +102,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def read_tokenizer(args: argparse.Namespace) -> "Tokenizer":
-    from k3train.checkpoint.load import open_source
+    from k3train.checkpoint.source import open_source
     from k3train.data.tokenizers import load_tokenizer
 
     source = open_source(args.src)

@@ -92,8 +92,8 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _config(args: argparse.Namespace) -> "Config | None":
     """The one that `--held-out` names, in its last stage; or else the run's own, in its present one."""
-    from k3train.checkpoint.load import open_source
     from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.source import open_source
     from k3train.config.files import load_config
     from k3train.config.parse import parse
     from k3train.config.schema import Config
@@ -114,8 +114,8 @@ def _config(args: argparse.Namespace) -> "Config | None":
 
 def _position(args: argparse.Namespace) -> dict[str, Any] | None:
     """The data position of the run whose config is used, or else of SRC. It settles what is held out."""
-    from k3train.checkpoint.load import open_source
     from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.source import open_source
     from k3train.cli.batch import position_beside
 
     saved = None
@@ -127,7 +127,7 @@ def _position(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
-    from k3train.checkpoint.load import open_source
+    from k3train.checkpoint.source import open_source
     from k3train.evaluation.scorer import Scorer
     from k3train.evaluation.tasks import open_tasks, run_tasks
     from k3train.evaluation.texts import (

@@ -54,7 +54,7 @@ def _stop_ids(tokenizer: "Tokenizer", text: str) -> set[int]:
 
 
 def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list[list[int]], dict]:
-    from k3train.checkpoint.load import open_source
+    from k3train.checkpoint.source import open_source
     from k3train.data.image_prompts import with_images
 
     if not (vision := open_source(args.src).model_config().vision):
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--{'chat' if args.chat else 'draft'} takes no --image or --video.")
     args.max_tokens = args.max_tokens or (1024 if args.chat else 128)
 
-    from k3train.checkpoint.load import open_source
+    from k3train.checkpoint.source import open_source
     from k3train.data.text_stream import TextStream
     from k3train.data.xtml import marks_of
     from k3train.inference.generation import generate, stream

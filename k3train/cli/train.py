@@ -5,6 +5,7 @@ Exit codes: 0 done, 2 bad config or input, 3 diverged, 75 preempted or storage u
 """
 
 import argparse
+import functools
 import logging
 import pathlib
 from typing import TYPE_CHECKING
@@ -45,11 +46,11 @@ def _read_config(args: argparse.Namespace) -> "Config":
     if args.config:
         return arguments.read_config(args)
 
-    from k3train import storage
     from k3train.config.files import load_config
+    from k3train.trainer.inputs import workdir_path
     from k3train.trainer.start import as_saved
 
-    start = as_saved(storage.as_path(args.workdir), args.branch_from)
+    start = as_saved(workdir_path(args.workdir), args.branch_from)
     if not (args.init_from or args.branch_from):
         args.branch_from = start.branch_from
         args.init_from = None if start.branch_from else start.init_from
@@ -58,7 +59,7 @@ def _read_config(args: argparse.Namespace) -> "Config":
 
 def _check(args: argparse.Namespace) -> None:
     from k3train.config.files import with_implied
-    from k3train.trainer.inputs import check
+    from k3train.trainer.check import check
 
     config, named = _read_config(args), with_implied(args.overrides)
     check(config, args.init_from, args.devices, args.workdir, args.branch_from, named)
@@ -74,18 +75,25 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Give --config to start a run, or --workdir to resume one as it was saved.")
     if args.workdir is None:
         args.workdir = f"runs/{pathlib.Path(args.config).stem}"
-    if not args.workdir:
-        raise InputError("--workdir is empty. Name a folder.")
     if args.check:
         return _check(args)
     if args.devices:
         raise InputError("--devices goes with --check. To train on several CPU devices, use --cpu-devices.")
     # Before the slow imports, so that an early signal also ends in exit code 75.
     with catching_signals():
-        config = _read_config(args)
+        from k3train.config.files import with_implied
+        from k3train.trainer.inputs import open_inputs, workdir_path
 
+        config, named = _read_config(args), with_implied(args.overrides)
+        opening = functools.cache(
+            lambda: open_inputs(config, args.init_from, workdir_path(args.workdir), args.branch_from, named)
+        )
+        # Bad input is refused before JAX is imported. Several processes must connect first, to fail together.
+        if not (args.coordinator or args.distributed):
+            opening()
+
+        from k3train.trainer import loop
         from k3train.trainer.cluster import joined
-        from k3train.trainer.loop import train
         from k3train.trainer.runtime import configure_runtime
 
         configure_runtime(args.cpu_devices)
@@ -93,12 +101,6 @@ def run(args: argparse.Namespace) -> None:
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         place = args.coordinator, args.num_processes, args.process_id
         with joined(*place, detect=args.distributed, config=config, init_from=args.init_from):
-            summary = train(
-                config,
-                args.workdir,
-                init_from=args.init_from,
-                branch_from=args.branch_from,
-                overrides=args.overrides,
-            )
+            summary = loop.run(lambda: config, opening, args.workdir, args.init_from)
     if args.json:
         arguments.print_json(summary)

@@ -14,6 +14,8 @@ rows/                      if there are images: where rows start, for the config
 shards/N/progress.json     where the making of this shard can restart
 """
 
+from __future__ import annotations
+
 import functools
 import json
 import math
@@ -21,13 +23,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import tensorstore as ts
-from etils import epath
+from etils import epath, epy
 
 from k3train import storage
 from k3train.data.source import Source
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError, K3Error
+
+with epy.lazy_imports():  # Files that are no store are read, or refused, without it.
+    import tensorstore as ts
 
 FORMAT = "k3train token store"
 # Versions 1 (text) and 2 (with images) have no draws and no validation split.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from k3train.checkpoint.load import open_source
+from k3train.checkpoint.source import open_source
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.evaluation.completion import complete

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from k3train.checkpoint.load import open_source as open_run
 from k3train.checkpoint.record import read_record
+from k3train.checkpoint.source import open_source as open_run
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
 from k3train.data.corpus import Corpus

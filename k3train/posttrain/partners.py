@@ -9,7 +9,8 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.checkpoint.host import on_host
-from k3train.checkpoint.load import Source, open_source
+from k3train.checkpoint.load import read_weights
+from k3train.checkpoint.source import Source, open_source
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
 from k3train.data.batch import Batch
@@ -40,7 +41,7 @@ class Partners:
         model = for_sampling(self._like, source.model_config(), source.qat())
         if problems := list(model.setup.mesh.problems_with(model.cfg)):
             raise InputError(f"{source.path} does not fit this run's mesh: {'; '.join(problems)}")
-        return fill(model, source.weights(model))
+        return fill(model, read_weights(source, model))
 
     def fetch(self, src: str) -> K3:
         """It stays on the devices only as long as the caller holds it."""

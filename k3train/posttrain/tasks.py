@@ -3,10 +3,14 @@
 import dataclasses
 import functools
 
-from k3train.checkpoint.load import open_source
+from rich.table import Column, Table
+from rich.text import Text
+
+from k3train.checkpoint.source import open_source
 from k3train.config.schema import Config
 from k3train.data import xtml
 from k3train.data.chat_records import read_conversation
+from k3train.data.corpus import warn_of_epochs
 from k3train.data.order import permutation
 from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
@@ -109,3 +113,14 @@ class Tasks:
         return self.items[index], problems[
             self._order(len(problems), self.config.train.seed, epoch, index)[place]
         ]
+
+    def describe(self, prompts: int) -> Table:
+        numbers = (Column(text, justify="right") for text in ("problems", "held out", "epochs at the end"))
+        table = Table("environment", *numbers, box=None, pad_edge=False)
+        epochs = {}
+        for task in self.items:
+            train, test = map(len, task.environment.problems.values())
+            epochs[task.name] = prompts / len(self.items) / train
+            table.add_row(Text(task.name), f"{train:,}", f"{test:,}", f"{epochs[task.name]:,.2f}")
+        warn_of_epochs(epochs)
+        return table

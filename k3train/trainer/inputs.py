@@ -1,35 +1,31 @@
-"""Opens and checks what a run reads, before anything is compiled or written."""
+"""Opens and checks what a run reads, before anything is compiled or written. It needs no JAX."""
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import importlib.util
 import logging
 import os
 from collections.abc import Collection
 from typing import Any
 
-import jax
 from etils import epath
 
 from k3train import __version__, storage
-from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import Damaged, Record, read_record, read_tokenizer
+from k3train.checkpoint.source import open_source
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.data import DataConfig
 from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
-from k3train.console import console
 from k3train.data.curriculum import Curriculum, own_tokenizer
 from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
-from k3train.mesh import fit_config
 from k3train.posttrain.tasks import Tasks
 from k3train.trainer import guards
-from k3train.trainer.stages import naming_stage, stage_text
 from k3train.trainer.start import Start, read_start, refuse_foreign
-from k3train.trainer.supply import describe_tasks
 
 Src = str | os.PathLike | None
 
@@ -55,7 +51,7 @@ class Inputs:
     def facts(self) -> dict[str, Any]:
         """What all hosts must agree on."""
         return to_dict(self.config) | {
-            "version": {"k3train": __version__, "jax": jax.__version__},
+            "version": {"k3train": __version__, "jax": importlib.metadata.version("jax")},
             "--init-from": self.init_from,
             "--branch-from": self.branch and str(self.branch),
             "tokenizer": self.data.tokenizer.identity,
@@ -196,6 +192,12 @@ def _absolute(src: Src) -> str | None:
     return str(path) if storage.is_bucket(path := storage.as_path(src)) else os.path.abspath(path)
 
 
+def workdir_path(workdir: str | os.PathLike) -> epath.Path:
+    if not os.fspath(workdir):
+        raise InputError("--workdir is empty. Name a folder.")
+    return storage.as_path(workdir)
+
+
 def open_inputs(
     config: Config,
     init_from: Src,
@@ -226,34 +228,3 @@ def open_inputs(
         inputs = _branched(config, named, branch_from) if branch_from else _fresh(config, named, init_from)
     guards.refuse_unused(inputs.config, named)
     return inputs
-
-
-def check(
-    config: Config,
-    init_from: Src,
-    devices: int | None,
-    workdir: str,
-    branch_from: Src,
-    named: Collection[str] = (),
-) -> None:
-    """All the checks that need no device. The workdir is read, in case the run is one that resumes."""
-    for index in range(len(config.spans) if devices else 0):
-        with naming_stage(config, index):
-            fit_config(config.stage(index), devices or 1)
-    inputs = open_inputs(config, init_from, storage.as_path(workdir), branch_from, named)
-    config, data, done, position = inputs.config, inputs.data, inputs.done, inputs.position
-    for index, span in list(enumerate(config.spans))[(current := config.stage_of(done + 1)) :]:
-        if config.stages:
-            log.info(stage_text(config, index))
-        if isinstance(data, Tasks):
-            console.print(
-                describe_tasks(data, config.steps * config.train.batch_size // config.rl.group_size)
-            )
-            continue
-        before = max(span.first - 1, done)
-        stream = data.stream(done, position, (position["next_batch"] if position else 0) + before - done)
-        stream.batch(stream.next_batch, slice(1))
-        if index == current:
-            data.warn_of_epochs(done, stream)
-        console.print(data.corpora[index].describe(stream, span.last - before))
-    log.info("The config and the data are in order.")

@@ -16,12 +16,14 @@ import numpy as np
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.load import open_source
+from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.saver import Saver
+from k3train.checkpoint.source import open_source
 from k3train.config.changes import as_lines, changes
 from k3train.config.files import load_config, with_implied
+from k3train.config.schema import Config
 from k3train.console import console, show_logs
-from k3train.errors import InputError, K3Error, Preempted
+from k3train.errors import K3Error, Preempted
 from k3train.model.k3 import K3
 from k3train.model.kernels import check_backends
 from k3train.optim.schedules import learning_rate
@@ -29,7 +31,7 @@ from k3train.params import variables
 from k3train.trainer import hosts, journal, resume
 from k3train.trainer.capacity import check_capacity
 from k3train.trainer.display import held_out_text
-from k3train.trainer.inputs import Inputs, open_inputs
+from k3train.trainer.inputs import Inputs, open_inputs, workdir_path
 from k3train.trainer.monitor import Monitor
 from k3train.trainer.preemption import catching_signals, stop_requested
 from k3train.trainer.preflight import check_cluster
@@ -69,20 +71,33 @@ def train(
         The last `step`, the `tokens` so far, and that step's `eval_` fields if it was evaluated.
     """
     show_logs()
+
+    def opening() -> Inputs:
+        named = with_implied(overrides)
+        return open_inputs(
+            load_config(config, overrides), init_from, workdir_path(workdir), branch_from, named
+        )
+
+    return run(lambda: load_config(config, overrides), opening, workdir, init_from, devices)
+
+
+def run(
+    read_config: Callable[[], Config],
+    opening: Callable[[], Inputs],
+    workdir: str | os.PathLike,
+    init_from: str | os.PathLike | None,
+    devices: Sequence[Any] | None = None,
+) -> dict[str, Any]:
+    """`train`, for a caller that may have opened the inputs already."""
     configure_runtime()
     with catching_signals():
         if devices is None:
-            config = load_config(config, overrides)
+            config = read_config()
             if not jax.distributed.is_initialized():
                 split_cpu(config)
             start_devices(config, init_from)
         with hosts.together():
-            if not os.fspath(workdir):
-                raise InputError("--workdir is empty. Name a folder.")
-            path = storage.as_path(workdir)
-            inputs = open_inputs(
-                load_config(config, overrides), init_from, path, branch_from, with_implied(overrides)
-            )
+            inputs, path = opening(), storage.as_path(workdir)
         hosts.agree(inputs.facts())
         stages = inputs.data.stages
         with hosts.together():
@@ -263,7 +278,7 @@ class _Run:
             self.program.at(1).start_compiling()
             return self.program.initial_state()
         source, program = open_source(self.inputs.init_from), self.program
-        weights = source.weights(K3(source.model_config(), program.setup, program.mesh))
+        weights = read_weights(source, K3(source.model_config(), program.setup, program.mesh))
         return program.initial_state(
             {path: weights[path] for path in weights.keys() & variables(program.model)}
         )

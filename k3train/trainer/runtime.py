@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax._src import distributed
 
-from k3train.checkpoint.load import open_source
+from k3train.checkpoint.source import open_source
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error

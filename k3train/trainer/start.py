@@ -10,8 +10,8 @@ from typing import Any
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import RECORD, Damaged, Record, read_record
+from k3train.checkpoint.source import open_source
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.files import read_yaml
 from k3train.errors import InputError

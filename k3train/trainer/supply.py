@@ -5,10 +5,8 @@ import functools
 from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
-from rich.table import Column, Table
-from rich.text import Text
+from rich.table import Table
 
-from k3train.data.corpus import warn_of_epochs
 from k3train.data.curriculum import Curriculum
 from k3train.errors import NotFinite
 from k3train.model.k3 import K3
@@ -80,7 +78,7 @@ class Sampling:
         self.next_batch = self._practice.next_batch
 
     def describe(self, steps_left: int) -> Table:
-        return describe_tasks(self._tasks, self._practice.next_prompt + steps_left * self._practice.prompts)
+        return self._tasks.describe(self._practice.next_prompt + steps_left * self._practice.prompts)
 
     def _policy(self, step: int, state: TrainState) -> K3:
         """Quantised exactly when that step's update is."""
@@ -109,18 +107,6 @@ class Sampling:
         with contextlib.suppress(NotFinite):  # The next steps will be bad, and roll back.
             return self._practice.evaluate(self._policy(step, state))
         return {}
-
-
-def describe_tasks(tasks: Tasks, prompts: int) -> Table:
-    numbers = (Column(text, justify="right") for text in ("problems", "held out", "epochs at the end"))
-    table = Table("environment", *numbers, box=None, pad_edge=False)
-    epochs = {}
-    for task in tasks.items:
-        train, test = map(len, task.environment.problems.values())
-        epochs[task.name] = prompts / len(tasks.items) / train
-        table.add_row(Text(task.name), f"{train:,}", f"{test:,}", f"{epochs[task.name]:,.2f}")
-    warn_of_epochs(epochs)
-    return table
 
 
 def open_supply(

@@ -16,8 +16,8 @@ import pytest
 import k3train
 from k3train.checkpoint import destination, parity, saver, slices
 from k3train.checkpoint.export import export
-from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import Damaged
+from k3train.checkpoint.source import open_source
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import QatConfig

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 import k3train
 from k3train.checkpoint import saver, slices, steps
 from k3train.checkpoint.checksum import checksums
-from k3train.checkpoint.load import open_source
 from k3train.checkpoint.record import RECORD, TOKENIZER, Damaged
+from k3train.checkpoint.source import open_source
 from k3train.config.execution import MeshConfig
 from k3train.data.tokenizers import ByteTokenizer
 from k3train.errors import InputError

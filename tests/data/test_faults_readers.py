@@ -244,3 +244,18 @@ def test_table_rows_of_500_mb_and_more_are_refused(tmp_path):
         pyarrow.feather.write_feather(table, tmp_path / "a.arrow", compression)
         assert message in outcome_within_500_mib(tmp_path / "a.arrow", "text")
     (tmp_path / "a.arrow").unlink()
+
+
+def test_train_refuses_a_bad_file_before_its_slow_imports(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "cut sh')
+    script = "import sys; from k3train.cli.main import main; print(main(sys.argv[1:]), *sys.modules)"
+    words = [
+        "train",
+        "--config",
+        "tiny",
+        "--workdir",
+        tmp_path / "run",
+        f"--config.data.path={tmp_path}/a.jsonl",
+    ]
+    code, *modules = subprocess.check_output([sys.executable, "-c", script, *words], text=True).split()
+    assert code == "2" and not {"jax", "flax", "tensorstore"} & set(modules)

@@ -53,12 +53,12 @@ STORAGE_FAILS_IN_ONE_PROCESS = """
 import sys
 from k3train import storage
 from k3train.cli.main import main
-from k3train.trainer import loop
+from k3train.trainer import inputs
 
 def unreachable(*args):
     raise storage.Unavailable("the bucket cannot be reached")
 
-loop.open_inputs = unreachable
+inputs.open_inputs = unreachable
 sys.exit(main())
 """
 

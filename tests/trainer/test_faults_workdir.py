@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("quick")
 @pytest.fixture
 def train(corpus, tmp_path, monkeypatch, capsys):
     """The command on one device, with the toy config unless `config` is None. Gives code and output."""
-    whole = loop.train
-    monkeypatch.setattr(loop, "train", lambda *x, **y: whole(*x, **y, devices=runs.jax.devices()[:1]))
+    whole = loop.run
+    monkeypatch.setattr(loop, "run", lambda *x, **y: whole(*x, **y, devices=runs.jax.devices()[:1]))
     toy = runs.toy_file(tmp_path / "toy.yaml", corpus)
 
     def run(*words, config=toy, workdir=tmp_path / "run", **keys):

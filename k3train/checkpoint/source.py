@@ -1,0 +1,93 @@
+"""What commands call SRC, as far as it can be read without JAX: its steps, model section and tokenizer."""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from etils import epath
+
+from k3train import storage
+from k3train.checkpoint.record import RECORD, Damaged, read_record, read_tokenizer
+from k3train.checkpoint.released_config import CONFIG, inherited_keys, read_json, read_model_config
+from k3train.checkpoint.steps import whole_steps
+from k3train.config.model import ModelConfig
+from k3train.config.qat import QatConfig
+from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, load_tokenizer
+from k3train.errors import InputError
+
+if TYPE_CHECKING:
+    from k3train.checkpoint.released_reader import ReleasedReader
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A workdir, one step's folder, or a Hugging Face directory."""
+
+    path: epath.Path
+    steps: list[epath.Path]
+    """Newest first. Empty for a Hugging Face directory."""
+
+    @functools.cached_property
+    def released(self) -> "ReleasedReader":
+        """For a Hugging Face directory only."""
+        from k3train.checkpoint.released_reader import ReleasedReader
+
+        return ReleasedReader(self.path)
+
+    def from_newest(self, read: Callable[["Source"], Result]) -> Result:
+        """`read` of the newest step that it does not find damaged, so that all it reads is of one step."""
+        if not self.steps:
+            return read(self)
+        for step in self.steps[:-1]:
+            try:
+                return read(Source(step, [step]))
+            except Damaged as error:
+                log.warning(f"Skipping a damaged checkpoint: {error}")
+        return read(Source(self.steps[-1], self.steps[-1:]))
+
+    def model_config(self) -> ModelConfig:
+        if not self.steps:
+            has_tower = read_json(self.path / CONFIG).get("vision_config") is not None
+            return self.released.cfg if has_tower else read_model_config(self.path / CONFIG)
+        return self.from_newest(lambda step: read_record(step.path).model)
+
+    def qat(self) -> QatConfig | None:
+        """The rules that the model runs under, if it was trained with QAT or is stored as MXFP4."""
+        if not self.steps:
+            return self.released.qat
+        return self.from_newest(lambda step: read_record(step.path).qat)
+
+    def end_ids(self) -> set[int]:
+        """Those at which a Hugging Face directory's config says that a sample ends."""
+        found = [] if self.steps else inherited_keys(self.path / CONFIG).get("eos_token_id")
+        return {x for x in (found if isinstance(found, list) else [found]) if isinstance(x, int) and x >= 0}
+
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a Hugging Face directory that holds no tokenizer."""
+        if self.steps:
+            return self.from_newest(lambda step: read_tokenizer(step.path, read_record(step.path)))
+        names = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
+        has_one = any(storage.exists(self.path / name) for name in names)
+        return load_tokenizer(str(self.path)) if has_one else None
+
+
+def open_source(src: str | os.PathLike) -> Source:
+    path = storage.as_path(src)
+    if not storage.is_dir(path):
+        raise InputError(
+            f"{path}: no such folder; give a workdir, one of its steps or a Hugging Face directory"
+        )
+    if storage.is_dir((path / RECORD).parent) and storage.is_dir(path / "weights"):
+        return Source(path, [path])
+    folder = path / "checkpoints"
+    steps = [folder / str(step) for step in reversed(whole_steps(folder))]
+    if not steps and not storage.exists(path / CONFIG):
+        raise InputError(f"{path} holds neither a whole checkpoint nor a Hugging Face config.json")
+    return Source(path, steps)
