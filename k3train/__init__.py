@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "generate": "k3train.inference.generation",
     "get_config": "k3train.config.files",
-    "hf_tensors": "k3train.checkpoint.released",
+    "hf_tensors": "k3train.checkpoint.hf.layout",
     "load": "k3train.checkpoint.load",
     "train": "k3train.trainer.loop",
 }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from k3train.errors import K3Error
 from k3train.launch.restarts import PREEMPTED, Streak, ending, is_crash, say
-from k3train.trainer.preemption import catching_signals, stop_requested
+from k3train.runtime.signals import catching_signals, stop_requested
 
 GAVE_UP = 70
 # A job whose time limit leaves no room for a step would otherwise be requeued for ever.

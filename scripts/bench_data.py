@@ -25,13 +25,14 @@ import numpy as np
 
 from k3train import storage
 from k3train.config.data import DataConfig
-from k3train.data import prepare, store
-from k3train.data.corpus import Corpus
-from k3train.data.fingerprint import Fingerprint
-from k3train.data.shard import Mark
-from k3train.data.stdlib import StandardLibrary
-from k3train.data.tokenizers import ByteTokenizer, load_tokenizer
-from k3train.data.tokenizing import usable_cores
+from k3train.data.loader.corpus import Corpus
+from k3train.data.prepare import job as prepare
+from k3train.data.prepare.shard import Mark
+from k3train.data.sources import store
+from k3train.data.sources.fingerprint import Fingerprint
+from k3train.data.sources.stdlib import StandardLibrary
+from k3train.data.sources.tokenizing import usable_cores
+from k3train.tokenizers.base import ByteTokenizer, load_tokenizer
 
 BYTES = ByteTokenizer()
 SEQ_LEN = 8192

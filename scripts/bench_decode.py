@@ -15,20 +15,20 @@ import numpy as np
 import k3train
 from k3train.config.files import load_config
 from k3train.config.model import ModelConfig
+from k3train.core.params import fill, initialize
+from k3train.execution.model import Model
 from k3train.inference.generation import stream
-from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.ops.trials import best_seconds
-from k3train.params import fill, initialize
-from k3train.trainer.runtime import configure_runtime
+from k3train.runtime.devices import configure_runtime
 
 CONFIG = load_config("bench")
 CONTEXTS = (512, 4096, 16384)
 PROMPT, NEW = 64, 512
 
 
-def fresh(cfg: ModelConfig) -> K3:
-    model = K3(cfg, Setup(CONFIG.compute, platform=jax.default_backend()))
+def fresh(cfg: ModelConfig) -> Model:
+    model = Model(cfg, Setup(CONFIG.compute, platform=jax.default_backend()))
     return fill(model, jax.jit(lambda: initialize(model, jax.random.key(0)))())
 
 
@@ -36,7 +36,7 @@ def ids(length: int) -> list[int]:
     return np.random.default_rng(0).integers(0, 256, length).tolist()
 
 
-def token_seconds(model: K3, contexts: tuple[int, ...]) -> np.ndarray:
+def token_seconds(model: Model, contexts: tuple[int, ...]) -> np.ndarray:
     """The contexts take turns, so that a change in the machine's speed falls on all."""
     streams, seconds = (
         [stream(model, [ids(n)], max_tokens=200) for n in contexts],
@@ -48,7 +48,7 @@ def token_seconds(model: K3, contexts: tuple[int, ...]) -> np.ndarray:
     return np.median(seconds, axis=0)
 
 
-def recompute_seconds(model: K3) -> tuple[float, float]:
+def recompute_seconds(model: Model) -> tuple[float, float]:
     """A forward pass for each token: at its own length, as if compiling were free; and padded to one length.
 
     A short, middle and long row are timed, and the rest interpolated.

@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 
+from k3train.chat import xtml
 from k3train.cli import arguments
-from k3train.data import xtml
-from k3train.data.chat_files import read_records
-from k3train.data.chat_records import read_conversation
-from k3train.data.documents import read_documents
-from k3train.data.files import find_files
-from k3train.data.records import Bad
-from k3train.data.tokenizers import Tokenizer
+from k3train.data.formats.chat_files import read_records
+from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats.documents import read_documents
+from k3train.data.formats.files import find_files
+from k3train.data.formats.records import Bad
 from k3train.errors import InputError
+from k3train.execution.model import Model
 from k3train.inference.generation import stream
 from k3train.inference.speculation import Tally, check_draft, speculate
-from k3train.model.k3 import K3
+from k3train.tokenizers.base import Tokenizer
 
 PROMPT, STRIDE = 64, 4096
 
@@ -53,7 +53,9 @@ def chat_prompts(path: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
                 raise InputError(f"{file.path}, {record.place}: {error}.") from None
 
 
-def measure(model: K3, batches: list, guesses: list[int], repeats: int, **how: Any) -> list[dict[str, Any]]:
+def measure(
+    model: Model, batches: list, guesses: list[int], repeats: int, **how: Any
+) -> list[dict[str, Any]]:
     """A row for plain decoding, then one for each of `guesses`. Each batch counts with its best time."""
     seconds = np.zeros((1 + repeats, len(batches), 1 + len(guesses)))
     for laps in seconds:

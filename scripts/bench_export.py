@@ -27,14 +27,14 @@ def save_random_model(workdir: str, sizes: dict[str, int]) -> int:
 
     from k3train.checkpoint.saver import Saver
     from k3train.config.files import load_config
-    from k3train.data.tokenizers import ByteTokenizer
-    from k3train.model.k3 import K3
-    from k3train.params import values
+    from k3train.core.params import values
+    from k3train.execution.model import Model
     from k3train.storage import as_path
+    from k3train.tokenizers.base import ByteTokenizer
 
     jax.config.update("jax_platforms", "cpu")
     config = load_config("bench", {f"model.{key}": str(size) for key, size in (WIDTHS | sizes).items()})
-    rng, shapes = np.random.default_rng(0), values(K3(config.model))
+    rng, shapes = np.random.default_rng(0), values(Model(config.model))
     weights = {path: jax.device_put(rng.random(x.shape, np.float32) - 0.5) for path, x in shapes.items()}
     with Saver(as_path(workdir) / "checkpoints", config, ByteTokenizer()) as saver:
         saver.save(1, {"weights": weights}, {"step": 1})

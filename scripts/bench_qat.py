@@ -9,9 +9,9 @@ import time
 import numpy as np
 
 from k3train.config.files import load_config
-from k3train.data.corpus import Corpus
+from k3train.data.loader.corpus import Corpus
+from k3train.runtime.devices import configure_runtime, split_cpu
 from k3train.trainer.program import Program
-from k3train.trainer.runtime import configure_runtime, split_cpu
 
 ROUNDS, TURN = 2, 4
 

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 
 from k3train.config.files import load_config
+from k3train.core.params import fill, initialize
+from k3train.execution.model import Model
 from k3train.inference.engine import Engine
-from k3train.model.k3 import K3
 from k3train.model.setup import Setup
-from k3train.params import fill, initialize
-from k3train.trainer.runtime import configure_runtime
+from k3train.runtime.devices import configure_runtime
 
 PROMPTS, GROUP = 16, 8
 SIZES = {"hidden_size": 64, "kda_num_heads": 4, "num_attention_heads": 4, "intermediate_size": 128}
 
 
-def one_round(model: K3, engine: Engine) -> str:
+def one_round(model: Model, engine: Engine) -> str:
     rng, start, cpu = np.random.default_rng(0), time.perf_counter(), time.process_time()
     before = engine.prefilled
     engine.load(model)
@@ -36,7 +36,7 @@ def one_round(model: K3, engine: Engine) -> str:
 def main() -> None:
     config = load_config("smoke", {f"model.{key}": str(value) for key, value in SIZES.items()})
     configure_runtime()
-    shapes = K3(config.model, Setup(config.compute, platform=jax.default_backend()))
+    shapes = Model(config.model, Setup(config.compute, platform=jax.default_backend()))
     model = fill(shapes, jax.jit(lambda: initialize(shapes, jax.random.key(0)))())
     for blocks in (1024, 0):
         engine = Engine(

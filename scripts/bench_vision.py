@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from k3train.config.vision import VisionConfig
+from k3train.core.params import fill, initialize
 from k3train.data.batch import Picture, Run, pack_for
+from k3train.execution.images import Vision
 from k3train.model.setup import Setup
-from k3train.model.splice import Vision
-from k3train.params import fill, initialize
-from k3train.trainer.runtime import configure_runtime
+from k3train.runtime.devices import configure_runtime
 
 TOWER = VisionConfig(14, 128, 4, 2, 128, 512, 16, 16, 1, max_patches=1024)
 WIDTH, SEQ_LEN, GRID, TOKENS = 256, 512, (1, 16, 16), 64

@@ -26,7 +26,7 @@ class Fault(NamedTuple):
 FAULTS = {
     # The state only decays and accumulates: a write no longer erases what its key held. Gradients agree.
     "delta": Fault(
-        "k3train/ops/kda_chunk.py",
+        "k3train/ops/kda/chunk.py",
         {
             "matmul(inverse, v - read_k)": "v.astype(jnp.float32)",
             'matmul(inverse, beta * du, form="tn")': "beta * du",

@@ -9,14 +9,14 @@ import dataclasses
 import math
 import sys
 
+from k3train.checks.compile import compile_step
+from k3train.checks.costs import compiled_collectives
 from k3train.config.files import load_config
-from k3train.mesh import AXES
+from k3train.core.mesh import AXES
 from k3train.planning.counts import flops_per_token
 from k3train.planning.hardware import GIB, HARDWARE
 from k3train.planning.plan import plan_as_given
-from k3train.rehearsal.absent import compile_step
-from k3train.rehearsal.costs import compiled_collectives
-from k3train.trainer.runtime import configure_runtime
+from k3train.runtime.devices import configure_runtime
 
 MILLION = {
     "train.seq_len": 2**20,

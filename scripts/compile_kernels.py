@@ -21,11 +21,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from k3train.model.mla import expand_latent
-from k3train.ops.grouped_matmul import sort_into_tiles
-from k3train.ops.triton.attention import triton_attention
-from k3train.ops.triton.grouped_matmul import triton_grouped_matmul
-from k3train.ops.triton.kda import triton_kda, triton_kda_step
-from k3train.ops.triton.launch import Launch, compute_capability, launches
+from k3train.ops.attention.triton import triton_attention
+from k3train.ops.grouped_matmul.triton import triton_grouped_matmul
+from k3train.ops.grouped_matmul.xla import sort_into_tiles
+from k3train.ops.kda.triton import triton_kda, triton_kda_step
+from k3train.ops.triton_call import Launch, compute_capability, launches
 
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}

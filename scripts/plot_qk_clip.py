@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import k3train
-from k3train.convergence.suite import run_config
+from k3train.checks.convergence.suite import run_config
 from k3train.report.page import STYLE
 from k3train.report.runs import read_runs
 

@@ -12,8 +12,8 @@ import sys
 
 import tokenizers
 
-from k3train.data.tokenizers import K3_SPECIALS
-from k3train.posttrain.environment import open_environment
+from k3train.objectives.rl.environment import open_environment
+from k3train.tokenizers.base import K3_SPECIALS
 
 CONVERSATIONS, DOCUMENTS, GUESSES = 32_000, 60_000, 0.55
 EFFORTS = ("low", "high", "max")

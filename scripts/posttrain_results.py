@@ -11,15 +11,16 @@ from matplotlib.figure import Figure
 from k3train.checkpoint.source import open_source
 from k3train.cli.arguments import print_table
 from k3train.config.files import load_config
-from k3train.model.k3 import K3
-from k3train.params import fill, values
-from k3train.posttrain import partners, responses
-from k3train.posttrain.rollouts import Sampler
-from k3train.posttrain.tasks import Task, Tasks
-from k3train.posttrain.workers import Workers
+from k3train.core.params import fill, values
+from k3train.execution.model import Model
+from k3train.objectives.rl import responses
+from k3train.objectives.rl import teachers as partners
+from k3train.objectives.rl.rollouts import Sampler
+from k3train.objectives.rl.tasks import Task, Tasks
+from k3train.objectives.rl.workers import Workers
 from k3train.report.runs import read_runs
+from k3train.runtime.devices import configure_runtime
 from k3train.trainer.program import Program
-from k3train.trainer.runtime import configure_runtime
 
 RL_RUNS = ("rl", "rl-high", "rl-low", "rl-sorting", "rl-lookup")
 PLOTS = (
@@ -44,7 +45,7 @@ def plot(folder: pathlib.Path) -> None:
     figure.savefig(folder / "curves.png", dpi=80)
 
 
-def rollout_error(sampler: Sampler, model: K3, task: Task, seq_len: int) -> np.ndarray:
+def rollout_error(sampler: Sampler, model: Model, task: Task, seq_len: int) -> np.ndarray:
     """Between each sampled token's log-probability and that of a training pass over its whole row."""
     groups = responses.try_out(sampler, model, task, None)
     batch = responses.as_batch(groups, [[0.0]] * len(groups), seq_len)

@@ -15,11 +15,11 @@ from unittest import mock
 import jax
 
 from k3train import storage
+from k3train.checks.convergence import bands, running
+from k3train.checks.convergence.suite import CHECKS
 from k3train.console import show_logs
-from k3train.convergence import bands, running
-from k3train.convergence.suite import CHECKS
-from k3train.data import stdlib
-from k3train.trainer.runtime import configure_runtime
+from k3train.data.sources import stdlib
+from k3train.runtime.devices import configure_runtime
 
 # Not the command's own seed, 0, which is thus a fair trial of the bands.
 SEEDS = (1, 2, 3, 4, 5)

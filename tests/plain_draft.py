@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from k3train.checkpoint.released import hf_tensors
-from k3train.model.k3 import K3
-from k3train.params import fill
+from k3train.checkpoint.hf.layout import hf_tensors
+from k3train.core.params import fill
+from k3train.execution.model import Model
 from tests import plain_model as plain
 
 
@@ -21,7 +21,7 @@ class Plain:
             if path.startswith(("mtp.mla.", "mtp.ffn.")):
                 stacked = path.replace("mtp.mla", "stack.mla").replace("mtp.ffn", "stack.moe")
                 moved[stacked] = np.broadcast_to(x, weights[stacked].shape)
-        self.tensors, self.own = (hf_tensors(fill(K3(self.cfg), each)) for each in (weights, moved))
+        self.tensors, self.own = (hf_tensors(fill(Model(self.cfg), each)) for each in (weights, moved))
 
     def _norm(self, x, gain):
         return plain.rms(np.float64(x), self.weights[gain], self.cfg.rms_norm_eps)

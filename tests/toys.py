@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from k3train.config.files import load_config
+from k3train.core.params import variables
 from k3train.data.batch import Batch
-from k3train.params import variables
 
 UNSHARDED = {f"mesh__{key}": 1 for key in ("stage", "interleave", "expert", "context")} | {
     "train__microbatches": 1

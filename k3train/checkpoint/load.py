@@ -10,15 +10,15 @@ from jax.typing import DTypeLike
 from k3train.checkpoint.record import read_record
 from k3train.checkpoint.source import Source, open_source
 from k3train.config.execution import ComputeConfig, MeshConfig
+from k3train.core.mesh import with_all_axes
+from k3train.core.params import fill, shardings, values
 from k3train.errors import InputError
-from k3train.mesh import with_all_axes
-from k3train.model.k3 import K3
-from k3train.model.kernels import for_loading
+from k3train.execution.kernels import for_loading
+from k3train.execution.model import Model
 from k3train.model.setup import Setup
-from k3train.params import fill, shardings, values
 
 
-def read_weights(source: Source, model: K3) -> dict[str, jax.Array]:
+def read_weights(source: Source, model: Model) -> dict[str, jax.Array]:
     """Float32 values for every Variable of `model`, read straight into its mesh's shards."""
     where = shardings(model, model.mesh) if model.mesh else {}
     if not source.steps:
@@ -38,7 +38,7 @@ def read_weights(source: Source, model: K3) -> dict[str, jax.Array]:
     )
 
 
-def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh | None = None) -> K3:
+def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh | None = None) -> Model:
     """The model in a workdir (its newest step), in one step's folder, or in a Hugging Face directory.
 
     One that was trained with QAT, or is stored as MXFP4, runs as QAT runs it.
@@ -53,7 +53,7 @@ def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh |
     return open_source(src).from_newest(lambda source: _load(source, compute, mesh))
 
 
-def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> K3:
+def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> Model:
     cfg, qat = source.model_config(), source.qat()
     layout, device = MeshConfig(data=1), jax.local_devices()[0]
     if mesh is not None:
@@ -62,5 +62,5 @@ def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> K3:
         if problems := list(layout.problems_with(cfg)):
             raise InputError("; ".join(problems))
     compute = for_loading(cfg, compute, layout, mesh)
-    model = K3(cfg, Setup(compute, layout, device.platform, qat=qat), mesh)
+    model = Model(cfg, Setup(compute, layout, device.platform, qat=qat), mesh)
     return fill(model, read_weights(source, model))

@@ -11,8 +11,8 @@ from k3train import storage
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
-from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
 from k3train.errors import InputError, K3Error
+from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
 
 FORMAT_VERSION = 1
 RECORD = "run/run.json"

@@ -14,14 +14,14 @@ from k3train import storage
 from k3train.checkpoint.arrays import array_handler
 from k3train.checkpoint.buckets import free_name, orbax_path
 from k3train.checkpoint.checksum import checksums
+from k3train.checkpoint.hf.layout import stacked_axes
 from k3train.checkpoint.milestones import MILESTONE, is_milestone
 from k3train.checkpoint.record import RECORD, TOKENIZER, Record, digest
-from k3train.checkpoint.released import stacked_axes
 from k3train.checkpoint.steps import remove_step, whole_steps
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
-from k3train.data.tokenizers import Tokenizer
 from k3train.errors import K3Error
+from k3train.tokenizers.base import Tokenizer
 
 # The most that a host reads to get any one element, however few devices saved the array.
 CHUNK_BYTES = 2**26

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, TypeVar
 from etils import epath
 
 from k3train import storage
+from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, read_model_config
 from k3train.checkpoint.record import RECORD, Damaged, read_record, read_tokenizer
-from k3train.checkpoint.released_config import CONFIG, inherited_keys, read_json, read_model_config
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
-from k3train.data.tokenizers import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 from k3train.errors import InputError
+from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
-    from k3train.checkpoint.released_reader import ReleasedReader
+    from k3train.checkpoint.hf.reader import ReleasedReader
 
 Result = TypeVar("Result")
 
@@ -37,7 +37,7 @@ class Source:
     @functools.cached_property
     def released(self) -> "ReleasedReader":
         """For a Hugging Face directory only."""
-        from k3train.checkpoint.released_reader import ReleasedReader
+        from k3train.checkpoint.hf.reader import ReleasedReader
 
         return ReleasedReader(self.path)
 

@@ -10,8 +10,8 @@ from k3train.errors import InputError
 
 if TYPE_CHECKING:
     from k3train.config.schema import Config
-    from k3train.data.tokenizers import Tokenizer
-    from k3train.model.k3 import K3
+    from k3train.execution.model import Model
+    from k3train.tokenizers.base import Tokenizer
 
 _AXES = ("replica", "stage", "data", "expert", "context")
 
@@ -103,7 +103,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def read_tokenizer(args: argparse.Namespace) -> "Tokenizer":
     from k3train.checkpoint.source import open_source
-    from k3train.data.tokenizers import load_tokenizer
+    from k3train.tokenizers.base import load_tokenizer
 
     source = open_source(args.src)
     own, given = source.tokenizer(), None if args.tokenizer is None else load_tokenizer(args.tokenizer)
@@ -122,15 +122,15 @@ def read_tokenizer(args: argparse.Namespace) -> "Tokenizer":
     return tokenizer
 
 
-def read_weights(args: argparse.Namespace) -> "K3":
+def read_weights(args: argparse.Namespace) -> "Model":
     """The model, sharded over all the devices."""
     import jax
 
     from k3train.checkpoint.load import load
     from k3train.config.execution import ComputeConfig, MeshConfig
-    from k3train.mesh import build_mesh
+    from k3train.core.mesh import build_mesh
     from k3train.model.setup import Setup
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.runtime.devices import configure_runtime
 
     configure_runtime(args.cpu_devices)
     dtype = Setup(ComputeConfig(dtype=args.dtype), platform=jax.default_backend()).dtype

@@ -16,8 +16,8 @@ from k3train.cli.arguments import add_config, add_json, print_json, read_config
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
-    from k3train.data.stream import Stream
-    from k3train.data.tokenizers import Tokenizer
+    from k3train.data.loader.stream import Stream
+    from k3train.tokenizers.base import Tokenizer
 
 EXAMPLE = "k3train batch --config runs/tiny/config.yaml --step 120 --rows 0:2"
 
@@ -106,7 +106,7 @@ def _printable(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from k3train.data.curriculum import Curriculum
+    from k3train.data.loader.curriculum import Curriculum
 
     unit, number, first = ("batch", args.batch, 0) if args.step is None else ("step", args.step, 1)
     if not first <= number <= _MOST_STEPS:

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _kernels(args: argparse.Namespace) -> None:
     import jax
 
-    from k3train.rehearsal.kernel_table import measure_kernels
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.checks.kernel_table import measure_kernels
+    from k3train.runtime.devices import configure_runtime
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch may need some of the GPU too.
     configure_runtime(args.cpu_devices)
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> None:
     args.config = args.config or "bench"
     started, config = time.perf_counter(), arguments.read_stage(args)
 
-    from k3train.rehearsal.throughput import measure_throughput
-    from k3train.trainer.runtime import configure_runtime, split_cpu
+    from k3train.checks.throughput import measure_throughput
+    from k3train.runtime.devices import configure_runtime, split_cpu
 
     configure_runtime(args.cpu_devices)
     split_cpu(config)

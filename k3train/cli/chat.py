@@ -12,8 +12,8 @@ from k3train.cli import arguments
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
-    from k3train.data.text_stream import TextStream
-    from k3train.data.tokenizers import Tokenizer
+    from k3train.tokenizers.base import Tokenizer
+    from k3train.tokenizers.text_stream import TextStream
 
 # From prompts' ids to their new ids a step at a time, as `inference.generation.stream` gives them.
 Sampler = Callable[[list[list[int]]], Iterable[list[int | None]]]
@@ -45,9 +45,9 @@ def show(text: str, aside: bool = False) -> None:
 
 
 def _read_record(path: str) -> Any:
-    from k3train.data.chat_files import read_records
-    from k3train.data.files import find_files
-    from k3train.data.records import Bad
+    from k3train.data.formats.chat_files import read_records
+    from k3train.data.formats.files import find_files
+    from k3train.data.formats.records import Bad
 
     values = []
     for file in find_files([path]):
@@ -64,8 +64,8 @@ def _read_record(path: str) -> Any:
 
 def read_opening(args: argparse.Namespace, tokenizer: "Tokenizer") -> dict[str, Any]:
     """What precedes the first prompt, as arguments of `xtml.render`. Flags override the file."""
-    from k3train.data import xtml
-    from k3train.data.chat_records import read_conversation
+    from k3train.chat import xtml
+    from k3train.data.formats.chat_records import read_conversation
 
     try:
         opening = read_conversation(
@@ -86,7 +86,7 @@ class _Reply:
     """Follows a reply token by token, to show it as it is made and to keep what it can of a malformed one."""
 
     def __init__(self, tokenizer: "Tokenizer", thinking: bool, shown: bool) -> None:
-        from k3train.data.xtml import marks_of
+        from k3train.chat.xtml import marks_of
 
         self._tokenizer, self._marks, self._shown = tokenizer, marks_of(tokenizer), shown
         self._thinking, self._inside = thinking, "think" if thinking else "response"
@@ -95,7 +95,7 @@ class _Reply:
         self._tag_start, self._open_line = 0, False
 
     def _new_stream(self) -> "TextStream":
-        from k3train.data.text_stream import TextStream
+        from k3train.tokenizers.text_stream import TextStream
 
         return TextStream(self._tokenizer)
 
@@ -126,7 +126,7 @@ class _Reply:
         self._ids.append(token)
 
     def finish(self, max_tokens: int) -> dict[str, Any]:
-        from k3train.data.xtml import Malformed, parse_reply
+        from k3train.chat.xtml import Malformed, parse_reply
 
         self._leave()
         problem = None
@@ -148,7 +148,7 @@ class _Reply:
 
 def _ask(label: str) -> str | None:
     """The next line that is not blank, which process 0 reads for all. None at the end of the input."""
-    from k3train.trainer import hosts
+    from k3train.runtime import hosts
 
     line = "\n" * hosts.is_leader()
     while line.isspace():
@@ -170,8 +170,8 @@ def _next_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
 
 
 def talk(args: argparse.Namespace, tokenizer: "Tokenizer", opening: dict[str, Any], sampler: Sampler) -> None:
-    from k3train.data.xtml import render
-    from k3train.trainer import hosts
+    from k3train.chat.xtml import render
+    from k3train.runtime import hosts
 
     shown, samples, options = hosts.is_leader() and not args.json, [], dict(opening)
     messages = list(options.pop("messages"))

@@ -28,21 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from k3train.trainer.preemption import catching_signals
+    from k3train.runtime.signals import catching_signals
 
     with catching_signals():
         from k3train import storage
-        from k3train.convergence.bands import Verdict, read_band
-        from k3train.convergence.suite import TESTS, checks_of
+        from k3train.checks.convergence.bands import Verdict, read_band
+        from k3train.checks.convergence.suite import TESTS, checks_of
 
         if not args.workdir:
             raise InputError("--workdir is empty. Name a folder.")
         checks = checks_of(TESTS if args.tests is None else [name.strip() for name in args.tests.split(",")])
         workdir, bands = storage.as_path(args.workdir), {check: read_band(check) for check in checks}
 
-        from k3train.convergence.plots import picture
-        from k3train.convergence.running import measure
-        from k3train.trainer.runtime import configure_runtime
+        from k3train.checks.convergence.plots import picture
+        from k3train.checks.convergence.running import measure
+        from k3train.runtime.devices import configure_runtime
 
         configure_runtime(args.cpu_devices)
         curves = measure(checks, workdir, args.overrides)

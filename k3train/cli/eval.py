@@ -137,7 +137,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
         shuffle_images,
         whole_source,
     )
-    from k3train.trainer import hosts
+    from k3train.runtime import hosts
 
     # The weights come last, as they take longest to read.
     with hosts.together():
@@ -221,9 +221,9 @@ def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
     _check_flags(args)
 
-    from k3train.trainer import hosts
-    from k3train.trainer.cluster import joined
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.runtime import hosts
+    from k3train.runtime.devices import configure_runtime
+    from k3train.runtime.processes import joined
 
     configure_runtime(args.cpu_devices)
     with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):

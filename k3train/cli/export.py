@@ -80,8 +80,8 @@ def _print(result: dict[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     import jax
 
-    from k3train.checkpoint.export import export
-    from k3train.checkpoint.parity import parity
+    from k3train.checkpoint.export.parity import parity
+    from k3train.checkpoint.export.write import export
 
     jax.config.update("jax_platforms", "cpu")  # A trainer may be using the accelerators.
     share = {name: x for name in ("process_id", "num_processes") if (x := getattr(args, name)) is not None}

@@ -13,7 +13,7 @@ from k3train.cli.chat import show
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
-    from k3train.data.tokenizers import Tokenizer
+    from k3train.tokenizers.base import Tokenizer
 
 EXAMPLE = "k3train generate runs/tiny --prompt 'def main(' --max-tokens 200 --temperature 0.7"
 
@@ -55,7 +55,7 @@ def _stop_ids(tokenizer: "Tokenizer", text: str) -> set[int]:
 
 def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list[list[int]], dict]:
     from k3train.checkpoint.source import open_source
-    from k3train.data.image_prompts import with_images
+    from k3train.data.images.prompts import with_images
 
     if not (vision := open_source(args.src).model_config().vision):
         raise InputError(f"--image, --video: {args.src} has no vision tower.")
@@ -69,14 +69,14 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--{'chat' if args.chat else 'draft'} takes no --image or --video.")
     args.max_tokens = args.max_tokens or (1024 if args.chat else 128)
 
+    from k3train.chat.xtml import marks_of
     from k3train.checkpoint.source import open_source
-    from k3train.data.text_stream import TextStream
-    from k3train.data.xtml import marks_of
     from k3train.inference.generation import generate, stream
     from k3train.inference.prompts import check_sampling
-    from k3train.trainer import hosts
-    from k3train.trainer.cluster import joined
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.runtime import hosts
+    from k3train.runtime.devices import configure_runtime
+    from k3train.runtime.processes import joined
+    from k3train.tokenizers.text_stream import TextStream
 
     how = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
     check_sampling(**how)

@@ -43,7 +43,7 @@ def _figures(
     config: "Config", name: str | None, devices: int, compiling: bool, insist: bool
 ) -> dict[str, Any]:
     """With `insist`, the config's mesh is never replaced by the suggested one."""
-    from k3train.mesh import AXES
+    from k3train.core.mesh import AXES
     from k3train.planning import counts
     from k3train.planning.hardware import hardware_named
     from k3train.planning.memory import offloaded_bytes
@@ -77,7 +77,7 @@ def _figures(
         figures["vision_params"] = counts.vision_params(config.model)
         figures["flops_per_patch"] = counts.flops_per_patch(config.model)
     if compiling:
-        from k3train.rehearsal.absent import compile_step
+        from k3train.checks.compile import compile_step
 
         log.info("Compiling the step. A large one takes minutes.")
         compiled = compile_step(plan.config, name, devices)
@@ -137,8 +137,8 @@ def _show(title: str, figures: dict[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     config = arguments.read_stage(args)
 
-    from k3train.mesh import device_count
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.core.mesh import device_count
+    from k3train.runtime.devices import configure_runtime
 
     devices = args.devices or args.cpu_devices or device_count(config.mesh)
     if args.compile:

@@ -17,8 +17,8 @@ from k3train.cli.arguments import add_json, print_json, read_config
 from k3train.errors import InputError, K3Error
 
 if TYPE_CHECKING:
-    from k3train.data.curation import Curation
-    from k3train.data.image_rows import Fitting
+    from k3train.data.images.rows import Fitting
+    from k3train.data.prepare.curation import Curation
 
 EXAMPLE = "k3train prepare 'corpus/*.jsonl.zst' --out stores/web --tokenizer openai-community/gpt2"
 
@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _curation(args: argparse.Namespace) -> "Curation | None":
-    from k3train.data.curation import Curation, check_installed
+    from k3train.data.prepare.curation import Curation, check_installed
 
     if args.min_score is not None and (not args.classifier or math.isnan(args.min_score)):
         raise InputError("--min-score needs a number and a --classifier.")
@@ -115,7 +115,7 @@ def _show(result: dict[str, Any], out: str) -> None:
 
 
 def _fittings(args: argparse.Namespace) -> list["Fitting"]:
-    from k3train.data.image_rows import Fitting
+    from k3train.data.images.rows import Fitting
 
     if not args.config:
         if args.overrides:
@@ -130,11 +130,11 @@ def _fittings(args: argparse.Namespace) -> list["Fitting"]:
 
 def _pack(out: str, manifest: dict[str, Any], fittings: list["Fitting"]) -> None:
     from k3train.console import console
-    from k3train.data import store
-    from k3train.data.image_store import write_index
-    from k3train.data.opening import with_sides
-    from k3train.data.tokenizers import load_tokenizer
+    from k3train.data.images.store import write_index
+    from k3train.data.loader.opening import with_sides
+    from k3train.data.sources import store
     from k3train.storage import as_path
+    from k3train.tokenizers.base import load_tokenizer
 
     root = as_path(out)
     if manifest.get("validation") and (own := store.read_manifest(root / store.VALIDATION)):
@@ -147,9 +147,9 @@ def _pack(out: str, manifest: dict[str, Any], fittings: list["Fitting"]) -> None
 
 
 def run(args: argparse.Namespace) -> None:
-    from k3train.data.interleaved import FIELDS
-    from k3train.data.prepare import Job, prepare
-    from k3train.data.store import read_manifest
+    from k3train.data.formats.interleaved import FIELDS
+    from k3train.data.prepare.job import Job, prepare
+    from k3train.data.sources.store import read_manifest
     from k3train.storage import as_path, fault
 
     fittings, (shard, shards) = _fittings(args), args.shard

@@ -50,13 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _try_out(args: argparse.Namespace) -> dict[str, Any]:
-    from k3train.posttrain import responses
-    from k3train.posttrain.environment import open_environment
-    from k3train.posttrain.partners import Partners
-    from k3train.posttrain.rollouts import Sampler
-    from k3train.posttrain.tasks import Task, check_partner
-    from k3train.posttrain.workers import Workers
-    from k3train.trainer import hosts
+    from k3train.objectives.rl import responses
+    from k3train.objectives.rl.environment import open_environment
+    from k3train.objectives.rl.rollouts import Sampler
+    from k3train.objectives.rl.tasks import Task, check_partner
+    from k3train.objectives.rl.teachers import Partners
+    from k3train.objectives.rl.workers import Workers
+    from k3train.runtime import hosts
     from k3train.trainer.supply import on_leader
 
     with hosts.together():
@@ -106,9 +106,9 @@ def run(args: argparse.Namespace) -> None:
             "--teacher: the KL is estimated from samples at temperature 1. Leave --temperature out."
         )
 
-    from k3train.trainer import hosts
-    from k3train.trainer.cluster import joined
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.runtime import hosts
+    from k3train.runtime.devices import configure_runtime
+    from k3train.runtime.processes import joined
 
     configure_runtime(args.cpu_devices)
     with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):

@@ -91,7 +91,7 @@ def grid_fields(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from k3train.trainer.preemption import catching_signals
+    from k3train.runtime.signals import catching_signals
 
     with catching_signals():
         from k3train.sweep.folder import Sweep

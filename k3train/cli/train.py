@@ -68,7 +68,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from k3train.trainer.preemption import catching_signals
+    from k3train.runtime.signals import catching_signals
 
     arguments.check_processes(args)
     if args.workdir is None and not args.config:
@@ -92,9 +92,9 @@ def run(args: argparse.Namespace) -> None:
         if not (args.coordinator or args.distributed):
             opening()
 
+        from k3train.runtime.devices import configure_runtime
+        from k3train.runtime.processes import joined
         from k3train.trainer import loop
-        from k3train.trainer.cluster import joined
-        from k3train.trainer.runtime import configure_runtime
 
         configure_runtime(args.cpu_devices)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.

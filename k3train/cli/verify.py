@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = arguments.read_stage(args)
 
-    from k3train.rehearsal.verify import verify
-    from k3train.trainer.runtime import configure_runtime
+    from k3train.checks.verify import verify
+    from k3train.runtime.devices import configure_runtime
 
     configure_runtime(args.cpu_devices)
     checks, flips = verify(config)

@@ -5,7 +5,6 @@ import itertools
 import pathlib
 import re
 import runpy
-import traceback
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -14,7 +13,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from k3train import storage
-from k3train.config import yaml_text
+from k3train.config import code, yaml_text
 from k3train.config.parse import key_types, parse, to_dict
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
@@ -136,11 +135,7 @@ def _read_python(path: str, argument: str | None) -> dict[str, Any]:
             raise InputError("it defines no get_config()")
         config = function() if argument is None else function(argument)
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path
-        ]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise InputError(f"{where}: {type(error).__name__}: {error}") from error
+        raise code.failure(path, error) from error
     if not isinstance(config, ConfigDict | dict):
         raise InputError(f"{path}: get_config() must return a ConfigDict, not {type(config).__name__}")
     return config.to_dict() if isinstance(config, ConfigDict) else config

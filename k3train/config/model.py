@@ -2,10 +2,34 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
+from typing import Literal
 
-from k3train.config.fields import key
+from k3train.config.code import FORM, Options, absolute, is_code, without_folder
+from k3train.config.fields import key, required
 from k3train.config.vision import VisionConfig
+
+BUILT_IN = ("kda", "mla", "dense", "moe")
+SLOTS = ("attention", "ffn")
+
+
+@dataclasses.dataclass(frozen=True)
+class SublayerConfig:
+    """A sub-layer of your own, in place of some of the model's."""
+
+    code: str = required(f"A subclass of `k3train.Sublayer`, as {FORM}.")
+    layers: tuple[int, ...] = required("The layers that have it, counted from 1.")
+    replaces: Literal["attention", "ffn"] = key("attention", "Which of a layer's two sub-layers it is.")
+    options: Options = key(Options(), "Keyword arguments of its constructor.")
+    name: str | None = key(None, "Its key in checkpoints and metrics. Unset: its class's name in snake case.")
+
+    @property
+    def kind(self) -> str:
+        return self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", self.code.rpartition(":")[2]).lower()
+
+    def resolved(self) -> "SublayerConfig":
+        return dataclasses.replace(self, code=absolute(self.code))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +78,32 @@ class ModelConfig:
     mtp_layers: int = key(0, "Multi-token prediction layers. K3 was trained with one.", least=0, most=1)
     draft: bool = key(False, "The MTP layer reads three depths, as a draft model. Set by `objective: draft`.")
     vision: VisionConfig | None = key(None, "The vision tower. Unset: a text model.")
+    sublayers: tuple[SublayerConfig, ...] = key((), "Your own sub-layers: see [extending](extending.md).")
 
     @functools.cached_property
     def layers(self) -> tuple[tuple[str, str], ...]:
-        """Each layer's attention kind (`kda`, `mla`) and feed-forward kind (`dense`, `moe`)."""
+        """Each layer's attention kind (`kda`, `mla`) and feed-forward kind (`dense`, `moe`), or a user's."""
         depth, interval = self.num_hidden_layers, self.full_attn_interval
         regular = (*range(interval, depth, interval), depth) if interval else ()
         mla = regular if self.full_attn_layers is None else self.full_attn_layers
+        own = {(layer, each.replaces): each.kind for each in self.sublayers if each for layer in each.layers}
         return tuple(
-            ("mla" if index + 1 in mla else "kda", "dense" if index < self.first_k_dense_replace else "moe")
-            for index in range(depth)
+            (
+                own.get((layer, "attention"), "mla" if layer in mla else "kda"),
+                own.get((layer, "ffn"), "dense" if layer <= self.first_k_dense_replace else "moe"),
+            )
+            for layer in range(1, depth + 1)
         )
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Those that some layer has."""
+        return tuple(x for x in (*BUILT_IN, *(each.kind for each in self.sublayers)) if self.layers_of(x))
+
+    @property
+    def user_code(self) -> list[str]:
+        """What building this model imports."""
+        return [each.code for each in self.sublayers]
 
     def layers_of(self, kind: str) -> list[int]:
         """The layers, counted from 0, that have a sub-layer of this kind."""
@@ -77,7 +116,8 @@ class ModelConfig:
 
     def simplified(self) -> "ModelConfig":
         """The one spelling of this model, so that equal models compare equal."""
-        default = dataclasses.replace(self, full_attn_layers=None, full_attn_interval=4)
+        own = tuple(dataclasses.replace(each, code=without_folder(each.code)) for each in self.sublayers)
+        default = dataclasses.replace(self, full_attn_layers=None, full_attn_interval=4, sublayers=own)
         listed = tuple(layer + 1 for layer in self.layers_of("mla"))
         return (
             default
@@ -85,7 +125,24 @@ class ModelConfig:
             else dataclasses.replace(default, full_attn_layers=listed)
         )
 
+    def _sublayer_problems(self) -> Iterator[str]:
+        names, places = set(BUILT_IN), set[tuple[int, str]]()
+        for index, each in enumerate(self.sublayers):
+            if each is None:  # It has been reported.
+                continue
+            where, own = f"model.sublayers[{index}]", {(layer, each.replaces) for layer in each.layers}
+            if not is_code(each.code):
+                yield f"{where}.code: must be {FORM}, got {each.code!r}"
+            elif not (each.kind.isascii() and each.kind.isidentifier()) or each.kind in names:
+                yield f"{where}.name: {each.kind!r} must be one word that no other sub-layer has"
+            if not own or not set(each.layers) <= set(range(1, self.num_hidden_layers + 1)):
+                yield f"{where}.layers: must be some layers from 1 to {self.num_hidden_layers}"
+            elif own & places:
+                yield f"{where}.layers: another entry already has layer {min(own & places)[0]}"
+            names, places = names | {each.kind}, places | own
+
     def problems(self) -> Iterator[str]:
+        yield from self._sublayer_problems()
         depth = self.num_hidden_layers
         listed = self.full_attn_layers or ()
         if any(not 1 <= layer <= depth for layer in listed) or len(set(listed)) < len(listed):

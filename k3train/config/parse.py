@@ -1,5 +1,6 @@
 """Plain nested dicts to checked dataclasses, and back."""
 
+import contextlib
 import dataclasses
 import difflib
 import numbers
@@ -14,6 +15,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from k3train.config.code import Options
 from k3train.config.counts import advice, read_number
 from k3train.config.schema import Config
 from k3train.errors import InputError
@@ -26,7 +28,13 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
-_NOUNS = {bool: "true or false", int: "an integer", float: "a finite number", str: "a string"}
+_NOUNS = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a finite number",
+    str: "a string",
+    Options: "a mapping of names to numbers, strings or lists",
+}
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
@@ -48,6 +56,8 @@ def to_dict(section: Any) -> Any:
     """Dicts, lists and scalars only: what JSON and YAML can hold."""
     if dataclasses.is_dataclass(section):
         return {field.name: to_dict(getattr(section, field.name)) for field in dataclasses.fields(section)}
+    if isinstance(section, Options):
+        return dict(section)
     return [to_dict(item) for item in section] if isinstance(section, tuple) else section
 
 
@@ -140,6 +150,10 @@ def _value(hint: Any, value: Any, path: str, errors: list[str]) -> Any:
         value = read_number(value, path, hint)
     if dataclasses.is_dataclass(hint):
         return _section(hint, value, path + ".", errors)
+    if hint is Options:
+        with contextlib.suppress(TypeError, ValueError):
+            if isinstance(value := value.to_dict() if hasattr(value, "to_dict") else value, Mapping):
+                return Options(value)
     if origin is tuple and isinstance(value, list | tuple | range):
         return tuple(_value(args[0], item, f"{path}[{index}]", errors) for index, item in enumerate(value))
     if (origin is Literal and isinstance(value, str) and value in args) or (hint is bool and is_bool):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from k3train.data.text_stream import TextStream
-from k3train.data.tokenizers import Tokenizer
+from k3train.execution.model import Model
 from k3train.inference.generation import stream
-from k3train.model.k3 import K3
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.text_stream import TextStream
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> int | None:
@@ -14,7 +14,7 @@ def _first_stop(text: str, stops: Sequence[str]) -> int | None:
 
 
 def complete(
-    model: K3, tokenizer: Tokenizer, prompts: Sequence[list[int]], stops: Sequence[str], **sampling: Any
+    model: Model, tokenizer: Tokenizer, prompts: Sequence[list[int]], stops: Sequence[str], **sampling: Any
 ) -> list[str]:
     """One batch. It ends as soon as every text has reached one of `stops` or the end of its document."""
     streams, settled = [TextStream(tokenizer, after=prompt) for prompt in prompts], [""] * len(prompts)

@@ -12,15 +12,15 @@ import jax
 import numpy as np
 
 from k3train.checkpoint.source import open_source
-from k3train.data.tokenizers import Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.evaluation.completion import complete
 from k3train.evaluation.extra import require_lm_eval
 from k3train.evaluation.likelihood import Pair, log_likelihoods
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
-from k3train.model.k3 import K3
-from k3train.trainer import hosts
+from k3train.execution.model import Model
+from k3train.runtime import hosts
+from k3train.tokenizers.base import Tokenizer, load_tokenizer
 
 require_lm_eval()
 
@@ -63,7 +63,7 @@ class HarnessModel(LM):
 
     def __init__(
         self,
-        model: K3,
+        model: Model,
         tokenizer: Tokenizer | str | os.PathLike,
         *,
         seq_len: int = 2048,

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich import progress
 
 from k3train.console import console
-from k3train.trainer import hosts
+from k3train.runtime import hosts
 
 Item = TypeVar("Item")
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from k3train.core.mesh import BATCH, ROW_AXES, build_mesh, device_count
+from k3train.core.params import shardings, values
 from k3train.data.batch import Batch
-from k3train.data.tokenizers import Tokenizer
 from k3train.errors import InputError
-from k3train.mesh import BATCH, ROW_AXES, build_mesh, device_count
-from k3train.model.k3 import K3
-from k3train.params import shardings, values
+from k3train.execution.model import Model
+from k3train.tokenizers.base import Tokenizer
 from k3train.trainer.evaluation import byte_counts, run_batches
 from k3train.trainer.feed import Feed
 from k3train.trainer.step import eval_step
@@ -29,7 +29,7 @@ def default_batch_size(length: int) -> int:
 class Scorer:
     """Takes batches of any shape, and pads them until the mesh divides them."""
 
-    def __init__(self, model: K3, tokenizer: Tokenizer, *, greedy: bool = False) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, *, greedy: bool = False) -> None:
         if tokenizer.vocab_size > model.cfg.vocab_size:
             raise InputError(
                 f"The tokenizer has {tokenizer.vocab_size} ids, but the model only {model.cfg.vocab_size}."
@@ -52,7 +52,7 @@ class Scorer:
         microbatches = batch_size // device_count(self._layout, ROW_AXES) if self._layout.stage > 1 else 1
         if microbatches not in self._steps:
             setup = dataclasses.replace(self._model.setup, microbatches=microbatches)
-            structure = K3(self._model.cfg, setup, self._mesh)
+            structure = Model(self._model.cfg, setup, self._mesh)
             self._steps[microbatches] = jax.jit(
                 functools.partial(eval_step, structure, greedy_among=self._greedy_among),
                 out_shardings=NamedSharding(self._mesh, PartitionSpec()),

@@ -10,18 +10,18 @@ from k3train.checkpoint.record import read_record
 from k3train.checkpoint.source import open_source as open_run
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
-from k3train.data.corpus import Corpus
-from k3train.data.held_out import HeldOut
-from k3train.data.image_rows import Fitting, ImageRows
-from k3train.data.opening import open_source
-from k3train.data.position import Position
-from k3train.data.reserve import Reserve
-from k3train.data.rows import RowSource
-from k3train.data.source import Source
-from k3train.data.tokenizers import Tokenizer
+from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.loader.corpus import Corpus
+from k3train.data.loader.held_out import HeldOut
+from k3train.data.loader.opening import open_source
+from k3train.data.loader.position import Position
+from k3train.data.loader.reserve import Reserve
+from k3train.data.sources.rows import RowSource
+from k3train.data.sources.source import Source
 from k3train.errors import InputError
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
+from k3train.tokenizers.base import Tokenizer
 from k3train.trainer.evaluation import accuracy_of, add_accuracy, add_up, figures, mix
 from k3train.trainer.scores import bucket_ends
 

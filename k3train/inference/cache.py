@@ -12,18 +12,18 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from k3train.mesh import AXES, device_count
-from k3train.model.k3 import K3, on_shards, stored_specs
+from k3train.core.mesh import AXES, device_count
+from k3train.core.params import map_params
+from k3train.execution.model import Model, on_shards, stored_specs
 from k3train.model.setup import Past
-from k3train.params import map_params
 
 ROWS = PartitionSpec(AXES)
 
 
 @jax.jit
-def for_decoding(model: K3) -> K3:
+def for_decoding(model: Model) -> Model:
     """A copy with all done that need not be done for each token: quantising, casting and unstacking."""
-    model = on_shards(K3.quantized, model, (), stored_specs(model))(model)
+    model = on_shards(Model.quantized, model, (), stored_specs(model))(model)
     model = map_params(lambda spec, x: x if spec.precise else x.astype(model.setup.dtype), model)
 
     def layers(kind: str) -> list:
@@ -35,11 +35,11 @@ def for_decoding(model: K3) -> K3:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def empty_cache(model: K3, rows: int, capacity: int) -> Past:
+def empty_cache(model: Model, rows: int, capacity: int) -> Past:
     """For `rows`, a multiple of the devices, of up to `capacity` tokens. `model` is `for_decoding`."""
     rows //= device_count(model.setup.mesh)
 
-    def local(model: K3) -> Past:
+    def local(model: Model) -> Past:
         modules = (model.stack[kind][0] for kind, _ in model.cfg.layers)
         memories = [module.empty_memory(rows, capacity, model.setup.dtype) for module in modules]
         return Past(jnp.zeros(rows, jnp.int32), memories)
@@ -48,7 +48,7 @@ def empty_cache(model: K3, rows: int, capacity: int) -> Past:
 
 
 def advance(
-    model: K3, cache: Past, ids_BT: Array, count_B: Array, embedded_BTD: Array | None = None
+    model: Model, cache: Past, ids_BT: Array, count_B: Array, embedded_BTD: Array | None = None
 ) -> tuple[Array, Past]:
     """Feeds each row the first `count` of its ids. Returns the logits `[B, V]` that follow the last.
 
@@ -56,7 +56,7 @@ def advance(
     """
 
     def local(
-        model: K3, cache: Past, ids_BT: Array, count_B: Array, x_BTD: Array | None
+        model: Model, cache: Past, ids_BT: Array, count_B: Array, x_BTD: Array | None
     ) -> tuple[Array, Past]:
         real_BT = jnp.arange(ids_BT.shape[1]) < count_B[:, None]
         features_BTD, cache = model.decode(ids_BT, real_BT, cache, embedded_BTD=x_BTD)
@@ -67,5 +67,5 @@ def advance(
     return on_shards(local, model, (ROWS,) * 4, ROWS)(model, cache, *inputs)
 
 
-def place(model: K3, rows: tuple[Array | None, ...], spec: PartitionSpec = ROWS) -> tuple[Any, ...]:
+def place(model: Model, rows: tuple[Array | None, ...], spec: PartitionSpec = ROWS) -> tuple[Any, ...]:
     return rows if model.mesh is None else jax.reshard(rows, NamedSharding(model.mesh, spec))

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from k3train.errors import InputError, NotFinite
+from k3train.execution.model import Model
 from k3train.inference.prefix import PrefixTree
 from k3train.inference.rows import Rows
 from k3train.inference.sampling import BROKEN
-from k3train.model.k3 import K3
 
 
 class Sample(NamedTuple):
@@ -78,7 +78,7 @@ class Engine:
         # Prompt tokens that were computed, and that were taken from the cache.
         self.prefilled = self.reused = 0
 
-    def load(self, model: K3) -> None:
+    def load(self, model: Model) -> None:
         """Copies new weights, and forgets every prefix."""
         if self._waiting or self._running:
             raise RuntimeError("the engine has unfinished requests: pause it before loading weights")

@@ -11,20 +11,20 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from k3train.errors import InputError, NotFinite
+from k3train.execution.images import checked_images
+from k3train.execution.model import Model, embed_with_images, on_shards
 from k3train.inference.cache import ROWS, advance, empty_cache, for_decoding, place
 from k3train.inference.prompts import bucket, check_sampling, checked_stops, pad_prompts
 from k3train.inference.sampling import BROKEN, sample
 from k3train.inference.speculation import speculate
-from k3train.model.k3 import K3, embed_with_images, on_shards
 from k3train.model.setup import Past
-from k3train.model.splice import checked_images
 
 
 @functools.lru_cache(16)
 def _stepper(structure: Any, vocab_size: int) -> Callable:
     """It takes the model's leaves: flattening a module would cost a small model more than the token does."""
 
-    def choose(_: K3, logits_BV: Array, rows_B: Array, length_B: Array, seed: Array, *how: Any) -> Array:
+    def choose(_: Model, logits_BV: Array, rows_B: Array, length_B: Array, seed: Array, *how: Any) -> Array:
         def one_row(logits_V: Array, row: Array, length: Array) -> Array:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), length)
             return sample(key, logits_V[:vocab_size], *how)
@@ -43,7 +43,7 @@ def _stepper(structure: Any, vocab_size: int) -> Callable:
     return jax.jit(step, donate_argnums=1)
 
 
-def _embedded(model: K3, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any) -> Array | None:
+def _embedded(model: Model, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any) -> Array | None:
     """For prompts with images, what enters the stack. The images are padded, as the lengths are."""
     real_BT = np.arange(ids_BT.shape[1]) < lengths_B[:, None]
     try:
@@ -58,7 +58,7 @@ def _embedded(model: K3, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any
 
 
 def stream(
-    model: K3,
+    model: Model,
     prompts: Sequence[Sequence[int]],
     *,
     max_tokens: int = 32,
@@ -113,7 +113,7 @@ def stream(
 
 
 def generate(
-    model: K3,
+    model: Model,
     prompts: Sequence[Sequence[int]],
     *,
     max_tokens: int = 32,

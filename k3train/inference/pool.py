@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
+from k3train.core.mesh import AXES
 from k3train.inference.cache import ROWS
-from k3train.mesh import AXES
 from k3train.model.kda import Memory
 from k3train.model.setup import Past
 

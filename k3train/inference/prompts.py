@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from k3train.core.mesh import device_count
 from k3train.errors import InputError
-from k3train.mesh import device_count
-from k3train.model.k3 import K3
+from k3train.execution.model import Model
 
 PREFILL_CHUNK = 512
 
@@ -54,7 +54,7 @@ def checked_stops(stop_ids: Collection[int], vocab_size: int | None) -> list[int
     return stops
 
 
-def pad_prompts(model: K3, prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray, int]:
+def pad_prompts(model: Model, prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray, int]:
     """Ids in whole chunks, with empty rows to fill the mesh; the rows' lengths; and the size of a chunk."""
     checked = [_checked_prompt(number, ids, model.cfg.vocab_size) for number, ids in enumerate(prompts)]
     spare = -len(checked) % device_count(model.setup.mesh)

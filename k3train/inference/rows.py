@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from k3train.core.mesh import device_count
+from k3train.execution.model import Model
 from k3train.inference.cache import advance, empty_cache, for_decoding, place
 from k3train.inference.pool import NOWHERE, copy, on_devices, put, take
 from k3train.inference.sampling import BROKEN, sample
-from k3train.mesh import device_count
-from k3train.model.k3 import K3
 from k3train.model.setup import Past
 
 # Rows that a device prefills at once, and rows that one call copies to or from the pool.
@@ -23,7 +23,7 @@ LANES, COPIES = 4, 8
 
 
 def _advance_rows(
-    model: K3, cache: Past, rows_B: Array | None, ids_BT: Array, count_B: Array
+    model: Model, cache: Past, rows_B: Array | None, ids_BT: Array, count_B: Array
 ) -> tuple[Array, Past]:
     """`advance` for only `rows`, which each device counts among its own; None is all of them."""
     if rows_B is None:
@@ -74,7 +74,9 @@ def _spread(lanes: Sequence[int], values: Any, size: int, dtype: Any = np.int32,
 class Rows:
     """Row `r` lives on device `r % devices`, so that the first few rows spread over all of them."""
 
-    def __init__(self, model: K3, rows: int, capacity: int, block: int, slots: int, vocab_size: int) -> None:
+    def __init__(
+        self, model: Model, rows: int, capacity: int, block: int, slots: int, vocab_size: int
+    ) -> None:
         self.layout: Any = jax.tree.structure(model)
         self.mesh = model.mesh
         self.devices, self.block, self.pages = device_count(model.setup.mesh), block, -(-capacity // block)
@@ -86,7 +88,7 @@ class Rows:
         if self.mesh is None:  # Else a program compiles again once its inputs are committed to the device.
             self.cache, self.pool = jax.device_put((self.cache, self.pool), self.leaves[0].sharding)
 
-    def load(self, model: K3) -> K3:
+    def load(self, model: Model) -> Model:
         self.leaves: list[Array] = []  # The old weights go before the new ones come.
         model = for_decoding(model)
         self.leaves = jax.tree.leaves(model)

@@ -11,11 +11,11 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from k3train.errors import InputError, NotFinite
+from k3train.execution.model import Model, on_shards
 from k3train.inference.cache import ROWS, empty_cache, for_decoding, place
 from k3train.inference.prompts import bucket, check_sampling, checked_stops, is_whole, pad_prompts
 from k3train.inference.sampling import BROKEN
 from k3train.inference.speculation_steps import Sampling, State, begin, one_round, read
-from k3train.model.k3 import K3, on_shards
 
 MOST_GUESSES = 64
 
@@ -37,7 +37,7 @@ class Tally:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _empty_state(model: K3, rows: int, capacity: int) -> State:
+def _empty_state(model: Model, rows: int, capacity: int) -> State:
     local = on_shards(functools.partial(begin, capacity=capacity), model, (ROWS, ROWS), ROWS)
     return local(model, empty_cache(model, rows, capacity), *place(model, (jax.numpy.arange(rows),)))
 
@@ -56,7 +56,7 @@ def _compiled(structure: Any, function: Callable, **sizes: int) -> Callable:
     return jax.jit(step, donate_argnums=1)
 
 
-def check_draft(model: K3, draft_tokens: int) -> None:
+def check_draft(model: Model, draft_tokens: int) -> None:
     if not is_whole(draft_tokens, 1, MOST_GUESSES + 1):
         raise InputError(f"draft_tokens must be an integer from 1 to {MOST_GUESSES}, got {draft_tokens!r}")
     if not model.cfg.mtp_layers:
@@ -67,7 +67,7 @@ def check_draft(model: K3, draft_tokens: int) -> None:
 
 
 def speculate(
-    model: K3,
+    model: Model,
     prompts: Sequence[Sequence[int]],
     *,
     draft_tokens: int,

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from k3train.execution.model import Model
 from k3train.inference.sampling import judge, sample
-from k3train.model.k3 import K3
 from k3train.model.kda import Replay
 from k3train.model.setup import Past, Tokens
 
@@ -40,7 +40,7 @@ class Sampling(NamedTuple):
         return jax.vmap(lambda key, x_V: sample(key, x_V, self.temperature, self.top_p))(keys_B, logits_BV)
 
 
-def begin(model: K3, cache: Past, rows_B: Array, *, capacity: int) -> State:
+def begin(model: Model, cache: Past, rows_B: Array, *, capacity: int) -> State:
     rows, dtype = len(rows_B), model.setup.dtype
     latents_BSL = model.mtp.mla.empty_memory(rows, capacity, dtype)
     a_BD = jnp.zeros((rows, model.cfg.hidden_size), dtype)
@@ -51,7 +51,7 @@ def _newest(x_BT: Array, count_B: Array) -> Array:
     return x_BT[jnp.arange(len(x_BT)), jnp.maximum(count_B - 1, 0)]
 
 
-def _draft(model: K3, a_BTD: Array, next_BT: Array, count_B: Array, past: Past) -> tuple[Array, Past]:
+def _draft(model: Model, a_BTD: Array, next_BT: Array, count_B: Array, past: Past) -> tuple[Array, Past]:
     """The draft's output after each row's first `count` inputs, and its cache."""
     real_BT = jnp.arange(next_BT.shape[1]) < count_B[:, None]
     tokens = Tokens(real_BT.astype(jnp.int32), model.setup, past)
@@ -59,7 +59,7 @@ def _draft(model: K3, a_BTD: Array, next_BT: Array, count_B: Array, past: Past) 
     return _newest(a_BTD, count_B), Past(past.length_B + count_B, stats["mtp.mla.memory"].value)
 
 
-def _caught_up(model: K3, state: State, cache: Past, features_BTD: Array, next_BT: Array) -> State:
+def _caught_up(model: Model, state: State, cache: Past, features_BTD: Array, next_BT: Array) -> State:
     """The draft reads the features of the tokens that `cache` has gained, over what it had guessed there."""
     count_B, past = cache.length_B - state.cache.length_B, Past(state.cache.length_B, state.latents_BSL)
     a_BD, past = _draft(model, model.mtp.fused(features_BTD, model.setup), next_BT, count_B, past)
@@ -69,7 +69,7 @@ def _caught_up(model: K3, state: State, cache: Past, features_BTD: Array, next_B
 
 
 def read(
-    model: K3, state: State, ids_BT: Array, left_B: Array, how: Sampling, *, vocab_size: int
+    model: Model, state: State, ids_BT: Array, left_B: Array, how: Sampling, *, vocab_size: int
 ) -> tuple[State, Array]:
     """Reads all but the last of `ids`, the start of what is `left` of each prompt. Also returns `last`."""
     place_T = jnp.arange(ids_BT.shape[1] - 1)
@@ -82,7 +82,9 @@ def read(
     return state, state.last_B
 
 
-def _guess(model: K3, state: State, keys_BJ: Array, how: Sampling, vocab_size: int) -> tuple[Any, Any, Array]:
+def _guess(
+    model: Model, state: State, keys_BJ: Array, how: Sampling, vocab_size: int
+) -> tuple[Any, Any, Array]:
     """A guess for each key, the logits that they are drawn from, and the draft's cache."""
 
     def choose(a_BD: Array, keys_B: Array) -> tuple[Array, Array]:
@@ -104,7 +106,7 @@ def _guess(model: K3, state: State, keys_BJ: Array, how: Sampling, vocab_size: i
 
 
 def one_round(
-    model: K3, state: State, running_B: Array, how: Sampling, *, vocab_size: int, guesses: int
+    model: Model, state: State, running_B: Array, how: Sampling, *, vocab_size: int, guesses: int
 ) -> tuple[State, tuple[Array, Array]]:
     """Drafts, verifies and rewinds. Each row's new tokens are the first `count` of `[B, guesses + 1]`."""
     length_B, place_T = state.cache.length_B, jnp.arange(guesses + 1)

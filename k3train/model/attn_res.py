@@ -6,9 +6,9 @@ from flax import nnx
 from jax import Array
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import vector
 from k3train.model.layers import rms_norm
 from k3train.ops.matmul import einsum
-from k3train.params import vector
 
 
 class DepthMix(nnx.Module):

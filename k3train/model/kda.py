@@ -9,6 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import ParamSpec, matrix, param, vector
+from k3train.core.stats import Carried, Stats, Sum
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Tokens
@@ -16,8 +18,6 @@ from k3train.ops.backends import backend
 from k3train.ops.convolution import short_conv
 from k3train.ops.matmul import einsum, project, project_together
 from k3train.parallel import context
-from k3train.params import ParamSpec, matrix, param, vector
-from k3train.stats import Carried, Stats, Sum
 
 
 def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: float) -> Array:

@@ -8,8 +8,8 @@ from flax import nnx
 from jax import Array
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import matrix
 from k3train.ops.matmul import project
-from k3train.params import matrix
 
 
 def rms_norm(x: Array, gain: Array, eps: float) -> Array:

@@ -9,14 +9,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import matrix, vector
+from k3train.core.stats import Carried, Max, Stats
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Past, Tokens
 from k3train.ops.backends import backend
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
-from k3train.params import matrix, vector
-from k3train.stats import Carried, Max, Stats
 
 # The release builds the two latent norms without passing `rms_norm_eps`.
 LATENT_EPS = 1e-6

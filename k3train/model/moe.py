@@ -9,15 +9,15 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import ParamSpec, RouterBias, matrix, param, vector
+from k3train.core.stats import Stats, Sum
+from k3train.execution.remat import ROUTES
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import FeedForward, rms_norm, situ_glu
-from k3train.model.remat import ROUTES
 from k3train.model.setup import Tokens
 from k3train.ops import mx, routing
 from k3train.ops.matmul import einsum, project
 from k3train.parallel.expert import run_experts
-from k3train.params import ParamSpec, RouterBias, matrix, param, vector
-from k3train.stats import Stats, Sum
 
 
 class Dense(nnx.Module):

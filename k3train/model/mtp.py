@@ -9,16 +9,16 @@ from flax import nnx
 from jax import Array
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import ParamSpec, matrix, param, vector
+from k3train.core.stats import Stats
+from k3train.execution.remat import rematerialized
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import rms_norm
 from k3train.model.mla import MLA
 from k3train.model.moe import Dense, MoE
-from k3train.model.remat import rematerialized
 from k3train.model.setup import Setup, Tokens
 from k3train.ops.matmul import project
 from k3train.parallel.weights import gather_weights
-from k3train.params import ParamSpec, matrix, param, vector
-from k3train.stats import Stats
 
 
 def residual(a_BTD: Array, module: Any, tokens: Tokens) -> tuple[Array, Stats]:

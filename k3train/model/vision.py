@@ -12,12 +12,12 @@ from flax import nnx
 from jax import Array
 
 from k3train.config.vision import VisionConfig
+from k3train.core.params import ParamSpec, matrix, param, stack, vector
+from k3train.execution.remat import rematerialized
 from k3train.model.layers import cheap, rms_norm
-from k3train.model.remat import rematerialized
 from k3train.model.setup import Setup
 from k3train.ops.backends import backend
 from k3train.ops.matmul import project
-from k3train.params import ParamSpec, matrix, param, stack, vector
 
 # The release builds the tower's norms with PyTorch's default.
 EPS = 2.0**-23

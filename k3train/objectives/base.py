@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from k3train.config.execution import MeshConfig
+from k3train.core.stats import Stats
 from k3train.data.batch import Batch
-from k3train.model.k3 import K3
-from k3train.stats import Stats
+from k3train.execution.model import Model
 
 
 class Term(NamedTuple):
@@ -29,7 +29,7 @@ class Objective(abc.ABC):
     def terms(self, batch: Any, mesh: MeshConfig) -> dict[str, Term]: ...
 
     @abc.abstractmethod
-    def values(self, model: K3, batch: Any) -> tuple[dict[str, Array], Stats]:
+    def values(self, model: Model, batch: Any) -> tuple[dict[str, Array], Stats]:
         """Each term's `[B, T]` values, and the layers' statistics."""
 
     @abc.abstractmethod

@@ -3,8 +3,8 @@
 from k3train.config.schema import Config
 from k3train.objectives.base import Objective
 from k3train.objectives.draft import Draft
-from k3train.objectives.policy import Policy
 from k3train.objectives.pretrain import NextToken
+from k3train.objectives.rl.policy import Policy
 
 
 def objective_for(config: Config) -> Objective:

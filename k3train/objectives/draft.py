@@ -6,16 +6,16 @@ from jax import Array
 
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.core.stats import Stats
 from k3train.data.batch import Batch
-from k3train.model.k3 import K3
+from k3train.execution.draft import unroll
+from k3train.execution.model import Model
 from k3train.model.setup import Tokens
-from k3train.model.unrolled import unroll
 from k3train.objectives.base import Objective, Term
 from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.ops.matmul import einsum
 from k3train.parallel.context import ahead
 from k3train.parallel.weights import gather_weights
-from k3train.stats import Stats
 
 _LOGITS_AT_ONCE = 2**22
 
@@ -62,7 +62,7 @@ class Draft(Objective):
             "acceptance_rate": Term(weights_BT),
         }
 
-    def values(self, model: K3, batch: Batch) -> tuple[dict[str, Array], Stats]:
+    def values(self, model: Model, batch: Batch) -> tuple[dict[str, Array], Stats]:
         setup, mtp, frozen = model.setup, model.mtp, jax.lax.stop_gradient(model)
         tapped_BTD, stats = frozen.features(batch.inputs, batch.segment_ids, mtp.taps)
         features_BTD = tapped_BTD[..., -model.cfg.hidden_size :]

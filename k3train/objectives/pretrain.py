@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
+from k3train.core.stats import Stats
 from k3train.data.batch import Batch
-from k3train.model.k3 import K3
+from k3train.execution.model import Model
 from k3train.model.setup import Tokens
 from k3train.objectives.base import Objective, Term
 from k3train.parallel.context import ahead
-from k3train.stats import Stats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class NextToken(Objective):
             terms["mtp_loss"] = Term(ahead(batch.weights, mesh) * together_BT, self.mtp_weight)
         return terms
 
-    def values(self, model: K3, batch: Any) -> tuple[dict[str, Array], Stats]:
+    def values(self, model: Model, batch: Any) -> tuple[dict[str, Array], Stats]:
         x_BTD, seen = model.embed_images(batch)
         features_BTD, stats = model.features(batch.inputs, batch.segment_ids, embedded_BTD=x_BTD)
         losses = {"loss": -model.log_probs(features_BTD, batch.targets)}

@@ -6,21 +6,21 @@ from collections.abc import Callable
 
 _BACKENDS = {
     "kda": {
-        "reference": "kda_recurrent:recurrent_kda",
-        "xla": "kda_chunked:chunked_kda",
-        "triton": "triton.kda:triton_kda",
-        "pallas": "pallas.kda:pallas_kda",
+        "reference": "kda.reference:recurrent_kda",
+        "xla": "kda.xla:chunked_kda",
+        "triton": "kda.triton:triton_kda",
+        "pallas": "kda.pallas:pallas_kda",
     },
-    "kda_step": {"xla": "kda_recurrent:recurrent_kda", "triton": "triton.kda:triton_kda_step"},
+    "kda_step": {"xla": "kda.reference:recurrent_kda", "triton": "kda.triton:triton_kda_step"},
     "attention": {
-        "xla": "attention:blockwise_attention",
-        "triton": "triton.attention:triton_attention",
-        "pallas": "pallas.attention:splash_attention",
+        "xla": "attention.xla:blockwise_attention",
+        "triton": "attention.triton:triton_attention",
+        "pallas": "attention.pallas:splash_attention",
     },
     "experts": {
-        "xla": "grouped_matmul:grouped_matmul",
-        "triton": "triton.grouped_matmul:triton_grouped_matmul",
-        "pallas": "pallas.grouped_matmul:ragged_matmul",
+        "xla": "grouped_matmul.xla:grouped_matmul",
+        "triton": "grouped_matmul.triton:triton_grouped_matmul",
+        "pallas": "grouped_matmul.pallas:ragged_matmul",
     },
 }
 # The backend that each platform has beside XLA's.

@@ -17,7 +17,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.ops.backends import backend
-from k3train.ops.grouped_matmul import sort_into_tiles
+from k3train.ops.grouped_matmul.xla import sort_into_tiles
 from k3train.ops.matmul import einsum, project
 
 # Makes standard normal float32 values of a shape.

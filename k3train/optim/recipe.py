@@ -7,9 +7,9 @@ from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonDimensionNumbers
 
 from k3train.config.optimizer import OptimizerConfig
+from k3train.core.params import ParamSpec
 from k3train.ops.routing import balanced_bias, stepped_bias
 from k3train.optim.muon import per_head_muon
-from k3train.params import ParamSpec
 
 Arrays = dict[str, Array]
 

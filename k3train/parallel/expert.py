@@ -10,8 +10,8 @@ from jax import Array
 
 from k3train.config.execution import MeshConfig
 from k3train.ops.backends import backend
-from k3train.ops.grouped_matmul import move_rows, number_by_expert, row_at, sort_into_tiles
-from k3train.ops.tile_loop import Network, run_by_tile
+from k3train.ops.grouped_matmul.tile_loop import Network, run_by_tile
+from k3train.ops.grouped_matmul.xla import move_rows, number_by_expert, row_at, sort_into_tiles
 from k3train.parallel import moonep
 from k3train.parallel.exchange import Slices, exchange, packed_slices
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
+from k3train.core.stats import empty_like, merge
 from k3train.ops.buffers import choose
-from k3train.stats import empty_like, merge
 
 
 @dataclasses.dataclass(frozen=True)

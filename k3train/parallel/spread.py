@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
-from k3train.mesh import AXES, active, device_count
+from k3train.core.mesh import AXES, active, device_count
 from k3train.parallel.exchange import Slices, emulated_ragged_all_to_all, packed_slices
 
 _NEVER = 2**31 - 1

@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import GROUP, Rule
-from k3train.mesh import STORAGE_AXES, active, device_count
+from k3train.core.mesh import STORAGE_AXES, active, device_count
+from k3train.core.params import ParamSpec, map_params
 from k3train.ops import mx
-from k3train.params import ParamSpec, map_params
 
 Module = TypeVar("Module")
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from flax import nnx
 
 from k3train.config.model import ModelConfig
-from k3train.model.k3 import K3
-from k3train.params import ParamSpec, variables
+from k3train.core.params import ParamSpec, variables
+from k3train.execution.model import Model
 
 
 def _sizes(cfg: ModelConfig) -> Iterator[tuple[str, ParamSpec | None, int, int]]:
     """Each Variable's path, spec and size, and how much of it one token of text uses."""
-    for path, node in variables(K3(cfg)).items():
+    for path, node in variables(Model(cfg)).items():
         spec, size = node.spec if isinstance(node, nnx.Param) else None, math.prod(node.get_value().shape)
         used = (
             size // cfg.num_experts * cfg.num_experts_per_token if spec and "experts" in spec.axes else size

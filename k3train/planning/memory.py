@@ -9,14 +9,14 @@ from flax import nnx
 from k3train.config.execution import MeshConfig
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
-from k3train.mesh import ROW_AXES, device_count
-from k3train.model.k3 import K3
+from k3train.core.mesh import ROW_AXES, device_count
+from k3train.core.params import variables
+from k3train.execution.images import spread_of
+from k3train.execution.model import Model
+from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
-from k3train.model.splice import spread_of
-from k3train.model.stage_plan import plan_stages
 from k3train.parallel.moonep import most_loans
 from k3train.parallel.pipeline import Schedule
-from k3train.params import variables
 from k3train.planning.counts import vision_params
 
 _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "full": 0}
@@ -26,7 +26,7 @@ _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "full": 0}
 def _stored(cfg: ModelConfig, mesh: MeshConfig, optimizer: str) -> tuple[int, int]:
     """Bytes of one device's shards: of the weights, and of the optimiser's state."""
     weights = moments = 0
-    for node in variables(K3(cfg)).values():
+    for node in variables(Model(cfg)).values():
         shape = node.get_value().shape
         if not isinstance(node, nnx.Param):
             weights += 4 * math.prod(shape)

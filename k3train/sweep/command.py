@@ -6,19 +6,19 @@ import logging
 from k3train import storage
 from k3train.config.unused import unused_keys
 from k3train.errors import InputError, K3Error, Preempted
+from k3train.runtime.lock import locked
+from k3train.runtime.signals import stop_requested
 from k3train.sweep import local, slurm
 from k3train.sweep.folder import Point, Sweep
 from k3train.sweep.plots import pictures
 from k3train.sweep.results import Row, gather
-from k3train.trainer.lock import locked
-from k3train.trainer.preemption import stop_requested
 
 log = logging.getLogger(__name__)
 
 
 def check_data(sweep: Sweep) -> None:
     """Opens each distinct source of the unfinished runs, as the trainer will."""
-    from k3train.data.curriculum import Curriculum
+    from k3train.data.loader.curriculum import Curriculum
     from k3train.trainer.inputs import open_inputs
 
     def kind(point: Point) -> tuple:

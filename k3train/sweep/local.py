@@ -15,8 +15,8 @@ import numpy as np
 from k3train import storage
 from k3train.errors import Diverged, InputError, K3Error, Preempted
 from k3train.launch.restarts import MAX_RESTARTS, Streak, ending, is_crash
+from k3train.runtime.signals import stop_requested
 from k3train.sweep.folder import Point, Sweep
-from k3train.trainer.preemption import stop_requested
 
 TRAIN = (sys.executable, "-m", "k3train", "train")
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from k3train.config.schema import Config
 from k3train.console import console
-from k3train.posttrain.tasks import Tasks
+from k3train.objectives.rl.tasks import Tasks
 from k3train.trainer.inputs import Src, open_inputs, workdir_path
 from k3train.trainer.stages import naming_stage, stage_text
 
@@ -22,7 +22,7 @@ def check(
 ) -> None:
     """The workdir is read, in case the run is one that resumes."""
     for index in range(len(config.spans) if devices else 0):
-        from k3train.mesh import fit_config
+        from k3train.core.mesh import fit_config
 
         with naming_stage(config, index):
             fit_config(config.stage(index), devices or 1)

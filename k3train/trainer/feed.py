@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from k3train.data.batch import Batch
-from k3train.data.stream import Stream
+from k3train.data.loader.stream import Stream
 
 
 class Feed:

@@ -20,10 +20,10 @@ from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
-from k3train.data.curriculum import Curriculum, own_tokenizer
-from k3train.data.tokenizers import Tokenizer, load_tokenizer
+from k3train.data.loader.curriculum import Curriculum, own_tokenizer
 from k3train.errors import InputError
-from k3train.posttrain.tasks import Tasks
+from k3train.objectives.rl.tasks import Tasks
+from k3train.tokenizers.base import Tokenizer, load_tokenizer
 from k3train.trainer import guards
 from k3train.trainer.start import Start, read_start, refuse_foreign
 

@@ -23,26 +23,27 @@ from k3train.config.changes import as_lines, changes
 from k3train.config.files import load_config, with_implied
 from k3train.config.schema import Config
 from k3train.console import console, show_logs
+from k3train.core.params import variables
 from k3train.errors import K3Error, Preempted
-from k3train.model.k3 import K3
-from k3train.model.kernels import check_backends
+from k3train.execution.kernels import check_backends
+from k3train.execution.model import Model
 from k3train.optim.schedules import learning_rate
-from k3train.params import variables
-from k3train.trainer import hosts, journal, resume
+from k3train.runtime import hosts
+from k3train.runtime.devices import configure_runtime, split_cpu, start_devices
+from k3train.runtime.signals import catching_signals, stop_requested
+from k3train.runtime.watchdog import Watchdog
+from k3train.trainer import journal, resume
 from k3train.trainer.capacity import check_capacity
 from k3train.trainer.display import held_out_text
 from k3train.trainer.inputs import Inputs, open_inputs, workdir_path
 from k3train.trainer.monitor import Monitor
-from k3train.trainer.preemption import catching_signals, stop_requested
 from k3train.trainer.preflight import check_cluster
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
-from k3train.trainer.runtime import configure_runtime, split_cpu, start_devices
 from k3train.trainer.stages import naming_stage, stage_text
 from k3train.trainer.state import TrainState
 from k3train.trainer.supply import open_supply
-from k3train.trainer.watchdog import Watchdog
 from k3train.trainer.workdir import Workdir, open_workdir
 
 log = logging.getLogger(__name__)
@@ -278,7 +279,7 @@ class _Run:
             self.program.at(1).start_compiling()
             return self.program.initial_state()
         source, program = open_source(self.inputs.init_from), self.program
-        weights = read_weights(source, K3(source.model_config(), program.setup, program.mesh))
+        weights = read_weights(source, Model(source.model_config(), program.setup, program.mesh))
         return program.initial_state(
             {path: weights[path] for path in weights.keys() & variables(program.model)}
         )

@@ -10,7 +10,8 @@ import jax
 from k3train.config.schema import Config
 from k3train.planning.counts import flops_per_token
 from k3train.planning.hardware import peak_flops
-from k3train.trainer import dashboards, hosts
+from k3train.runtime import hosts
+from k3train.trainer import dashboards
 from k3train.trainer.display import progress_bar
 from k3train.trainer.metrics import layer_figures, step_figures
 from k3train.trainer.program import Program

@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Sequence
 
 from k3train.errors import InputError
-from k3train.trainer import hosts, speeds
+from k3train.runtime import hosts
+from k3train.runtime.watchdog import Watchdog
+from k3train.trainer import speeds
 from k3train.trainer.collectives import Trials, used_by
 from k3train.trainer.program import Program
-from k3train.trainer.watchdog import Watchdog
 
 _HOSTS_NAMED = 16
 

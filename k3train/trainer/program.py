@@ -14,18 +14,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
+from k3train.core.mesh import BATCH, build_mesh, fit_config
+from k3train.core.params import RouterBias, initialize, shardings, specs, variables
 from k3train.data.batch import Batch, ImageBatch, image_fields
-from k3train.mesh import BATCH, build_mesh, fit_config
-from k3train.model.k3 import K3
-from k3train.model.kernels import check_backends, for_training
+from k3train.execution.kernels import check_backends, for_training
+from k3train.execution.model import Model
 from k3train.model.setup import Setup
 from k3train.objectives.choice import objective_for
 from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
-from k3train.params import RouterBias, initialize, shardings, specs, variables
+from k3train.runtime.flags import step_options
+from k3train.runtime.heap import SteadyStep
 from k3train.trainer.collectives import equations
-from k3train.trainer.flags import step_options
-from k3train.trainer.heap import SteadyStep
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import eval_step, train_step
 
@@ -45,7 +45,7 @@ class Program:
             config.optimizer.balance_bins if config.optimizer.balancing == "quantile" else None,
             None if config.qat.start_step is None else config.qat,
         )
-        self.model, self.objective = K3(config.model, self.setup, self.mesh), objective_for(config)
+        self.model, self.objective = Model(config.model, self.setup, self.mesh), objective_for(config)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.batch_sharding = NamedSharding(self.mesh, BATCH)
 

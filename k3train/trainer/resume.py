@@ -15,7 +15,7 @@ from k3train.checkpoint.arrays import read_arrays
 from k3train.checkpoint.record import Damaged, read_record, read_tokenizer
 from k3train.config.schema import Config
 from k3train.errors import InputError
-from k3train.trainer import hosts
+from k3train.runtime import hosts
 from k3train.trainer.recovery import Detours, Health
 from k3train.trainer.start import DETOURS
 from k3train.trainer.state import TrainState

@@ -7,7 +7,7 @@ from k3train.checkpoint.record import Damaged, read_record
 from k3train.checkpoint.steps import UNDONE, set_aside, whole_steps
 from k3train.config.schema import Config
 from k3train.errors import Diverged
-from k3train.trainer import hosts
+from k3train.runtime import hosts
 from k3train.trainer.recovery import Detours, last_good_step
 from k3train.trainer.resume import Progress, write_detours
 from k3train.trainer.workdir import CONFIG, Workdir

@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 
 from k3train.config.execution import MeshConfig
+from k3train.core.mesh import ROW_AXES
+from k3train.core.stats import Stats, Sum
 from k3train.data.batch import Batch
-from k3train.mesh import ROW_AXES
-from k3train.model.k3 import K3
+from k3train.execution.model import Model
 from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.parallel.context import first_position, whole_row
-from k3train.stats import Stats, Sum
 
 _FIRST_BUCKET = 8
 _ARGMAX_AT_ONCE = 1024
@@ -35,7 +35,7 @@ def _context_sizes(segment_ids_BT: Array, mesh: MeshConfig) -> Array:
     return jax.lax.dynamic_slice_in_dim(place_T + 1 - start_BT, first_position(length, mesh), length, axis=1)
 
 
-def _likeliest(model: K3, features_BTD: Array, among: int) -> Array:
+def _likeliest(model: Model, features_BTD: Array, among: int) -> Array:
     rows, length, width = features_BTD.shape
     blocks = split_blocks(features_BTD.reshape(-1, width), min(rows * length, _ARGMAX_AT_ONCE))
     chosen = jax.lax.map(lambda block: model.logits(block[None])[0, :, :among].argmax(-1), blocks)
@@ -60,7 +60,12 @@ def _answers(rows: Batch, missed_BT: Array, mesh: MeshConfig) -> Stats:
 
 
 def score_rows(
-    model: K3, rows: Batch, numbers_B: Array, batch_size: int, token_bytes_V: Array, greedy_among: int | None
+    model: Model,
+    rows: Batch,
+    numbers_B: Array,
+    batch_size: int,
+    token_bytes_V: Array,
+    greedy_among: int | None,
 ) -> Stats:
     """Sums over the targets that have a weight.
 

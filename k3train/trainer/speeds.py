@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from k3train.planning.hardware import measure_peak
-from k3train.trainer import hosts
+from k3train.runtime import hosts
 from k3train.trainer.collectives import on_each_device
 
 # Shares of the median under which a host is slow. Links vary more than chips do.

@@ -10,23 +10,23 @@ from flax import nnx
 from jax import Array
 
 from k3train.config.schema import Config
+from k3train.core.mesh import BATCH, active
+from k3train.core.params import fill, partition_specs, specs, values
+from k3train.core.stats import Stats, Sum, all_reduce, empty_like, merge, unwrap
 from k3train.data.batch import Batch
-from k3train.mesh import BATCH, active
-from k3train.model.k3 import K3, on_shards
+from k3train.execution.model import Model, on_shards
 from k3train.objectives.base import Objective
 from k3train.objectives.choice import objective_for
 from k3train.optim.recipe import Arrays, build_optimizer, next_biases, qk_clip
 from k3train.parallel.pipeline import Schedule
 from k3train.parallel.weights import sum_over_copies
-from k3train.params import fill, partition_specs, specs, values
-from k3train.stats import Stats, Sum, all_reduce, empty_like, merge, unwrap
 from k3train.trainer.scores import row_numbers, score_rows
 from k3train.trainer.state import TrainState
 
 _WHOLE = jax.sharding.PartitionSpec()
 
 
-def _accumulate(function: Callable[[Batch], Any], model: K3, batch: Batch) -> Any:
+def _accumulate(function: Callable[[Batch], Any], model: Model, batch: Batch) -> Any:
     """Merges the statistics that `function` gives for each of this device's microbatches."""
     schedule = Schedule(model.setup.mesh, model.setup.microbatches)
     rounds = jax.tree.map(schedule.deal, batch)
@@ -38,7 +38,7 @@ def _accumulate(function: Callable[[Batch], Any], model: K3, batch: Batch) -> An
     return jax.lax.scan(lambda total, rows: (merge(total, function(rows)), None), start, rounds)[0]
 
 
-def gradients(objective: Objective, model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
+def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
     """The gradient of the objective, and the batch's statistics. Terms other than `loss` are `terms.NAME`.
 
     Each device differentiates its own loss. Collectives transpose to collectives, so each shard gets the
@@ -46,14 +46,14 @@ def gradients(objective: Objective, model: K3, batch: Batch) -> tuple[Arrays, Ar
     """
     mesh = model.setup.mesh
 
-    def local(model: K3, batch: Batch) -> tuple[Arrays, Arrays]:
-        working, to_stored = jax.vjp(K3.arranged, model)
+    def local(model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
+        working, to_stored = jax.vjp(Model.arranged, model)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
         counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
         counts["tokens"] = Sum((batch.segment_ids != 0).sum())
         counts = unwrap(all_reduce(counts, active(mesh, ("replica", "data", "expert", "context"))))
 
-        def loss(model: K3, rows: Batch) -> tuple[Array, Stats]:
+        def loss(model: Model, rows: Batch) -> tuple[Array, Stats]:
             (found, stats), total = objective.values(model, rows), jnp.zeros(())
             for name, (weights_BT, scale) in objective.terms(rows, mesh).items():
                 part = jnp.sum(found[name] * weights_BT) / jnp.maximum(counts[name], 1)
@@ -90,7 +90,7 @@ def batch_hash(batch: Batch) -> Array:
 
 
 def train_step(
-    config: Config, model: K3, state: TrainState, batch: Batch, learning_rate: Array
+    config: Config, model: Model, state: TrainState, batch: Batch, learning_rate: Array
 ) -> tuple[TrainState, Arrays]:
     """One update of `state`, and what the host logs about it. `model` gives the structure only."""
     cfg, objective = config.optimizer, objective_for(config)
@@ -136,12 +136,12 @@ def train_step(
 
 
 def eval_step(
-    model: K3, weights: Arrays, batch: Batch, token_bytes: Array, greedy_among: int | None = None
+    model: Model, weights: Arrays, batch: Batch, token_bytes: Array, greedy_among: int | None = None
 ) -> Arrays:
     """The batch's sums, as `score_rows` names them. `model` gives the structure only."""
     mesh, size = model.setup.mesh, len(batch.inputs)
 
-    def local(model: K3, batch: Batch) -> Arrays:
+    def local(model: Model, batch: Batch) -> Arrays:
         working = model.arranged()
 
         def microbatch(part: Any) -> Any:

@@ -7,16 +7,16 @@ from typing import Any
 
 from rich.table import Table
 
-from k3train.data.curriculum import Curriculum
+from k3train.core.params import fill
+from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import NotFinite
-from k3train.model.k3 import K3
-from k3train.params import fill
-from k3train.posttrain.partners import Partners, for_sampling
-from k3train.posttrain.practice import Practice
-from k3train.posttrain.rollouts import Sampler
-from k3train.posttrain.tasks import Tasks
-from k3train.posttrain.workers import Call, Result, Workers
-from k3train.trainer import hosts
+from k3train.execution.model import Model
+from k3train.objectives.rl.practice import Practice
+from k3train.objectives.rl.rollouts import Sampler
+from k3train.objectives.rl.tasks import Tasks
+from k3train.objectives.rl.teachers import Partners, for_sampling
+from k3train.objectives.rl.workers import Call, Result, Workers
+from k3train.runtime import hosts
 from k3train.trainer.evaluation import evaluate
 from k3train.trainer.feed import Feed
 from k3train.trainer.program import Program
@@ -80,7 +80,7 @@ class Sampling:
     def describe(self, steps_left: int) -> Table:
         return self._tasks.describe(self._practice.next_prompt + steps_left * self._practice.prompts)
 
-    def _policy(self, step: int, state: TrainState) -> K3:
+    def _policy(self, step: int, state: TrainState) -> Model:
         """Quantised exactly when that step's update is."""
         model = self._program.at(step).model
         return fill(for_sampling(model, model.cfg, model.setup.qat), state.params | state.biases)

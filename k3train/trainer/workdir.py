@@ -21,8 +21,9 @@ from k3train.config.files import to_yaml
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.errors import InputError
-from k3train.trainer import hosts, journal
-from k3train.trainer.lock import locked
+from k3train.runtime import hosts
+from k3train.runtime.lock import locked
+from k3train.trainer import journal
 from k3train.trainer.start import CONFIG, EVENTS, METRICS, UNDONE_METRICS, Start, refuse_foreign
 
 _UPLOAD_SECONDS = 30.0

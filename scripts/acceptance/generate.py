@@ -14,27 +14,27 @@ from acceptance.job import Figures, Job
 from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
 from k3train.config.schema import Config
+from k3train.core.params import fill, initialize
+from k3train.execution.kernels import OPS, for_loading
+from k3train.execution.model import Model
 from k3train.inference.generation import stream
-from k3train.model.k3 import K3
-from k3train.model.kernels import OPS, for_loading
 from k3train.model.setup import Setup
-from k3train.params import fill, initialize
-from k3train.trainer.runtime import configure_runtime
+from k3train.runtime.devices import configure_runtime
 
 PROMPTS, NEW = (80, 41, 64, 5), 48
 # Of the mean shortfall. A near tie may fall either way; a token picked at random falls short by about 3.
 BOUND = {"float32": 1e-3, "bfloat16": 0.1}
 
 
-def fresh_model(config: Config) -> K3:
+def fresh_model(config: Config) -> Model:
     """With the backends that `k3train.load` would choose."""
     compute, layout = dataclasses.replace(config.compute, remat="none"), MeshConfig(data=1)
     setup = Setup(for_loading(config.model, compute, layout, None), layout, jax.default_backend())
-    model = K3(config.model, setup)
+    model = Model(config.model, setup)
     return fill(model, jax.jit(lambda: initialize(model, jax.random.key(0)))())
 
 
-def shortfalls(model: K3, prompts: list[list[int]], new_BN: np.ndarray) -> np.ndarray:
+def shortfalls(model: Model, prompts: list[list[int]], new_BN: np.ndarray) -> np.ndarray:
     """How far each new token's logit is below the full pass's largest, in deviations of the logits."""
     ids_BT = np.zeros((len(prompts), max(PROMPTS) + NEW), np.int32)
     for row, prompt, new in zip(ids_BT, prompts, new_BN, strict=True):
@@ -45,7 +45,7 @@ def shortfalls(model: K3, prompts: list[list[int]], new_BN: np.ndarray) -> np.nd
     return (logits_BNV.max(-1) - chosen_BN) / logits_BNV.std(-1)
 
 
-def check(model: K3, figures: Figures) -> Iterator[str]:
+def check(model: Model, figures: Figures) -> Iterator[str]:
     draws = np.random.default_rng(0)
     prompts = [draws.integers(model.cfg.vocab_size, size=length).tolist() for length in PROMPTS]
     steps = [(tokens, time.perf_counter()) for tokens in stream(model, prompts, max_tokens=NEW)]

@@ -13,11 +13,11 @@ import jax
 from acceptance.job import Failed, Figures, Job
 from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
-from k3train.model.kernels import trials_of
+from k3train.execution.kernels import trials_of
 from k3train.ops import auto
 from k3train.ops.backends import FAST, backends_of, why_not
 from k3train.ops.trials import Kda, Trial, run_trial, worst_error
-from k3train.trainer.runtime import configure_runtime
+from k3train.runtime.devices import configure_runtime
 
 DTYPE = "bfloat16"
 

@@ -6,10 +6,10 @@ import jax
 from safetensors.numpy import load_file
 
 from k3train.checkpoint.saver import Saver
-from k3train.data.tokenizers import ByteTokenizer
-from k3train.model.k3 import K3
-from k3train.params import shardings
+from k3train.core.params import shardings
+from k3train.execution.model import Model
 from k3train.storage import as_path
+from k3train.tokenizers.base import ByteTokenizer
 from tests.toys import config, random_weights
 
 INDEX = "model.safetensors.index.json"
@@ -22,7 +22,7 @@ def toy(**overrides):
 
 
 def save(workdir, run, step=4, weights=None, mesh=None):
-    model = K3(run.model)
+    model = Model(run.model)
     weights = weights or random_weights(model, step)
     arrays = jax.device_put(weights, shardings(model, mesh) if mesh else None)
     with Saver(as_path(workdir) / "checkpoints", run, ByteTokenizer()) as saver:

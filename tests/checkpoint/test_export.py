@@ -14,17 +14,18 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checkpoint import destination, parity, saver, slices
-from k3train.checkpoint.export import export
+from k3train.checkpoint import saver
+from k3train.checkpoint.export import destination, parity, slices
+from k3train.checkpoint.export.write import export
 from k3train.checkpoint.record import Damaged
 from k3train.checkpoint.source import open_source
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import QatConfig
+from k3train.core.mesh import build_mesh
+from k3train.core.params import values
 from k3train.errors import InputError, K3Error
-from k3train.mesh import build_mesh
-from k3train.model.k3 import K3
-from k3train.params import values
+from k3train.execution.model import Model
 from k3train.storage import as_path
 from k3train.trainer.inputs import open_inputs
 from tests.checkpoint.sources import files, save, stored, toy
@@ -34,7 +35,7 @@ from tests.vectors import REFERENCE, vectors
 
 pytest_plugins = ["tests.trainer.fixtures"]
 
-quantized = jax.jit(K3.quantized)
+quantized = jax.jit(Model.quantized)
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +146,7 @@ def test_the_mesh_and_the_chunks_do_not_show_in_the_files(tmp_path, monkeypatch)
 @pytest.mark.parametrize("damage", ["one bit", "cut short"])
 def test_a_damaged_step_is_refused_or_passed_over(with_qat, tmp_path, damage, said):
     workdir = shutil.copytree(with_qat, tmp_path / "run")
-    head = random_weights(K3(toy().model), 4)["lm_head"].tobytes()[:64]
+    head = random_weights(Model(toy().model), 4)["lm_head"].tobytes()[:64]
     file = next(path for path in (workdir / "checkpoints/4").rglob("d/*") if head in path.read_bytes())
     data = file.read_bytes()
     file.write_bytes(data.replace(head, bytes([head[0] ^ 1]) + head[1:]) if damage == "one bit" else data[:9])
@@ -161,7 +162,7 @@ def test_a_damaged_step_is_refused_or_passed_over(with_qat, tmp_path, damage, sa
 
 KILLED = """
 import os, signal, sys
-from k3train.checkpoint import export
+from k3train.checkpoint.export import write as export
 write = export._write_shard
 export._write_shard = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
 export.export(*sys.argv[1:], "bf16", 10**4)
@@ -207,7 +208,7 @@ def test_a_disk_that_is_too_small_or_fails(plain, tmp_path, monkeypatch):
     [(np.nan, "mxfp4", "holds NaN"), (-np.inf, "f32", "holds NaN"), (3.4e38, "bf16", "is too large")],
 )
 def test_weights_that_cannot_be_stored_are_named(tmp_path, value, format, message):
-    weights = random_weights(K3(toy().model))
+    weights = random_weights(Model(toy().model))
     weights["stack.moe.w2"][0, 3, 5, 7] = value
     with pytest.raises(InputError, match=f"layers.1.block_sparse_moe.experts.3.w2.weight {message}"):
         export(save(tmp_path / "run", toy(), weights=weights), tmp_path / "out", format)

@@ -14,9 +14,9 @@ SCRIPT = f"""
 import sys
 import fsspec, moto.server, numpy as np, pytest
 import k3train
-from k3train.checkpoint.export import export
+from k3train.checkpoint.export.write import export
 from k3train.errors import InputError
-from k3train.model.k3 import K3
+from k3train.execution.model import Model
 from tests.checkpoint.sources import save, toy
 from tests.toys import random_weights
 
@@ -37,7 +37,7 @@ s3.rm("bucket/out/config.json")
 with pytest.raises(InputError, match="never overwritten"):
     export("s3://bucket/run", "s3://bucket/out", "f32")
 
-weights = random_weights(K3(toy().model))
+weights = random_weights(Model(toy().model))
 weights["stack.moe.w2"][0, 3] = np.nan
 with pytest.raises(InputError, match="NaN"):
     export(save(local + "/broken", toy(), weights=weights), "s3://bucket/broken", "f32", 30_000)

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from k3train.checkpoint import export as exporter
-from k3train.checkpoint.export import export
+from k3train.checkpoint.export import write as exporter
+from k3train.checkpoint.export.write import export
 from k3train.checkpoint.record import RECORD, Damaged, digest
 from k3train.cli.main import main
 from k3train.errors import InputError, K3Error
@@ -19,7 +19,7 @@ from tests.checkpoint.sources import files, save, toy
 SIZE = 40_000
 KILLED = f"""
 import os, sys
-from k3train.checkpoint import export
+from k3train.checkpoint.export import write as export
 stored = export._stored
 export._stored = lambda x, *rest: os.kill(os.getpid(), 9) if "experts.2" in x.name else stored(x, *rest)
 export.export(*sys.argv[1:], "f32", {SIZE})

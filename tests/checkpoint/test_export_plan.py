@@ -2,8 +2,8 @@
 
 import pytest
 
-from k3train.checkpoint.export_plan import plan, shards, total_bytes
-from k3train.checkpoint.released_config import read_model_config
+from k3train.checkpoint.hf.config import read_model_config
+from k3train.checkpoint.hf.plan import plan, shards, total_bytes
 from k3train.errors import InputError
 from tests.toys import config
 from tests.vectors import REFERENCE

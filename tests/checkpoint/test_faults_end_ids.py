@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from k3train.checkpoint.export import export
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.checkpoint.export.write import export
+from k3train.tokenizers.base import ByteTokenizer
 from tests.checkpoint.sources import save, toy
 
 IDS = ByteTokenizer.specials

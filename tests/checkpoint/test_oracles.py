@@ -57,7 +57,7 @@ def decode_with_compressed_tensors(directory):
 
 def test_compressed_tensors_decodes_what_qat_trained_against(tmp_path):
     import k3train
-    from k3train.checkpoint.export import export
+    from k3train.checkpoint.export.write import export
     from tests.checkpoint.sources import save, toy
 
     rules = ("floor", "even", "rceil")
@@ -73,9 +73,9 @@ def test_compressed_tensors_decodes_what_qat_trained_against(tmp_path):
 
 def test_mlx_lm_gives_the_logits_of_a_model_that_we_trained(corpus, tmp_path):
     import k3train
-    from k3train.checkpoint.export import export
-    from k3train.model.k3 import K3
-    from k3train.params import fill, values
+    from k3train.checkpoint.export.write import export
+    from k3train.core.params import fill, values
+    from k3train.execution.model import Model
     from tests.trainer import runs
     from tests.vectors import error
 
@@ -88,7 +88,7 @@ def test_mlx_lm_gives_the_logits_of_a_model_that_we_trained(corpus, tmp_path):
         assert got["ids"].tolist() == [list(TEXT.encode())] and got["eos"] == 257
         model = k3train.load(tmp_path / ("run" if format == "f32" else format))
         # mlx-lm does not round the experts' inputs.
-        want = fill(K3(model.cfg, dataclasses.replace(model.setup, qat=None)), values(model))(got["ids"])
+        want = fill(Model(model.cfg, dataclasses.replace(model.setup, qat=None)), values(model))(got["ids"])
         errors = {name: error(got[name], want) for name in ("in_f32", "as_stored")}
         errors["the run"] = error(got["in_f32"], k3train.load(tmp_path / "run")(got["ids"]))
         print(format, errors)

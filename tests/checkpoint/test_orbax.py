@@ -12,16 +12,17 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import k3train
-from k3train.checkpoint import saver, slices, steps
+from k3train.checkpoint import saver, steps
 from k3train.checkpoint.checksum import checksums
+from k3train.checkpoint.export import slices
 from k3train.checkpoint.record import RECORD, TOKENIZER, Damaged
 from k3train.checkpoint.source import open_source
 from k3train.config.execution import MeshConfig
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.core.mesh import build_mesh
+from k3train.core.params import values
 from k3train.errors import InputError
-from k3train.mesh import build_mesh
-from k3train.params import values
 from k3train.storage import as_path
+from k3train.tokenizers.base import ByteTokenizer
 from k3train.trainer import resume
 from k3train.trainer.program import Program
 from k3train.trainer.workdir import open_workdir

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import k3train
-from k3train.checkpoint.export import export
-from k3train.checkpoint.released_config import read_model_config
+from k3train.checkpoint.export.write import export
+from k3train.checkpoint.hf.config import read_model_config
 from k3train.errors import InputError
 from tests.checkpoint.sources import stored
 from tests.toys import config

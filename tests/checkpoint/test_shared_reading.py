@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checkpoint.export import export
-from k3train.checkpoint.released import from_released
-from k3train.checkpoint.released_reader import ReleasedReader
-from k3train.checkpoint.shared_reading import read_together
+from k3train.checkpoint.export.write import export
+from k3train.checkpoint.hf.layout import from_released
+from k3train.checkpoint.hf.reader import ReleasedReader
+from k3train.checkpoint.hf.shared_reading import read_together
 from k3train.config.execution import MeshConfig
-from k3train.mesh import build_mesh, device_count
-from k3train.params import shardings, values
+from k3train.core.mesh import build_mesh, device_count
+from k3train.core.params import shardings, values
 from k3train.storage import as_path
 from tests.checkpoint.sources import INDEX, save, stored, toy
 from tests.trainer import runs
@@ -32,8 +32,8 @@ folder, process = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_num_cpu_devices", 1)
 jax.distributed.initialize("127.0.0.1:7601", 4, process, cluster_detection_method="deactivate")
 import k3train
-from k3train.checkpoint import released_reader
-from k3train.params import values
+from k3train.checkpoint.hf import reader as released_reader
+from k3train.core.params import values
 
 whole, sizes, read = values(k3train.load(folder)), [], released_reader.read_tensor
 released_reader.read_tensor = lambda *args: sizes.append((x := read(*args)).nbytes) or x

@@ -5,12 +5,12 @@ import statistics
 
 import pytest
 
+from k3train.checks.convergence import bands, running
+from k3train.checks.convergence.suite import CHECKS, TESTS, Check, run_config
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
-from k3train.convergence import bands, running
-from k3train.convergence.suite import CHECKS, TESTS, Check, run_config
+from k3train.core.mesh import fit_config
 from k3train.errors import Diverged, InputError
-from k3train.mesh import fit_config
 
 
 def converge(capsys, workdir, *words):

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.data.curriculum import Curriculum
-from k3train.data.tasks import ROWS, open_task
-from k3train.data.tokenizers import load_tokenizer
+from k3train.data.loader.curriculum import Curriculum
+from k3train.data.sources.tasks import ROWS, open_task
 from k3train.errors import InputError
+from k3train.tokenizers.base import load_tokenizer
 from tests import toys
 
 BYTES = load_tokenizer("bytes")

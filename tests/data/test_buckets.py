@@ -63,10 +63,12 @@ def exercise(bucket):
 
     from k3train import storage
     from k3train.config.data import DataConfig
-    from k3train.data import documents, shard, store
-    from k3train.data.corpus import Corpus
-    from k3train.data.curation import Curation
-    from k3train.data.prepare import Job, prepare
+    from k3train.data.formats import documents
+    from k3train.data.loader.corpus import Corpus
+    from k3train.data.prepare import shard
+    from k3train.data.prepare.curation import Curation
+    from k3train.data.prepare.job import Job, prepare
+    from k3train.data.sources import store
     from k3train.errors import InputError
 
     fsspec.filesystem(bucket[:2]).mkdir("corpus")

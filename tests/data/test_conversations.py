@@ -11,15 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from k3train.chat import xtml
 from k3train.cli.main import main
-from k3train.data import xtml
 from k3train.data.batch import pack
-from k3train.data.chat_records import read_conversation
-from k3train.data.conversations import Conversations, best_fit, open_conversations
-from k3train.data.corpus import Corpus
-from k3train.data.opening import open_source
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.data.formats.chat_records import read_conversation
+from k3train.data.loader.corpus import Corpus
+from k3train.data.loader.opening import open_source
+from k3train.data.sources.conversations import Conversations, best_fit, open_conversations
 from k3train.errors import InputError
+from k3train.tokenizers.base import ByteTokenizer
 from tests.toys import config
 
 BYTES, RUN = ByteTokenizer(), config(objective="sft", train__seq_len=512)

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from k3train.config.data import DataConfig, SourceConfig
-from k3train.data.corpus import Corpus
-from k3train.data.held_out import HeldOut
-from k3train.data.source import MemorySource
-from k3train.data.tokenizers import load_tokenizer
-from k3train.data.tokenizing import Tokenized
+from k3train.data.loader.corpus import Corpus
+from k3train.data.loader.held_out import HeldOut
+from k3train.data.sources.source import MemorySource
+from k3train.data.sources.tokenizing import Tokenized
 from k3train.errors import InputError
+from k3train.tokenizers.base import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 SHAPE = {"batch_size": 4, "seq_len": 16, "seed": 0}

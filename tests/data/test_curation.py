@@ -7,8 +7,9 @@ import pytest
 
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
-from k3train.data import curation, documents
-from k3train.data.corpus import Corpus
+from k3train.data.formats import documents
+from k3train.data.loader.corpus import Corpus
+from k3train.data.prepare import curation
 
 pytest.importorskip("datatrove")
 

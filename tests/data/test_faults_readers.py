@@ -13,12 +13,12 @@ import pyarrow.parquet
 import pytest
 
 from k3train.cli.main import main
-from k3train.data.chat_records import read_conversation
-from k3train.data.conversations import open_conversations
-from k3train.data.decoding import zstd
-from k3train.data.json_records import read_json
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats.decoding import zstd
+from k3train.data.formats.json_records import read_json
+from k3train.data.sources.conversations import open_conversations
 from k3train.errors import InputError
+from k3train.tokenizers.base import ByteTokenizer
 from tests.toys import config
 
 TEXTS = ["First,\nwith a second line.", 'Zwölf "Boxkämpfer"\t你好', "007", "NA"]
@@ -115,10 +115,10 @@ def test_a_png_with_much_metadata_is_read(tmp_path, kind):
 # In a process of its own, whose peak is its own: `ru_maxrss` would start from this one's.
 _MEASURED = """
 import re, sys
-from k3train.data.chat_files import read_records
-from k3train.data.documents import read_documents
-from k3train.data.files import find_files
-from k3train.data.records import Bad
+from k3train.data.formats.chat_files import read_records
+from k3train.data.formats.documents import read_documents
+from k3train.data.formats.files import find_files
+from k3train.data.formats.records import Bad
 from k3train.errors import InputError
 
 files = find_files(sys.argv[1:2])

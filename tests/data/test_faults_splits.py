@@ -12,10 +12,10 @@ import pytest
 
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
-from k3train.data import store
-from k3train.data.corpus import Corpus
-from k3train.data.tokenizers import load_tokenizer
+from k3train.data.loader.corpus import Corpus
+from k3train.data.sources import store
 from k3train.errors import K3Error
+from k3train.tokenizers.base import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 

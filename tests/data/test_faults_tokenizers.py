@@ -10,9 +10,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from k3train.cli.main import main
-from k3train.data.opening import open_source
-from k3train.data.tokenizers import load_tokenizer, tokenizer_from_json
+from k3train.data.loader.opening import open_source
 from k3train.errors import InputError
+from k3train.tokenizers.base import load_tokenizer, tokenizer_from_json
 from tests.small_tokenizers import KINDS, WORDS, library, ours, saved
 
 LOSSY = "The café 東京 opens at 9."
@@ -58,7 +58,7 @@ def test_text_that_would_be_dropped_is_refused(tmp_path, capsys, name):
 
 
 def test_skip_bad_leaves_it_out_and_counts_it(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("k3train.data.documents.BATCH_CHARACTERS", 40)
+    monkeypatch.setattr("k3train.data.formats.documents.BATCH_CHARACTERS", 40)
     good, found = [f"the old mill {i}" for i in range(9)], []
     for name, texts in (
         ("clean", good),

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from k3train.config.data import DataConfig
-from k3train.data import megatron, source
-from k3train.data.corpus import Corpus
+from k3train.data.loader.corpus import Corpus
+from k3train.data.sources import megatron, source
 from k3train.errors import InputError
 
 FOLDER = Path(__file__).parent / "megatron"

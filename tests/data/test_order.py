@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3train.data.mixture import Mixture
-from k3train.data.order import Leg, Order
-from k3train.data.spans import Spans
+from k3train.data.loader.mixture import Mixture
+from k3train.data.loader.order import Leg, Order
+from k3train.data.sources.spans import Spans
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 block_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=20)

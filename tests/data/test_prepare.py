@@ -15,11 +15,14 @@ from k3train import storage
 from k3train.checkpoint.record import RECORD, Record
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
-from k3train.data import curation, documents, opening, shard, source, store
-from k3train.data.corpus import Corpus
-from k3train.data.prepare import Job, prepare
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.data.formats import documents
+from k3train.data.loader import opening
+from k3train.data.loader.corpus import Corpus
+from k3train.data.prepare import curation, shard
+from k3train.data.prepare.job import Job, prepare
+from k3train.data.sources import source, store
 from k3train.errors import InputError
+from k3train.tokenizers.base import ByteTokenizer
 
 TEXTS = [[f"File {f}, document {d}: [EOS] " + "é" * (d * 7 % 30) for d in range(40)] for f in range(3)]
 TOKENS = [token for texts in TEXTS for text in texts for token in (*text.encode(), 257)]

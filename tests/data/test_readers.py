@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3train.data import document_files, json_records, records
-from k3train.data.decoding import zstd
-from k3train.data.documents import Cursor, read_documents
-from k3train.data.files import find_files
+from k3train.data.formats import document_files, json_records, records
+from k3train.data.formats.decoding import zstd
+from k3train.data.formats.documents import Cursor, read_documents
+from k3train.data.formats.files import find_files
 from k3train.errors import InputError
 
 TEXTS = ["First.\nWith a second line.", 'Zwölf "Boxkämpfer" \\ 你好 🙂\u2028same record', "[EOS] third\r\n"]

@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
-from k3train.data import sides as rules
-from k3train.data import source, store
-from k3train.data.corpus import Corpus
-from k3train.data.image_rows import Fitting, ImageRows
-from k3train.data.interleaved import Interleaved
-from k3train.data.opening import with_sides
-from k3train.data.prepare import Job, prepare
-from k3train.data.reserve import Reserve
-from k3train.data.source import MemorySource
-from k3train.data.tokenizing import tokenize
+from k3train.data.formats.interleaved import Interleaved
+from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.loader.corpus import Corpus
+from k3train.data.loader.opening import with_sides
+from k3train.data.loader.reserve import Reserve
+from k3train.data.prepare.job import Job, prepare
+from k3train.data.sources import sides as rules
+from k3train.data.sources import source, store
+from k3train.data.sources.source import MemorySource
+from k3train.data.sources.tokenizing import tokenize
 from k3train.errors import InputError
 from tests.data.test_faults_splits import BYTES, sides, write
 from tests.vision.test_documents import PARTS, VISION, item

@@ -15,10 +15,10 @@ from huggingface_hub import constants
 from k3train import storage
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
-from k3train.data import splits
-from k3train.data.corpus import Corpus
-from k3train.data.curriculum import Curriculum
-from k3train.data.splits import files_to_score, find_splits
+from k3train.data.formats import splits
+from k3train.data.formats.splits import files_to_score, find_splits
+from k3train.data.loader.corpus import Corpus
+from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import InputError
 from tests.data.test_conversations import chat, config, lines
 from tests.data.test_faults_splits import BYTES, sides, write

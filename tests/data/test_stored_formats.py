@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from k3train.data import image_store
-from k3train.data.curriculum import Curriculum
+from k3train.data.images import store as image_store
+from k3train.data.loader.curriculum import Curriculum
 from tests.vision.test_documents import seeing
 
 

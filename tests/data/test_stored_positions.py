@@ -13,7 +13,7 @@ import pytest
 
 import k3train
 from k3train.config.files import load_config
-from k3train.data.curriculum import Curriculum
+from k3train.data.loader.curriculum import Curriculum
 
 HERE = pathlib.Path(__file__).parent
 CASES = {

@@ -15,13 +15,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from k3train import storage
-from k3train.data import csv_records, packed_sizes, records, table_records
-from k3train.data.chat_files import read_records
-from k3train.data.chat_records import read_conversation
-from k3train.data.csv_records import read_csv
-from k3train.data.document_files import DocumentReader
-from k3train.data.documents import read_documents
-from k3train.data.files import InputFile, find_files
+from k3train.data.formats import csv_records, packed_sizes, records, table_records
+from k3train.data.formats.chat_files import read_records
+from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats.csv_records import read_csv
+from k3train.data.formats.document_files import DocumentReader
+from k3train.data.formats.documents import read_documents
+from k3train.data.formats.files import InputFile, find_files
 from k3train.errors import InputError
 
 TEXTS = ["One, two;\nthree.", 'Zwölf "Boxkämpfer"\t你好 🙂', "007", "NA"]

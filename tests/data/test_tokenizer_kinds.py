@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
-from k3train.data import windows, xtml
-from k3train.data.text_stream import TextStream
-from k3train.data.tokenizer_hf import HuggingFaceTokenizer
-from k3train.data.tokenizers import Unencodable, load_tokenizer
+from k3train.chat import xtml
 from k3train.errors import InputError
+from k3train.tokenizers import windows
+from k3train.tokenizers.base import Unencodable, load_tokenizer
+from k3train.tokenizers.hf import HuggingFaceTokenizer
+from k3train.tokenizers.text_stream import TextStream
 from tests.small_tokenizers import KINDS, SPECIALS, WORDS, library, ours
 
 PARTS = [*WORDS, " ", " ", " ", "  ", "\n", "🙂", "x", "1234567"]

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from k3train.data.tokenizers import load_tokenizer, tokenizer_from_json
 from k3train.errors import InputError
+from k3train.tokenizers.base import load_tokenizer, tokenizer_from_json
 
 MERGES = [b"he", b"ll", b"hell", b"hello", b"12", b"123", b"1234", b"lC", b" h", b"'s", b"o's", b"a\xe4"]
 

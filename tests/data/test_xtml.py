@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.data import xtml
-from k3train.data.tokenizer_hf import HuggingFaceTokenizer
-from k3train.data.tokenizer_tiktoken import TiktokenTokenizer
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.chat import xtml
 from k3train.errors import InputError
+from k3train.tokenizers.base import ByteTokenizer
+from k3train.tokenizers.hf import HuggingFaceTokenizer
+from k3train.tokenizers.tiktoken import TiktokenTokenizer
 from tests.data.test_tokenizers import byte_level
 
 MARKS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from k3train.config.execution import MeshConfig
-from k3train.mesh import build_mesh
+from k3train.core.mesh import build_mesh
 from k3train.trainer import collectives, speeds
 from k3train.trainer.collectives import KINDS, Collective, Trials, equations, used_by
 from k3train.trainer.preflight import check_cluster

@@ -33,7 +33,8 @@ SETTINGS = """
 import json, os, sys
 import jax, jaxlib.xla_client
 from k3train.errors import K3Error
-from k3train.trainer import cluster, runtime
+from k3train.runtime import processes as cluster
+from k3train.runtime import devices as runtime
 
 runtime.configure_runtime()
 coordinator, count, index = sys.argv[1] or None, *(int(x) if x else None for x in sys.argv[2:])
@@ -128,7 +129,7 @@ def test_a_host_that_has_lost_its_gpus_is_named(commands, stand_in):
 
 
 def test_gpus_are_shared_evenly_or_not_at_all():
-    from k3train.trainer.gpus import share
+    from k3train.runtime.gpus import share
 
     assert [list(share(8, list(range(8, 16)), x)) for x in range(8, 16)] == [[x] for x in range(8)]
     for processes in (3, 16):
@@ -137,7 +138,7 @@ def test_gpus_are_shared_evenly_or_not_at_all():
 
 
 def test_the_pinned_pool_holds_what_is_offloaded(monkeypatch):
-    from k3train.trainer.gpus import size_host_pool
+    from k3train.runtime.gpus import size_host_pool
 
     name = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
@@ -181,7 +182,7 @@ def test_a_login_node_can_check_such_a_run_and_cpus_can_rehearse_it(corpus, comm
     ],
 )
 def test_timeouts_grow_with_the_processes_and_can_be_set(monkeypatch, count, keys, seconds):
-    from k3train.trainer.cluster import joined
+    from k3train.runtime.processes import joined
 
     def initialize(*args, heartbeat_timeout_seconds, initialization_timeout=300, **others):
         raise LookupError(heartbeat_timeout_seconds, initialization_timeout)
@@ -207,7 +208,7 @@ def test_a_passing_fault_of_one_process_is_restartable_for_both(corpus, commands
 def test_damage_counts_only_if_no_host_failed_otherwise(monkeypatch):
     from k3train import storage
     from k3train.checkpoint.record import Damaged
-    from k3train.trainer import hosts
+    from k3train.runtime import hosts
 
     def fail(error):
         with hosts.together():
@@ -223,7 +224,7 @@ def test_damage_counts_only_if_no_host_failed_otherwise(monkeypatch):
 
 
 def test_the_scheduler_is_off_in_a_gpu_step_that_has_a_ragged_exchange(monkeypatch):
-    from k3train.trainer.flags import step_options
+    from k3train.runtime.flags import step_options
 
     flag = "xla_gpu_enable_latency_hiding_scheduler"
     assert step_options("gpu", 8)[flag] is False and step_options("gpu", 8, ragged=False)[flag] is True

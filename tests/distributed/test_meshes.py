@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.mesh import AXES, device_count
-from k3train.model.kernels import OPS
-from k3train.rehearsal.equivalence import STEPS, compare, follow, routing_flips
+from k3train.checks.equivalence import STEPS, compare, follow, routing_flips
+from k3train.core.mesh import AXES, device_count
+from k3train.execution.kernels import OPS
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state
 from tests.vectors import REFERENCE, error, vectors

@@ -23,7 +23,8 @@ ENDLESS = "--config.train.steps=100000"
 FROM_ANOTHER_LINE = """
 import faulthandler, sys
 import jax, numpy as np
-from k3train.trainer import cluster, runtime
+from k3train.runtime import processes as cluster
+from k3train.runtime import devices as runtime
 
 faulthandler.dump_traceback_later(120, exit=True)
 runtime.configure_runtime(cpu_devices=2)

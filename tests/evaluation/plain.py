@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from k3train.config.execution import MeshConfig
-from k3train.data.tokenizers import ByteTokenizer
-from k3train.mesh import build_mesh, device_count
-from k3train.model.k3 import K3
+from k3train.core.mesh import build_mesh, device_count
+from k3train.core.params import fill, shardings
+from k3train.execution.model import Model
 from k3train.model.setup import Setup
-from k3train.params import fill, shardings
+from k3train.tokenizers.base import ByteTokenizer
 from tests import toys
 
 TOKENIZER = ByteTokenizer()
@@ -26,9 +26,9 @@ def toy_model(**sizes):
     changes |= {"hidden_size": 16, "num_experts": 4, "vocab_size": 320}
     cfg = toys.config(**{f"model__{name}": x for name, x in changes.items()}).model
     if not sizes:
-        return fill(K3(cfg), jax.device_put(toys.random_weights(K3(cfg))))
+        return fill(Model(cfg), jax.device_put(toys.random_weights(Model(cfg))))
     layout = MeshConfig(**{"data": 1} | sizes)
-    model = K3(cfg, Setup(mesh=layout), build_mesh(layout, jax.devices()[: device_count(layout)]))
+    model = Model(cfg, Setup(mesh=layout), build_mesh(layout, jax.devices()[: device_count(layout)]))
     return fill(model, jax.device_put(toys.random_weights(model), shardings(model, model.mesh)))
 
 

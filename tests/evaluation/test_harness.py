@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from k3train.cli.main import main
+from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
 from k3train.evaluation.harness import HarnessModel
 from k3train.evaluation.tasks import open_tasks, run_tasks
-from k3train.params import fill, values
 from tests.evaluation.plain import EOS, TOKENIZER, chosen, greedy, toy_model, write_lines
 
 pytest_plugins = ["tests.trainer.fixtures"]

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import k3train
+from k3train.chat import xtml
 from k3train.cli.main import main
-from k3train.data import xtml
 from tests.data.test_xtml import BYTES, call, reply, tokens
 from tests.inference.test_generation import toy
 from tests.vectors import REFERENCE

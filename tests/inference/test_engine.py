@@ -13,10 +13,10 @@ from scipy import special, stats
 
 from k3train.config.execution import ComputeConfig
 from k3train.config.qat import QatConfig
+from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
+from k3train.execution.model import Model
 from k3train.inference.engine import Engine
-from k3train.model.k3 import K3
-from k3train.params import fill, values
 from tests.inference.test_generation import CFG, toy
 from tests.toys import random_weights
 
@@ -224,7 +224,7 @@ def test_a_trainers_models_match_the_full_pass(changes, dtype, qat, block, bound
     setup = dataclasses.replace(
         plain.setup, compute=ComputeConfig(dtype=dtype), microbatches=2, balance_bins=64
     )
-    engine = loaded(fill(K3(plain.cfg, setup), values(plain)), rows=3, block=block)
+    engine = loaded(fill(Model(plain.cfg, setup), values(plain)), rows=3, block=block)
     asked, found = converse(engine, [TEXT[:45]] * 4 + [TEXT[:1]])
     assert engine.reused > 0
     assert np.concatenate([errors(plain, *pair) for pair in zip(asked, found, strict=True)]).mean() < bound

@@ -12,14 +12,14 @@ import k3train
 from k3train.cli.main import main
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.qat import QatConfig
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.core.mesh import build_mesh, device_count
+from k3train.core.params import fill, shardings, values
 from k3train.errors import InputError, K3Error
+from k3train.execution.model import Model
 from k3train.inference.cache import advance, empty_cache, for_decoding
 from k3train.inference.sampling import sample
-from k3train.mesh import build_mesh, device_count
-from k3train.model.k3 import K3
 from k3train.model.setup import Setup
-from k3train.params import fill, shardings, values
+from k3train.tokenizers.base import ByteTokenizer
 from tests.toys import config, random_weights
 from tests.vectors import REFERENCE, error, vectors
 
@@ -30,7 +30,7 @@ PROMPTS = [np.random.default_rng(length).integers(0, 288, length).tolist() for l
 def toy(cfg=CFG, dtype="float32", qat=None, **sizes):
     layout = MeshConfig(**{"data": 1} | sizes)
     mesh = build_mesh(layout, jax.devices()[: device_count(layout)]) if sizes else None
-    model = K3(cfg, Setup(ComputeConfig(dtype=dtype, remat="none"), layout, qat=qat), mesh)
+    model = Model(cfg, Setup(ComputeConfig(dtype=dtype, remat="none"), layout, qat=qat), mesh)
     weights = random_weights(model)
     return fill(model, jax.device_put(weights, shardings(model, mesh) if mesh else None))
 

@@ -11,12 +11,12 @@ from scipy import special, stats
 import k3train
 from k3train.cli.main import main
 from k3train.config.qat import QatConfig
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
 from k3train.inference import generation
 from k3train.inference.sampling import judge, sample
 from k3train.inference.speculation import Tally, speculate
-from k3train.params import fill, values
+from k3train.tokenizers.base import ByteTokenizer
 from tests.inference.test_generation import PROMPTS, toy
 from tests.plain_draft import Plain
 from tests.toys import config

@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 import k3train
-from k3train.model.k3 import K3
+from k3train.core.params import fill, values
+from k3train.execution.model import Model
 from k3train.model.setup import Setup, Tokens
-from k3train.params import fill, values
 from tests.vectors import REFERENCE, error, vectors
 
 WANT = vectors(file="tiny/expected.safetensors")
@@ -106,7 +106,7 @@ def test_bfloat16_keeps_float32_weights_and_stays_close():
     assert {x.dtype for x in jax.tree.leaves(model)} == {np.dtype("float32")}
     # One flipped route changes the rest of a row far more than rounding does, so every expert is chosen.
     cfg = dataclasses.replace(model.cfg, num_experts_per_token=model.cfg.num_experts)
-    got, want = (fill(K3(cfg, setup), values(model))(IDS) for setup in (model.setup, Setup()))
+    got, want = (fill(Model(cfg, setup), values(model))(IDS) for setup in (model.setup, Setup()))
     difference = np.abs(got - want).max(-1) / np.abs(want).max()
     assert 1e-4 < np.median(difference) < 0.1
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 import k3train
 from k3train.config.execution import ComputeConfig
 from k3train.config.model import ModelConfig
-from k3train.model.k3 import K3
-from k3train.model.scans import fold, kinds_in, traced_bodies
+from k3train.core.params import fill, specs, values
+from k3train.execution.model import Model
+from k3train.execution.scans import fold, kinds_in, traced_bodies
+from k3train.execution.stack import PADDING
+from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
-from k3train.model.stack import PADDING
-from k3train.model.stage_plan import plan_stages
-from k3train.params import fill, specs, values
 from tests import plain_model
 from tests.toys import random_batch, random_weights
 from tests.vectors import error
@@ -58,7 +58,7 @@ def slow(*values):
 )
 def test_logits_and_gradients_equal_the_plain_loop(pattern, block, dense, length, compute, fixed):
     cfg = random_config(pattern, block, dense, length, **fixed)
-    structure = K3(cfg, Setup(ComputeConfig(**{"dtype": "float32", "remat": "none"} | compute)))
+    structure = Model(cfg, Setup(ComputeConfig(**{"dtype": "float32", "remat": "none"} | compute)))
     weights, rng = random_weights(structure), np.random.default_rng(1)
     ids, _, segment_ids, _ = (x[:, :length] for x in random_batch(2, max(length, 4), cfg.vocab_size))
     probe = rng.standard_normal((2, length, cfg.vocab_size), np.float32) * (segment_ids != 0)[..., None]

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.ops.attention import blockwise_attention
+from k3train.ops.attention.xla import blockwise_attention
 from k3train.ops.cross_entropy import target_log_probs
 from tests.toys import segments
 from tests.vectors import error

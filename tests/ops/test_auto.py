@@ -10,10 +10,10 @@ import pytest
 
 from k3train.cli.main import main
 from k3train.errors import InputError
-from k3train.model import kernels
+from k3train.execution import kernels
 from k3train.ops import auto, trials
 from k3train.ops.backends import backend
-from k3train.ops.grouped_matmul import grouped_matmul
+from k3train.ops.grouped_matmul.xla import grouped_matmul
 from k3train.trainer.program import Program
 from tests.toys import config
 

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 from k3train.ops import backends
 from k3train.ops.backends import FAST
-from k3train.ops.grouped_matmul import sort_into_tiles
-from k3train.ops.kda_recurrent import recurrent_kda
+from k3train.ops.grouped_matmul.xla import sort_into_tiles
+from k3train.ops.kda.reference import recurrent_kda
 from k3train.parallel.context import incoming_state
 from tests.ops.test_attention import expand, square_attention
 from tests.ops.test_kda import NAMES, inputs

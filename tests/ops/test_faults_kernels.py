@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.model import kernels
+from k3train.execution import kernels
 from k3train.ops import auto, trials
 from k3train.ops.backends import backend
-from k3train.ops.grouped_matmul import grouped_matmul
+from k3train.ops.grouped_matmul.xla import grouped_matmul
 from tests.toys import config
 
 pytest_plugins = ["tests.trainer.fixtures"]

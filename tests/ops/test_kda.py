@@ -7,8 +7,8 @@ import pytest
 
 from k3train.model.kda import log_decay
 from k3train.ops import chunk_kda
-from k3train.ops.kda_chunk import block_inverse
-from k3train.ops.kda_chunked import chunked_kda
+from k3train.ops.kda.chunk import block_inverse
+from k3train.ops.kda.xla import chunked_kda
 from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.ops.attention_slabs import Mask
+from k3train.ops.attention.slabs import Mask
 from tests.ops.test_attention import expand, square_attention
 from tests.toys import segments
 from tests.vectors import error
 
 pytest.importorskip("triton")
 
-from k3train.ops.triton import attention
-from k3train.ops.triton.launch import compute_capability
+from k3train.ops.attention import triton as attention
+from k3train.ops.triton_call import compute_capability
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.ops.grouped_matmul import sort_into_tiles
+from k3train.ops.grouped_matmul.xla import sort_into_tiles
 from tests.vectors import error
 
 pytest.importorskip("triton")
 
-from k3train.ops.triton import grouped_matmul
+from k3train.ops.grouped_matmul import triton as grouped_matmul
 
 
 @pytest.fixture

@@ -7,16 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.ops.kda_chunked import chunked_kda
-from k3train.ops.kda_recurrent import recurrent_kda
+from k3train.ops.kda.reference import recurrent_kda
+from k3train.ops.kda.xla import chunked_kda
 from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors
 
 triton = pytest.importorskip("triton")
 
-from k3train.ops.triton import kda, launch  # noqa: E402
-from k3train.ops.triton.kda import count_pieces, triton_kda, triton_kda_step  # noqa: E402
+from k3train.ops import triton_call as launch  # noqa: E402
+from k3train.ops.kda import triton as kda  # noqa: E402
+from k3train.ops.kda.triton import count_pieces, triton_kda, triton_kda_step  # noqa: E402
 
 NAMES = ("q", "k", "v", "g", "beta")
 long = functools.partial(pytest.param, marks=pytest.mark.long)

@@ -14,7 +14,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from k3train.ops.triton.launch import launch  # noqa: E402
+from k3train.ops.triton_call import launch  # noqa: E402
 
 interpreted = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="is about the interpreter")
 

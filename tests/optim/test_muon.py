@@ -7,9 +7,9 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from optax.contrib import MuonDimensionNumbers
 
+from k3train.checks.costs import matmul_flops
 from k3train.optim import per_head_muon
 from k3train.optim.newton_schulz import newton_schulz
-from k3train.rehearsal.costs import matmul_flops
 from tests.vectors import error, vectors
 
 

@@ -2,16 +2,16 @@ import jax
 import numpy as np
 import pytest
 
-from k3train.model.k3 import K3
+from k3train.core.params import fill, specs
+from k3train.execution.model import Model
 from k3train.model.setup import Tokens
 from k3train.optim.recipe import build_optimizer, next_biases, qk_clip
 from k3train.optim.schedules import learning_rate
-from k3train.params import fill, specs
 from tests.toys import config, random_weights
 
 
 def test_qk_clip_shrinks_only_the_hot_head_and_to_the_threshold():
-    model = K3(config(model__num_attention_heads=3).model)
+    model = Model(config(model__num_attention_heads=3).model)
     weights, x = random_weights(model), np.random.default_rng(0).standard_normal((1, 1, 32), np.float32)
 
     @jax.jit
@@ -33,7 +33,7 @@ def test_qk_clip_shrinks_only_the_hot_head_and_to_the_threshold():
 
 
 def test_a_missing_statistic_is_an_error():
-    model = K3(config().model)
+    model = Model(config().model)
     with pytest.raises(KeyError, match="stack.mla.max_logit"):
         qk_clip(random_weights(model), specs(model), {}, 100.0)
 
@@ -59,7 +59,7 @@ def plain_muon_direction(gradient):
 def test_muon_takes_heads_apart_or_together_and_experts_always_apart(per_head):
     cfg = config(optimizer__per_head=per_head, optimizer__weight_decay=0)
     heads, experts = paths = "stack.kda.q_proj", "stack.moe.w1"
-    model = K3(cfg.model)
+    model = Model(cfg.model)
     gradients, own = ({path: x[path] for path in paths} for x in (random_weights(model), specs(model)))
     optimizer = build_optimizer(cfg.optimizer, own, 1.0, np.float32)
     got, _ = jax.jit(optimizer.update)(gradients, optimizer.init(gradients), gradients)
@@ -72,7 +72,7 @@ def test_muon_takes_heads_apart_or_together_and_experts_always_apart(per_head):
 
 
 def test_each_parameter_gets_the_recipes_treatment():
-    found = specs(K3(config().model))
+    found = specs(Model(config().model))
     by_name = {path.split(".", 2)[-1]: spec for path, spec in found.items()}
     per_head = {name for name, spec in by_name.items() if spec.matrix == (-3, -1)}
     adamw = {name.rpartition(".")[2] for name, spec in by_name.items() if spec.matrix is None}

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from k3train.checks.costs import compiled_collectives
 from k3train.config.execution import MeshConfig
-from k3train.model.k3 import K3
+from k3train.core.params import fill
+from k3train.execution.model import Model
 from k3train.model.setup import Setup, Tokens
-from k3train.params import fill
-from k3train.rehearsal.costs import compiled_collectives
 from tests.toys import config, random_weights, segments
 from tests.vectors import error
 
-MODEL = K3(config(model__kda_num_heads=3).model)
+MODEL = Model(config(model__kda_num_heads=3).model)
 ROWS = P(None, "context")
 
 

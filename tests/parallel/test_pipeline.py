@@ -4,8 +4,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from k3train.config.execution import MeshConfig
+from k3train.core.stats import Sum
 from k3train.parallel.pipeline import Schedule, run_pipeline
-from k3train.stats import Sum
 
 
 @pytest.mark.parametrize(("stages", "laps", "microbatches"), [(2, 1, 2), (4, 3, 8), (3, 2, 3)])

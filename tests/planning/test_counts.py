@@ -1,8 +1,8 @@
 import jax
 import pytest
 
+from k3train.checks.costs import matmul_flops
 from k3train.planning.counts import active_params, flops_per_token, total_params
-from k3train.rehearsal.costs import matmul_flops
 from k3train.trainer.program import Program
 from tests.toys import UNSHARDED, config
 

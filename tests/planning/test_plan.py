@@ -11,17 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.interpreters import partial_eval
 
+from k3train.checks.costs import collective_bytes, compiled_collectives, matmul_flops
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
-from k3train.mesh import STORAGE_AXES, device_count, place
-from k3train.model.k3 import K3
+from k3train.core.mesh import STORAGE_AXES, device_count, place
+from k3train.core.params import fill
+from k3train.execution.model import Model
 from k3train.model.setup import Setup
 from k3train.objectives.choice import objective_for
-from k3train.params import fill
 from k3train.planning.hardware import HARDWARE
 from k3train.planning.plan import plan_as_given, suggest
-from k3train.rehearsal.costs import collective_bytes, compiled_collectives, matmul_flops
 from k3train.trainer.program import Program
 from k3train.trainer.step import gradients
 from tests.toys import UNSHARDED, config, random_batch
@@ -87,7 +87,7 @@ def test_a_suggestion_can_be_pasted_and_respects_tpu_slices(capsys):
 
 def test_accelerators_get_the_real_ragged_exchange_and_narrow_weights():
     program = on_its_mesh(mesh__expert=2, compute__dtype="bfloat16", model__num_hidden_layers=2)
-    model = K3(program.config.model, dataclasses.replace(program.setup, platform="tpu"), program.mesh)
+    model = Model(program.config.model, dataclasses.replace(program.setup, platform="tpu"), program.mesh)
     batch = program.put(random_batch(8, 64, 288))
     text = str(
         jax.make_jaxpr(functools.partial(gradients, program.objective))(
@@ -140,7 +140,7 @@ def test_the_mtp_layer_adds_about_what_its_backward_pass_keeps(remat):
         def backward(model, batch):
             return jax.vjp(lambda model: objective_for(cfg).values(model, batch)[0], model)[1]
 
-        kept = jax.eval_shape(backward, K3(cfg.model, Setup(cfg.compute)), random_batch(512, 64, 288))
+        kept = jax.eval_shape(backward, Model(cfg.model, Setup(cfg.compute)), random_batch(512, 64, 288))
         traced = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
         return np.array([plan_as_given(cfg, 1).memory["activations"], traced])
 
@@ -206,7 +206,7 @@ def test_a_run_that_samples_counts_its_caches(capsys):
         both = empty_cache(model, 4096, cfg.train.seq_len), empty_cache(model, 8, cfg.rl.cache_block)
         return [x for cache in both for x in jax.tree.leaves(cache) if x.ndim > 1]
 
-    real = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(caches, K3(cfg.model)))
+    real = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(caches, Model(cfg.model)))
     found = plan(capsys, "--config", "smoke", *(f"--config.{key}={x}" for key, x in keys.items()))
     kinds = found["bytes_by_kind"]
     assert found["bytes_per_device"] == 3 * kinds["weights"] + kinds["optimizer"] + real

@@ -5,11 +5,11 @@ import textwrap
 
 import pytest
 
-from k3train.data.tokenizers import ByteTokenizer
 from k3train.errors import InputError
-from k3train.posttrain.environment import open_environment
-from k3train.posttrain.tasks import Task
-from k3train.posttrain.workers import Call, Workers
+from k3train.objectives.rl.environment import open_environment
+from k3train.objectives.rl.tasks import Task
+from k3train.objectives.rl.workers import Call, Workers
+from k3train.tokenizers.base import ByteTokenizer
 
 GOOD = "def problems(split): return [{'prompt': 'hi'}]\ndef verify(problem, replies): return 1\n"
 

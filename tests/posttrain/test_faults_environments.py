@@ -6,9 +6,9 @@ import pathlib
 import pytest
 
 from k3train.errors import K3Error
-from k3train.posttrain import responses
-from k3train.posttrain.environment import Environment
-from k3train.posttrain.workers import Call, Result
+from k3train.objectives.rl import responses
+from k3train.objectives.rl.environment import Environment
+from k3train.objectives.rl.workers import Call, Result
 from tests.posttrain.test_rollouts import group, reply, sampler, spoken, task
 
 

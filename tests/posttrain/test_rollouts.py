@@ -9,16 +9,17 @@ import jax
 import numpy as np
 import pytest
 
+from k3train.chat import xtml
 from k3train.config.posttrain import RlConfig
-from k3train.data import xtml
-from k3train.data.tokenizers import ByteTokenizer
 from k3train.inference.engine import Sample
-from k3train.objectives.policy import policy_losses
-from k3train.posttrain import partners, responses, rewards
-from k3train.posttrain.environment import Environment
-from k3train.posttrain.rollouts import Group, Rollout, Sampler
-from k3train.posttrain.tasks import Task
-from k3train.posttrain.workers import Result
+from k3train.objectives.rl import responses, rewards
+from k3train.objectives.rl import teachers as partners
+from k3train.objectives.rl.environment import Environment
+from k3train.objectives.rl.policy import policy_losses
+from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
+from k3train.objectives.rl.tasks import Task
+from k3train.objectives.rl.workers import Result
+from k3train.tokenizers.base import ByteTokenizer
 
 BYTES = ByteTokenizer()
 TOOLS = [{"type": "function", "function": {"name": "get"}}]

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import k3train
+from k3train.chat import xtml
 from k3train.checkpoint.record import read_record
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.data import xtml
 from k3train.errors import Diverged, InputError, K3Error
-from k3train.objectives.policy import Responses
-from k3train.posttrain import practice
+from k3train.objectives.rl import practice
+from k3train.objectives.rl.policy import Responses
 from tests.trainer import runs
 from tests.trainer.runs import column, rows, train
 

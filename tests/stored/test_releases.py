@@ -13,7 +13,7 @@ import k3train
 from k3train.checkpoint.record import read_record
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.data.curriculum import Curriculum
+from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import InputError
 from tests.trainer import runs
 

@@ -9,7 +9,7 @@ import pytest
 
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.data.curriculum import Curriculum
+from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import InputError
 from tests.trainer import runs
 from tests.trainer.runs import column, events, rows, saved, toy, train

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.mesh import device_count
-from k3train.model import unrolled
-from k3train.model.k3 import K3
+from k3train.checks.equivalence import compare, follow
+from k3train.core.mesh import device_count
+from k3train.core.params import fill
+from k3train.execution import draft as unrolled
+from k3train.execution.model import Model
 from k3train.model.setup import Tokens
 from k3train.objectives.draft import log_overlap
-from k3train.params import fill
-from k3train.rehearsal.equivalence import compare, follow
 from k3train.trainer.program import Program
 from tests import plain_draft
 from tests.toys import config, random_batch, random_state, random_weights, segments
@@ -131,7 +131,7 @@ def test_the_overlaps_gradient_is_that_of_the_formula():
 def test_the_attentions_gradient_is_that_of_one_masked_softmax(monkeypatch):
     """Over several blocks, the last of them partly filled."""
     monkeypatch.setattr(unrolled, "_BLOCK", 4)
-    model, rng = K3(program().config.model), np.random.default_rng(0)
+    model, rng = Model(program().config.model), np.random.default_rng(0)
     mla, ids = fill(model, random_weights(model)).mtp.mla, segments([6, 4], [1, 7], length=10)
     a, latents, weights = (np.float32(rng.normal(size=(2, 10, *x))) for x in ((32,), (4, 24), (32,)))
     earlier = (ids[:, :, None] == ids[:, None]) & np.tri(10, dtype=bool)
@@ -182,4 +182,4 @@ def test_a_long_quantised_step_has_no_large_array_and_no_backward_pass_of_the_ta
     ("blocks", "taps"), [(1, (1, 1)), (2, (1, 2)), (3, (1, 2)), (4, (1, 4)), (8, (1, 4))]
 )
 def test_it_reads_the_first_and_fourth_blocks_if_there_are_so_many(blocks, taps):
-    assert K3(dataclasses.replace(program().config.model, num_hidden_layers=blocks)).mtp.taps == taps
+    assert Model(dataclasses.replace(program().config.model, num_hidden_layers=blocks)).mtp.taps == taps

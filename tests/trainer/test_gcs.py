@@ -112,7 +112,7 @@ from etils import epath
 epath.Path(".").exists()  # It chooses its client at its first use.
 import k3train
 from k3train import storage
-from k3train.checkpoint.export import export
+from k3train.checkpoint.export.write import export
 from tests.checkpoint.sources import save, toy
 
 storage.WAITS, failing, out = (0,), pathlib.Path("FOLDER/failing"), "gs://runs/team/out"

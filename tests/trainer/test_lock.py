@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from k3train.errors import InputError
+from k3train.runtime import lock
 from k3train.storage import as_path
-from k3train.trainer import lock
 
 
 def test_a_lease_stands_in_for_a_lock(tmp_path, monkeypatch):

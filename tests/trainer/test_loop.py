@@ -14,12 +14,13 @@ import k3train
 from k3train.checkpoint.record import RECORD, Record, read_record
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.data.corpus import Corpus
+from k3train.core.params import values
+from k3train.data.loader.corpus import Corpus
 from k3train.errors import Diverged, InputError, Preempted
 from k3train.optim.schedules import learning_rate
-from k3train.params import values
 from k3train.planning.counts import flops_per_token
-from k3train.trainer import lock, loop
+from k3train.runtime import lock
+from k3train.trainer import loop
 from tests.trainer import runs
 from tests.trainer.runs import column, events, rows, saved, toy, train
 

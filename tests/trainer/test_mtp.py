@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from k3train.checkpoint.released import hf_tensors
-from k3train.mesh import device_count
-from k3train.model.k3 import K3
-from k3train.params import fill
-from k3train.rehearsal.equivalence import compare, follow
+from k3train.checkpoint.hf.layout import hf_tensors
+from k3train.checks.equivalence import compare, follow
+from k3train.core.mesh import device_count
+from k3train.core.params import fill
+from k3train.execution.model import Model
 from k3train.trainer.program import Program
 from tests import plain_model as plain
 from tests.toys import config, random_batch, random_state, random_weights
@@ -35,13 +35,13 @@ def run(**overrides):
 def plain_mtp_losses(cfg, weights, ids):
     """For one document. The layer's sub-layers get released names by standing in for the stack's last."""
     backbone = dataclasses.replace(cfg, mtp_layers=0, full_attn_layers=(2,))
-    tensors = hf_tensors(fill(K3(backbone), weights))
+    tensors = hf_tensors(fill(Model(backbone), weights))
     moved = dict(weights)
     for path, x in weights.items():
         if path.startswith(("mtp.mla.", "mtp.ffn.")):
             stacked = path.replace("mtp.mla", "stack.mla").replace("mtp.ffn", "stack.moe")
             moved[stacked] = np.broadcast_to(x, weights[stacked].shape)
-    own, eps = hf_tensors(fill(K3(backbone), moved)), cfg.rms_norm_eps
+    own, eps = hf_tensors(fill(Model(backbone), moved)), cfg.rms_norm_eps
     features = plain.document_features(backbone, tensors, ids[:-2])
     both = (weights["embed_tokens"][ids[1:-1]], weights["mtp.enorm"]), (features, weights["mtp.hnorm"])
     a = np.concatenate([plain.rms(np.float64(x), gain, eps) for x, gain in both], -1) @ weights["mtp.eh_proj"]
@@ -110,7 +110,7 @@ def test_its_weight_scales_its_gradient_and_zero_leaves_the_layer_alone():
 def test_a_plain_residual_stream_is_the_textbook_one():
     cfg = config(model__attention_residuals=False, model__full_attn_interval=2).model
     assert [kind for kind, _ in cfg.layers] == ["kda", "mla", "kda", "mla"]
-    model, batch = fill(K3(cfg), random_weights(K3(cfg))), BATCHES[0]
+    model, batch = fill(Model(cfg), random_weights(Model(cfg))), BATCHES[0]
     want = plain.logits(cfg.simplified(), hf_tensors(model), batch.inputs[:2], batch.segment_ids[:2])
     got = model(batch.inputs[:2], segment_ids=batch.segment_ids[:2])
     np.testing.assert_allclose(*(x[batch.segment_ids[:2] != 0] for x in (got, want)), atol=2e-4)

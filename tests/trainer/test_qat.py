@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import k3train
+from k3train.checks.equivalence import compare, follow
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import QatConfig
+from k3train.core.mesh import device_count
+from k3train.core.params import fill, values
 from k3train.errors import InputError
-from k3train.mesh import device_count
-from k3train.model.k3 import K3, on_shards, stored_specs
+from k3train.execution.model import Model, on_shards, stored_specs
 from k3train.model.moe import MoE
 from k3train.model.setup import Setup, Tokens
 from k3train.parallel.weights import quantize_weights
-from k3train.params import fill, values
-from k3train.rehearsal.equivalence import compare, follow
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state, random_weights
 from tests.trainer import runs
@@ -93,7 +93,7 @@ def test_shards_are_rounded_as_the_whole_is(rule, overrides):
     sharded = program(qat__weight_rule=rule, **overrides)
     state = random_state(sharded)
     model = fill(sharded.model, state.params | state.biases)
-    got = values(jax.jit(on_shards(K3.quantized, model, (), stored_specs(model)))(model))
+    got = values(jax.jit(on_shards(Model.quantized, model, (), stored_specs(model)))(model))
     assert any(state.params[f"stack.moe.{n}"].addressable_shards[0].data.shape[-2] % 32 for n in EXPERTS)
     for path, x in state.params.items():
         routed = path.removeprefix("stack.moe.") in EXPERTS

@@ -95,7 +95,7 @@ def test_the_watchdog_allows_for_slow_work_then_dumps_stacks():
     script = """
 import time
 from k3train.config.run import RecoveryConfig
-from k3train.trainer.watchdog import Watchdog
+from k3train.runtime.watchdog import Watchdog
 
 def stuck_here():
     time.sleep(600)

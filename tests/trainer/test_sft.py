@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from k3train.data.corpus import Corpus
-from k3train.rehearsal.equivalence import follow
+from k3train.checks.equivalence import follow
+from k3train.data.loader.corpus import Corpus
 from k3train.trainer import loop
 from tests.data.test_xtml import BYTES
 from tests.toys import random_state

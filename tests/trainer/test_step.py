@@ -5,11 +5,11 @@ import jax
 import numpy as np
 import pytest
 
+from k3train.checks.equivalence import compare, follow
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
-from k3train.mesh import device_count
-from k3train.params import fill
-from k3train.rehearsal.equivalence import compare, follow
+from k3train.core.mesh import device_count
+from k3train.core.params import fill
 from k3train.trainer.program import Program
 from k3train.trainer.step import gradients
 from tests.toys import config, random_batch, random_state, random_weights

@@ -16,18 +16,21 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from k3train.cli.main import main
-from k3train.data import documents, image_rows, image_store, shard
 from k3train.data.batch import pack_for
-from k3train.data.curriculum import Curriculum
-from k3train.data.files import find_files
-from k3train.data.image_rows import Fitting, ImageRows
-from k3train.data.interleaved import Interleaved, Item
-from k3train.data.opening import open_source
-from k3train.data.prepare import Job, prepare
-from k3train.data.source import MemorySource
-from k3train.data.tokenizers import ByteTokenizer
-from k3train.data.tokenizing import tokenize
+from k3train.data.formats import documents
+from k3train.data.formats.files import find_files
+from k3train.data.formats.interleaved import Interleaved, Item
+from k3train.data.images import rows as image_rows
+from k3train.data.images import store as image_store
+from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader.opening import open_source
+from k3train.data.prepare import shard
+from k3train.data.prepare.job import Job, prepare
+from k3train.data.sources.source import MemorySource
+from k3train.data.sources.tokenizing import tokenize
 from k3train.errors import InputError
+from k3train.tokenizers.base import ByteTokenizer
 from tests.conftest import ROOT
 from tests.toys import config
 from tests.trainer.runs import write_corpus

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageOps
 
 from k3train.config.vision import VisionConfig
-from k3train.data import image_sets, images
+from k3train.data.formats import images
+from k3train.data.images import sets as image_sets
 from tests.vision.toys import encoded, noise
 
 COLOURS = np.kron(np.array([[[200, 30, 30], [30, 200, 30], [30, 30, 200]]] * 2), np.ones((16, 16, 1))).astype(

@@ -12,13 +12,13 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import k3train
-from k3train.checkpoint.export import export
-from k3train.checkpoint.released_config import read_model_config
+from k3train.checkpoint.export.write import export
+from k3train.checkpoint.hf.config import read_model_config
 from k3train.config.execution import ComputeConfig
 from k3train.errors import InputError
+from k3train.execution.images import at_positions
 from k3train.model.layers import rms_norm
 from k3train.model.setup import Setup
-from k3train.model.splice import at_positions
 from k3train.model.vision import EPS
 from k3train.planning.counts import active_params, flops_per_patch, total_params, vision_params
 from tests.checkpoint.sources import stored

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from k3train.config.execution import MeshConfig
-from k3train.mesh import AXES, build_mesh, device_count
+from k3train.core.mesh import AXES, build_mesh, device_count
 from k3train.parallel.spread import Spread, sums_by_token
 
 ROWS, LENGTH, SLOTS, LARGEST = 8, 16, 2, 14

@@ -11,15 +11,15 @@ import pytest
 from PIL import Image
 
 import k3train
+from k3train.checks.equivalence import STEPS, compare, follow
 from k3train.cli.main import main
 from k3train.config.files import load_config, to_yaml
-from k3train.data.image_prompts import with_images
-from k3train.data.tokenizers import ByteTokenizer
+from k3train.core.mesh import device_count
+from k3train.core.params import fill
+from k3train.data.images.prompts import with_images
 from k3train.errors import InputError
-from k3train.mesh import device_count
-from k3train.model.k3 import K3
-from k3train.params import fill
-from k3train.rehearsal.equivalence import STEPS, compare, follow
+from k3train.execution.model import Model
+from k3train.tokenizers.base import ByteTokenizer
 from k3train.trainer.program import Program
 from k3train.trainer.step import train_step
 from tests.toys import config, random_state, random_weights
@@ -102,7 +102,7 @@ def test_a_step_with_no_image_leaves_the_tower_alone():
 @pytest.mark.long
 def test_the_step_takes_the_loss_of_the_public_call():
     """That call is checked against the released code, and takes the patches in the released order."""
-    batch, model = batches()[0], K3(program(**SMALL).config.model)
+    batch, model = batches()[0], Model(program(**SMALL).config.model)
     patches, grids = [], []
     for row, items in enumerate(ROWS):
         for start, t, h, w in items:
@@ -123,7 +123,7 @@ def test_the_step_lowers_for_accelerators(platform):
     """They take bfloat16, and JAX's own ragged exchange, which a CPU cannot run."""
     cfg = seeing(**SMALL, mesh__data=2, mesh__context=2, compute__dtype="bfloat16")
     own = Program(cfg, jax.devices()[:4])
-    model = K3(cfg.model, dataclasses.replace(own.setup, platform=platform), own.mesh)
+    model = Model(cfg.model, dataclasses.replace(own.setup, platform=platform), own.mesh)
     own.train_step = jax.jit(functools.partial(train_step, cfg, model))
     text = own.trace().lower(lowering_platforms=(platform,)).as_text()
     # Tags and pixels go out, results come back, and their gradients go out.

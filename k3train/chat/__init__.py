@@ -1,0 +1,1 @@
+"""XTML, K3's chat format."""

@@ -1,0 +1,122 @@
+"""XTML, K3's chat format: OpenAI-style messages to tokens, and back."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from k3train.chat.markup import Malformed, Rendered, Writer, marks_of
+from k3train.chat.parse import Message, parse, parse_reply, thinking_tokens, type_of
+from k3train.tokenizers.base import Tokenizer
+
+__all__ = [
+    "EFFORTS",
+    "Malformed",
+    "Message",
+    "Rendered",
+    "marks_of",
+    "parse",
+    "parse_reply",
+    "render",
+    "render_turns",
+    "thinking_tokens",
+]
+
+EFFORTS = ("low", "medium", "high", "max")
+_TOOL_CHOICES = ("none", "auto", "required")
+
+
+def _json(value: Any, separators: tuple[str, str]) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=separators)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Malformed(f"a value cannot be written as JSON ({error})") from None
+
+
+def _option(out: Writer, kind: str, value: Any, words: Sequence[str] = ()) -> None:
+    if isinstance(value, str) and value not in words:
+        raise Malformed(f"the {kind} is {value!r}, not {' or '.join(words) or 'an object'}")
+    if value:
+        body = value if isinstance(value, str) else _json(value, (",", ":"))
+        out.element("message", body, role="system", type=kind)
+
+
+def _call(out: Writer, index: int, function: Message) -> None:
+    out.open("call", tool=function["name"], index=str(index))
+    for key, value in (function.get("arguments") or {}).items():
+        text = value if isinstance(value, str) else _json(value, (", ", ": "))
+        kind = "array" if isinstance(value, tuple) else type_of(value)
+        out.element("argument", text, key=key, type=kind)
+    out.close("call")
+
+
+def _content(message: Message) -> str:
+    return "" if message.get("content") is None else message["content"]
+
+
+def _assistant(out: Writer, message: Message, thinking: bool) -> None:
+    out.open("message", role="assistant")
+    out.scoring = message.get("weight") != 0
+    if thinking:
+        out.element("think", message.get("reasoning_content") or "")
+    out.element("response", _content(message))
+    if calls := message.get("tool_calls"):
+        out.open("tools")
+        for index, call in enumerate(calls, 1):
+            _call(out, index, call["function"])
+        out.close("tools")
+    out.close("message")
+    out.scoring = False
+
+
+def _messages(out: Writer, messages: Sequence[Message], thinking: bool) -> None:
+    results = 0
+    for message in messages:
+        role = message["role"]
+        results = results + 1 if role == "tool" else 0
+        if role == "assistant":
+            _assistant(out, message, thinking)
+        elif role == "tool":
+            out.element("message", _content(message), role=role, tool=message["name"], index=str(results))
+        elif role in ("system", "user"):
+            out.element("message", _content(message), role=role)
+        else:
+            raise Malformed(f"the role {role!r} is not system, user, assistant or tool")
+
+
+def render(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    *,
+    tools: Sequence[Message] = (),
+    thinking: bool = True,
+    effort: str | None = None,
+    tool_choice: str | Message | None = None,
+    response_format: Message | None = None,
+    prefix: bool = False,
+) -> Rendered:
+    """A conversation's tokens; with `prefix`, followed by the tags that start the next reply.
+
+    Contents are strings, arguments are dicts, and tool results have a `name` and come in call order:
+    `chat_records.read_conversation` brings the looser forms of data sets to that.
+    """
+    out = Writer(tokenizer)
+    _option(out, "tool-declare", list(tools))
+    _option(out, "thinking-effort", effort, EFFORTS)
+    # The later options stand where the last reply would have seen them when it was sampled.
+    ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant" and not prefix
+    history = len(messages) - ends_with_reply
+    _messages(out, messages[:history], thinking)
+    _option(out, "tool-choice", tool_choice, _TOOL_CHOICES)
+    _option(out, "response-format", response_format)
+    _messages(out, messages[history:], thinking)
+    if prefix:
+        out.open("message", role="assistant")
+        out.open("think" if thinking else "response")
+    return out.finish()
+
+
+def render_turns(tokenizer: Tokenizer, messages: Sequence[Message], *, thinking: bool = True) -> np.ndarray:
+    """What follows a sampled reply: its tools' results or a user's turn, then the next generation prefix."""
+    return render(tokenizer, messages, thinking=thinking, prefix=True).ids

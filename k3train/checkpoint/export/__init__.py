@@ -1,0 +1,1 @@
+"""Writes stored weights in the released layout."""

@@ -1,0 +1,65 @@
+"""What an export says of tokens: its tokenizer, and where a sample ends."""
+
+import io
+import json
+from typing import Any
+
+from k3train import storage
+from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, token_ids
+from k3train.checkpoint.record import read_record
+from k3train.checkpoint.source import Source, open_source
+from k3train.data.formats.decoding import as_text
+from k3train.errors import InputError
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.files import tokenizer_files
+
+_END_OF_MESSAGE = "<|end_of_msg|>"
+_GENERATION, _TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+# How a server is to prompt and sample a Hugging Face source.
+_CARRIED = ("chat_template.jinja", "chat_template.json", "preprocessor_config.json", _GENERATION)
+
+
+def _chats(source: Source, end_of_message: int) -> bool:
+    """Whether the model was last trained on conversations."""
+    if not source.steps:
+        return end_of_message in source.end_ids()
+    record = source.from_newest(lambda step: read_record(step.path))
+    objective, format = record.config.get("objective"), record.config["data"].get("format", "auto")
+    if objective == "draft" and record.progress.get("init_from"):
+        try:  # Only the MTP layer was trained.
+            return _chats(open_source(record.progress["init_from"]), end_of_message)
+        except InputError:  # It has been moved since.
+            pass
+    return objective in ("rl", "distill") or format == "chat" or (objective, format) == ("sft", "auto")
+
+
+def _read(source: Source, name: str) -> dict[str, Any]:
+    """One of a Hugging Face source's own files. Empty if there is none."""
+    return read_json(source.path / name) if not source.steps and storage.exists(source.path / name) else {}
+
+
+def _listed(ids: Any) -> list[int]:
+    return [i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
+
+
+def token_settings(source: Source, tokenizer: Tokenizer | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The `extra` of `released_config`, and the text of the other files by name."""
+    extra, files = token_ids(tokenizer) if tokenizer else {}, {}
+    if not source.steps:
+        extra |= inherited_keys(source.path / CONFIG)
+        for name in filter(lambda name: storage.exists(source.path / name), _CARRIED):
+            files[name] = as_text(io.BytesIO(storage.read_bytes(source.path / name))).read()
+    if tokenizer is None:
+        return extra, files
+    end = tokenizer.specials.get(_END_OF_MESSAGE)
+    if source.steps and end is not None and _chats(source, end):
+        extra["eos_token_id"] = end
+    theirs = _read(source, _GENERATION)
+    ends = [*_listed(extra["eos_token_id"]), *_listed(theirs.get("eos_token_id")), tokenizer.eos_id]
+    ends = list(dict.fromkeys(ends))
+    generation = {key: extra[key] for key in ("bos_token_id", "pad_token_id") if key in extra} | theirs
+    generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    files[_GENERATION] = json.dumps(generation, indent=2) + "\n"
+    end = next(i for i in ends if i in tokenizer.specials.values())
+    template = _read(source, _TOKENIZER_CONFIG).get("chat_template")
+    return extra, files | tokenizer_files(tokenizer, end, template)

@@ -1,0 +1,1 @@
+"""The released Hugging Face layout."""

@@ -1,0 +1,1 @@
+"""The mesh, the specs of parameters, and statistics."""

@@ -1,0 +1,1 @@
+"""Finding files, and reading their records: one reader for each format."""

@@ -1,0 +1,1 @@
+"""Sources whose documents have images."""

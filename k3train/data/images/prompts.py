@@ -1,0 +1,41 @@
+"""A prompt with images, in the form that `generate` takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from k3train.config.vision import VisionConfig
+from k3train.data.batch import Picture
+from k3train.data.formats.interleaved import OR_LEAVE, Pending, beside, load
+from k3train.data.formats.records import Bad
+from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.sources.source import MemorySource
+from k3train.data.sources.tokenizing import tokenize
+from k3train.errors import InputError
+from k3train.tokenizers.base import Tokenizer
+
+_NO_LIMIT = 2**31
+
+
+def with_images(
+    texts: Sequence[str], files: dict[str, Any], tokenizer: Tokenizer, vision: VisionConfig
+) -> tuple[list[list[int]], dict[str, np.ndarray]]:
+    """Each text's ids, and all their `pixel_values` and `grid_thws`. `files` has `images` and `videos`."""
+    if any("" in names for names in files.values() if names):
+        raise InputError("--image, --video: a file's name is empty.")
+    prompts, files = [], {field: names for field, names in files.items() if names}
+    pictures: list[Picture] = []
+    for text in texts:
+        if isinstance(document := load(Pending("", files, text), beside(".")), Bad):
+            problem = document.problem.removesuffix(OR_LEAVE).strip()
+            raise InputError(problem[0].upper() + problem[1:])
+        data = tokenize([document], tokenizer)
+        if data.media.frames > (most := vision.init_pos_emb_time):
+            takes = "no videos" if most == 1 else f"videos of at most {most} frames"
+            raise InputError(f"--video: this model takes {takes}, as its init_pos_emb_time is {most}.")
+        run = ImageRows(MemorySource(data, tokenizer.eos_id), data.media, Fitting(vision, _NO_LIMIT)).row(0)
+        prompts.append(run.tokens[:-1].tolist())
+        pictures.extend(run.pictures)
+    pixels = np.concatenate([x.patches.reshape(-1, *x.patches.shape[3:]) for x in pictures])
+    return prompts, {"pixel_values": pixels, "grid_thws": np.array([x.grid for x in pictures])}

@@ -1,0 +1,230 @@
+"""Packs documents with images into rows. An item is never cut, nor is a document with one that fits a row."""
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from k3train.config.vision import VisionConfig
+from k3train.data.batch import Picture, Run
+from k3train.data.formats import images
+from k3train.data.sources.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media, shift
+from k3train.data.sources.rows import RowSource, held_count
+from k3train.data.sources.sides import Sides
+from k3train.data.sources.source import Piece, Source
+from k3train.data.sources.spans import Spans
+from k3train.errors import InputError
+
+_ITEMS_AT_ONCE = 2**18
+# Each one ends two rows early.
+_MOST_HELD_STRETCHES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitting:
+    """What the rows of a source with images depend on."""
+
+    vision: VisionConfig
+    seq_len: int
+    held_out: float = 0.0
+    # The text's. Without them, evenly spread stretches of it are held out.
+    sides: Sides | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        """Any change to the rows needs a new version here."""
+        limits = f"{self.vision.patch_size}-{self.vision.max_patches}"
+        return f"v{2 if self.sides else 1}-{self.seq_len}-{limits}-{float(self.held_out)}"
+
+    def size(self, item: Any) -> tuple[int, int]:
+        """In pixels. An item leaves a quarter of a row, so that some of its text is seen with it."""
+        room = self.seq_len - (around := int(item[END] - item[BEGIN]) - 1)
+        if room < 1:
+            raise InputError(
+                f"train.seq_len: {self.seq_len} cannot hold an image and the {around} ids around it."
+            )
+        most = min(max(1, room * 3 // 4), self.vision.max_patches // (4 * int(item[FRAMES])))
+        return images.fitted_size(int(item[WIDTH]), int(item[HEIGHT]), self.vision.patch_size, most)
+
+    def tokens(self, table: np.ndarray) -> np.ndarray:
+        kinds = table.copy()
+        kinds[:, END] -= table[:, BEGIN]
+        kinds[:, [BEGIN, FIRST, STOP]] = 0
+        # As bytes, which NumPy sorts several times faster than rows.
+        keys = np.ascontiguousarray(kinds[:, : FRAMES + 1]).view(f"V{8 * (FRAMES + 1)}").ravel()
+        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+        grids = (images.grid_of(self.size(item), self.vision.patch_size) for item in kinds[first].tolist())
+        return np.array([math.prod(grid) // 4 for grid in grids], np.int64)[which]
+
+
+def _stretches(edges: np.ndarray, share: float) -> list[int]:
+    """The stored tokens that bound stretches of whole blocks, which are trained on and held out in turn."""
+    blocks = len(edges) - 1
+    held = held_count(blocks, share)
+    count = min(held, blocks - held, _MOST_HELD_STRETCHES)
+    inner = [
+        (blocks - held) * (2 * i + 1) // (2 * count) + held * j // count
+        for i in range(count)
+        for j in (i, i + 1)
+    ]
+    return edges[[0, *inner, blocks]].tolist()
+
+
+def _count_below(table: Any, position: int) -> int:
+    """The entries of a table, sorted by its first column, that start before `position`."""
+    return bisect.bisect_left(range(len(table)), position, key=lambda i: table[i : i + 1][0, 0])
+
+
+def _by_whole_documents(table: Any, first: int, stop: int) -> Iterator[np.ndarray]:
+    held = table[:0]
+    for start in range(first, stop, _ITEMS_AT_ONCE):
+        part = np.concatenate([held, table[start : min(start + _ITEMS_AT_ONCE, stop)]])
+        part, held = np.split(part, [part[:, FIRST].searchsorted(part[-1, FIRST])])
+        yield from [part] * bool(len(part))
+    yield from [held] * bool(len(held))
+
+
+def row_starts(table: Any, edges: np.ndarray, fitting: Fitting) -> np.ndarray:
+    """`[rows + 1, 2]`: each row's first stored token and first item. `edges` are the text's.
+
+    Documents are held out before they are packed, so that they are the same at any row length. With
+    `fitting.sides`, tokens are counted through one side and then the other, and the items twice over.
+    """
+    rows, start = [], 0
+    if not fitting.sides:
+        for start, stop in itertools.pairwise(_stretches(edges, fitting.held_out)):
+            if start < stop:
+                first, last = _count_below(table, start), _count_below(table, stop)
+                rows.append(_packed(_numbered(table, first, last), start, stop, first, fitting))
+        return np.concatenate([*rows, [[edges[-1], len(table)]]])
+    for first, side in zip((0, len(table)), fitting.sides, strict=True):
+        if side.size:
+            rows.append(
+                _packed(_on_side(table, side, start, first), start, start + side.size, first, fitting)
+            )
+            start += side.size
+        elif not first:
+            raise InputError("data.held_out leaves nothing of a source with images to train on.")
+    return np.concatenate([*rows, [[start, len(rows) * len(table)]]])
+
+
+Parts = Iterable[tuple[np.ndarray, np.ndarray]]
+"""Items of whole documents, with their numbers."""
+
+
+def _numbered(table: Any, first: int, stop: int) -> Parts:
+    for part in _by_whole_documents(table, first, stop):
+        yield part, first + np.arange(len(part))
+        first += len(part)
+
+
+def _moved(items: np.ndarray, kept: Spans) -> tuple[np.ndarray, np.ndarray]:
+    """The items that lie in `kept`, at the positions that they have there, and which they are."""
+    span = kept.starts.searchsorted(items[:, BEGIN], "right") - 1
+    inside = np.flatnonzero((span >= 0) & (items[:, BEGIN] < kept.stops[span]))
+    moved, sizes = items[inside], kept.stops - kept.starts
+    moved[:, [BEGIN, END, FIRST, STOP]] += (np.cumsum(sizes) - kept.stops)[span[inside], None]
+    return moved, inside
+
+
+def _on_side(table: Any, side: Spans, start: int, first: int) -> Parts:
+    ranges = np.fromiter(side.cut(0, side.size), np.dtype((np.int64, 3)))
+    kept = Spans(ranges[:, 0], ranges[:, 1])
+    for part, numbers in _numbered(table, 0, len(table)):
+        moved, inside = _moved(part, kept)
+        if len(inside):
+            yield moved + shift(start, 0), numbers[inside] + first
+
+
+def _packed(parts: Parts, start: int, size: int, items: int, fitting: Fitting) -> np.ndarray:
+    """The rows of the tokens `start` to `size`, whose items are numbered from `items` on.
+
+    It reads the table alone, and works in the positions that tokens have once placeholders are expanded.
+    """
+    length, grown = fitting.seq_len, np.zeros(1, int)
+    found = [np.array([[start, items]], np.int64)]
+    for part, numbers in parts:
+        grown = grown[-1] + np.cumsum([0, *(fitting.tokens(part) - 1)])
+        begin, end = part[:, BEGIN] + grown[:-1], part[:, END] + grown[1:]
+        first = part[:, FIRST] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "left")]
+        stop = part[:, STOP] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "right")]
+        # The stretches that must stay in one row.
+        lows, highs = np.where(stop - first <= length, [first, stop], [begin, end]).tolist()
+        cuts = []
+        while start + length < highs[-1]:
+            cuts.append(start := min(start + length, lows[bisect.bisect_right(highs, start + length)]))
+        passed = end.searchsorted(cuts, "right")
+        found.append(np.column_stack([np.array(cuts, np.int64) - grown[passed], numbers[passed]]))
+        items = numbers[-1] + 1
+    rest = np.arange(start + length - grown[-1], size, length)
+    return np.concatenate([*found, np.column_stack([rest, np.full_like(rest, items)])])
+
+
+class ImageRows(RowSource):
+    """`starts` is what `row_starts` gives, if it has been stored. Images are decoded as each row is read."""
+
+    shuffled = False  # each item gives way to one drawn at random, to show what the model takes from them
+
+    def __init__(self, text: Source, media: Media, fitting: Fitting, starts: Any = None) -> None:
+        if media.frames > (most := fitting.vision.init_pos_emb_time):
+            raise InputError(
+                f"model.vision.init_pos_emb_time: is {most}, but the data has videos. Set it to "
+                f"{media.frames}."
+            )
+        images.pillow()
+        self._text, self._media, self._fitting, self.vision = text, media, fitting, fitting.vision
+        self._starts = row_starts(media.table, text.edges, fitting) if starts is None else starts
+        self.documents = text.documents
+        self.fingerprint = hashlib.sha256(f"{text.fingerprint} {fitting.name}".encode()).hexdigest()[:32]
+        super().__init__(len(self._starts) - 1, fitting.seq_len)
+
+    def split(self, share: float) -> tuple[Spans, Spans]:
+        """By the share that it was packed for."""
+        if sides := self._fitting.sides:
+            stretches = [0, sides[0].size, int(self._text.edges[-1])]
+        else:
+            stretches = _stretches(self._text.edges, self._fitting.held_out)
+        bounds = np.array([_count_below(self._starts, token) for token in stretches]) * self.seq_len
+        edges = np.union1d(self.edges, bounds)
+        blocks, held = Spans(edges[:-1], edges[1:]), bounds.searchsorted(edges[:-1], "right") % 2 == 0
+        return blocks.take(~held), blocks.take(held)
+
+    def _patches(self, number: int, item: np.ndarray) -> np.ndarray:
+        shown = item
+        if self.shuffled:
+            other = int(np.random.default_rng(number).integers(len(self._media.table)))
+            (shown,) = self._media.table[other : other + 1]
+        frames = [images.decode(file)[0] for file in self._media.read(shown)] * item[FRAMES]
+        return images.patches(
+            frames[: item[FRAMES]], self._fitting.size(item), self._fitting.vision.patch_size
+        )
+
+    def _parts_of(self, number: int) -> tuple[list[Piece], int, int]:
+        """A row's text, and a range of the table that holds its items."""
+        (start, first), (stop, last) = self._starts[number : number + 2].tolist()
+        side, held = self._fitting.sides or (Spans([0], self._text.edges[-1:]),) * 2
+        if start >= side.size:
+            tokens, items, side = side.size, len(self._media.table), held
+            start, stop, first, last = start - tokens, stop - tokens, first - items, last - items
+        return [Piece(*part) for part in side.cut(start, stop)], first, last
+
+    def row(self, number: int) -> Run:
+        pieces, first, last = self._parts_of(number)
+        runs = self._text.runs(pieces)
+        tokens, ends = (np.concatenate(x) for x in zip(*(run[:2] for run in runs), strict=True))
+        items, inside = _moved(self._media.table[first:last], Spans(*np.array(pieces).T[:2]))
+        repeats, scored, pictures = np.ones(len(tokens), int), np.ones(len(tokens), bool), []
+        for index, item in zip((first + inside).tolist(), items, strict=True):
+            patches, placeholder = self._patches(index, item), item[END] - 2
+            frames, height, width = patches.shape[:3]
+            pictures.append(Picture(int(repeats[:placeholder].sum()), (frames, height, width), patches))
+            repeats[placeholder], scored[placeholder] = height * width // 4, False
+            if self.has_answers:  # They are what follows a document's last item.
+                scored[max(item[FIRST], 0) : item[END]] = False
+        tokens, ends, scored = (np.repeat(x, repeats) for x in (tokens, ends, scored))
+        return Run(tokens, ends, runs[-1].following, scored, pictures)

@@ -1,0 +1,1 @@
+"""From sources to batches, in an order that a checkpoint can resume."""

@@ -1,0 +1,92 @@
+"""The training batches: batch n is a function of the settings and n alone."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from k3train.config.vision import VisionConfig
+from k3train.data.batch import Batch, pack_for
+from k3train.data.loader.mixture import Ingredient, Mixture
+from k3train.data.loader.order import Order
+from k3train.data.loader.position import Position
+from k3train.data.sources.source import Piece, Source, read_rows
+from k3train.data.sources.tokenizing import usable_cores
+
+if TYPE_CHECKING:
+    import grain
+
+ALL = slice(None)
+_ENDLESS = 2**40
+_MOST_DECODERS = 8
+_LOOK_UPS = 16
+
+
+class Stream:
+    """Global batches, of which each host reads its own rows."""
+
+    def __init__(
+        self, ingredients: Sequence[Ingredient], start: Position, vision: VisionConfig | None = None
+    ) -> None:
+        self.batch_size, self.seq_len = start.batch_size, start.seq_len
+        self.next_batch = start.next_batch  # where the checkpoint stood; 0 for a new run
+        self._start, self._vision = start, vision
+        # Sorted by content, so that renaming or reordering sources changes no batch.
+        self._ingredients = sorted(ingredients, key=lambda item: item.source.fingerprint)
+        self._mixture = Mixture([item.share for item in self._ingredients])
+        self._orders = [
+            Order(item.train, start.sources[item.source.fingerprint].history, start.seq_len, start.seed)
+            for item in self._ingredients
+        ]
+
+    def _rows_before(self, n: int) -> int:
+        if n < self._start.first_batch:
+            raise ValueError(
+                f"Batch {n} came before these settings began, at batch {self._start.first_batch}."
+            )
+        return (int(n) - self._start.first_batch) * self.batch_size
+
+    def _locate(self, n: int, rows: slice) -> list[tuple[int, int]]:
+        first = self._rows_before(n)
+        return [self._mixture.locate(first + row) for row in range(self.batch_size)[rows]]
+
+    def batch(self, n: int, rows: slice = ALL) -> Batch:
+        """The given rows of global batch `n`, counted from 0."""
+
+        def pieces(place: tuple[int, int]) -> tuple[Source, list[Piece]]:
+            return self._ingredients[place[0]].source, self._orders[place[0]].row(place[1])
+
+        if any(item.train.is_looked_up for item in self._ingredients):
+            with ThreadPoolExecutor(_LOOK_UPS) as pool:  # Each may wait for a bucket.
+                wanted = list(pool.map(pieces, self._locate(n, rows)))
+        else:
+            wanted = list(map(pieces, self._locate(n, rows)))
+        return pack_for(self._vision, read_rows(wanted), self.seq_len)
+
+    def row_sources(self, n: int, rows: slice = ALL) -> list[str]:
+        """The name of each row's source."""
+        return [self._ingredients[i].name for i, _ in self._locate(n, rows)]
+
+    def iterate(self, n: int, rows: slice = ALL) -> "grain.DatasetIterator[Batch]":
+        """Batches from `n` on, read ahead in threads. Close it when done."""
+        import grain
+
+        batches = grain.MapDataset.range(n, n + _ENDLESS).map(functools.partial(self.batch, rows=rows))
+        # Pillow decodes and resizes without the interpreter's lock.
+        decoding = any(item.source.vision for item in self._ingredients)
+        threads = max(2, min(usable_cores(), _MOST_DECODERS) * decoding)
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(4, threads))
+        return iter(batches.to_iter_dataset(options))
+
+    def advanced(self, n: int) -> Position:
+        """Where the run stands once the batches before `n` are consumed."""
+        sources = dict(self._start.sources)
+        for item, rows in zip(self._ingredients, self._mixture.counts(self._rows_before(n)), strict=True):
+            key = item.source.fingerprint
+            sources[key] = dataclasses.replace(sources[key], name=item.name, rows=rows)
+        return dataclasses.replace(self._start, sources=sources, next_batch=int(n))
+
+    def position(self, n: int) -> dict[str, Any]:
+        """`advanced(n)` as the JSON that a checkpoint stores and `Corpus.stream` resumes from."""
+        return self.advanced(n).to_json()

@@ -1,0 +1,1 @@
+"""From files of documents to a token store."""

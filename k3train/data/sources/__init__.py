@@ -1,0 +1,1 @@
+"""Tokens by position: in memory, in a token store or in Megatron's files."""

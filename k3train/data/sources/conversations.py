@@ -1,0 +1,165 @@
+"""Files of conversations as a source: whole ones packed into rows, with loss on the assistant's tokens."""
+
+import bisect
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from k3train.chat.xtml import Malformed, Rendered, marks_of, render
+from k3train.config.schema import Config
+from k3train.data.batch import Run
+from k3train.data.formats.chat_files import Found, read_records
+from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats.files import InputFile
+from k3train.data.formats.records import Bad
+from k3train.data.formats.splits import find_splits
+from k3train.data.sources.rows import RowSource, held_count
+from k3train.data.sources.sides import threshold
+from k3train.data.sources.source import Source
+from k3train.data.sources.spans import Spans
+from k3train.errors import InputError
+from k3train.tokenizers.base import Tokenizer
+
+_PROBLEMS_SHOWN = 5
+_SLOW_BYTES = 2**24
+
+logger = logging.getLogger(__name__)
+
+
+def best_fit(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
+    """Each row's items. The longest goes first, and each into the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    rows_by_room: dict[int, list[list[int]]] = {}
+    rooms: list[int] = []  # its keys, in order
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        if (at := bisect.bisect_left(rooms, lengths[item])) == len(rooms):
+            room, row = seq_len, list[int]()
+            rows.append(row)
+        else:
+            room, row = rooms[at], rows_by_room[rooms[at]].pop()
+            if not rows_by_room[room]:
+                del rows_by_room[rooms.pop(at)]
+        row.append(item)
+        if (room := room - lengths[item]) not in rows_by_room:
+            bisect.insort(rooms, room)
+        rows_by_room.setdefault(room, []).append(row)
+    return rows
+
+
+def _digest(conversation: Rendered) -> bytes:
+    return hashlib.sha256(conversation.ids.astype("<u4").tobytes() + conversation.scored.tobytes()).digest()
+
+
+def _drawn(shuffled: Sequence[Rendered], share: float) -> int:
+    """How many have a draw within the share. Failing any, the first and its duplicates; and never all."""
+
+    def draw(conversation: Rendered) -> int:
+        return int.from_bytes(_digest(conversation)[:4])
+
+    for limit in (threshold(share), draw(shuffled[0]) + 1) if share else ():
+        if 0 < (held := bisect.bisect_left(shuffled, limit, key=draw)) < len(shuffled):
+            return held
+    return 0
+
+
+class Conversations(RowSource):
+    """Conversations are held out before they are packed, so that they are the same at any row length."""
+
+    has_answers = True
+
+    def __init__(
+        self, conversations: Sequence[Rendered], seq_len: int, held_out: float, by_count: bool = False
+    ) -> None:
+        """`by_count` holds out just that share, as in a data position of version 1."""
+
+        def packed(part: Sequence[Rendered]) -> list[list[Rendered]]:
+            return [[part[i] for i in row] for row in best_fit([len(each.ids) for each in part], seq_len)]
+
+        # The order of their hashes is a shuffle that no renaming or sorting of the files changes.
+        shuffled = sorted(conversations, key=_digest)
+        self.documents = len(shuffled)
+        held = held_count(self.documents, held_out) if by_count else _drawn(shuffled, held_out)
+        training = packed(shuffled[held:])
+        self._rows, self._cut = training + packed(shuffled[:held]), len(training) * seq_len
+        described = b"".join([f"chat {seq_len} {held}".encode(), *map(_digest, shuffled)])
+        self.fingerprint = hashlib.sha256(described).hexdigest()[:32]
+        super().__init__(len(self._rows), seq_len)
+
+    def row(self, number: int) -> Run:
+        ids, scored = zip(*self._rows[number], strict=True)
+        last = np.zeros(sum(map(len, ids)), bool)
+        last[np.cumsum([len(each) for each in ids]) - 1] = True
+        return Run(np.concatenate(ids), last, None, np.concatenate(scored))
+
+    def split(self, share: float) -> tuple[Spans, Spans]:
+        """By the share that it was packed for."""
+        starts, stops = self.edges[:-1], self.edges[1:]
+        return Spans(starts, np.minimum(stops, self._cut)), Spans(np.maximum(starts, self._cut), stops)
+
+
+def _render(found: Found, tokenizer: Tokenizer, seq_len: int) -> Rendered | Bad:
+    try:
+        conversation = read_conversation(found.value)
+        if (size := len(json.dumps(conversation, ensure_ascii=False, default=str))) > max(
+            2**20, 64 * seq_len
+        ):
+            problem = (
+                f"the conversation has {size:,} characters, far more than a row of {seq_len:,} tokens holds."
+            )
+            return Bad(found.place, problem, ends_file=True)
+        if not conversation["thinking"] and any(m.get("reasoning_content") for m in conversation["messages"]):
+            raise Malformed("'thinking' is false, which would drop a message's reasoning")
+        ids, scored = render(tokenizer, **conversation)
+        if not scored.any():
+            raise Malformed("it has no assistant message to learn from")
+    except Malformed as error:
+        return Bad(found.place, f"{error}. Correct or remove the conversation.")
+    return Rendered(ids.astype(tokenizer.dtype), scored)
+
+
+def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Iterator[Rendered]:
+    """Reads on after a problem, so that one message gives the extent of them all."""
+    shown: list[str] = []
+    problems = longest = 0
+    for file in files:
+        for record in read_records(file):
+            result = record if isinstance(record, Bad) else _render(record, tokenizer, seq_len)
+            if isinstance(result, Rendered):
+                longest = max(longest, size := len(result.ids))
+                if size <= seq_len:
+                    yield result
+                    continue
+                result = Bad(record.place, f"the conversation has {size:,} tokens, and a row {seq_len:,}.")
+            if (problems := problems + 1) <= _PROBLEMS_SHOWN:
+                shown.append(result.message(file.path))
+            if result.ends_file:
+                break
+    if problems > len(shown):
+        shown.append(f"... and {problems - len(shown):,} more.")
+    if longest > seq_len:
+        shown.append(
+            f"Conversations are never cut. Raise train.seq_len to at least {longest}, the length of the "
+            "longest, or remove the long ones."
+        )
+    if shown:
+        raise InputError("\n".join(shown))
+
+
+def open_conversations(
+    path: str,
+    tokenizer: Tokenizer,
+    run: Config,
+    files: Sequence[InputFile] | None = None,
+    by_count: bool = False,
+) -> Source:
+    """`run` gives the row length and the share to hold out. `files` replaces those of the path's `train`."""
+    marks_of(tokenizer)
+    files = find_splits([path]).train if files is None else files
+    if sum(file.size for file in files) > _SLOW_BYTES:
+        logger.info("Reading the conversations of %s.", path)
+    if not (conversations := list(_read(files, tokenizer, run.train.seq_len))):
+        raise InputError(f"{path} holds no conversations.")
+    return Conversations(conversations, run.train.seq_len, run.data.held_out, by_count)

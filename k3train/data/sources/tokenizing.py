@@ -1,0 +1,129 @@
+"""Tokenises batches of documents on every core, in order and in bounded memory."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from k3train.data.formats.document_files import Origin
+from k3train.data.formats.documents import Texts, skip, usable_cores
+from k3train.data.formats.interleaved import Interleaved
+from k3train.data.formats.records import Bad
+from k3train.data.sources.fingerprint import Fingerprint
+from k3train.data.sources.media import STOP, Media, encode_interleaved, join_media
+from k3train.tokenizers.base import Tokenizer, Unencodable, named
+
+_NO_MEDIA = Media()
+
+logger = logging.getLogger(__name__)
+
+
+class Tokenized(NamedTuple):
+    """Documents end to end, with the separator after each."""
+
+    tokens: np.ndarray
+    ends: np.ndarray  # the position after each document
+    fingerprint: Fingerprint
+    media: Media = _NO_MEDIA
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, separator: int, media: Media = _NO_MEDIA) -> "Tokenized":
+        ends = np.flatnonzero(tokens == separator) + 1
+        files = ((int(item[STOP]), file) for item in media.table for file in media.read(item))
+        return cls(tokens, ends, Fingerprint.of(tokens, ends, files), media)
+
+    @classmethod
+    def join(cls, parts: Sequence["Tokenized"]) -> "Tokenized":
+        ends, size, fingerprint = [], 0, Fingerprint()
+        for part in parts:
+            ends.append(part.ends + size)
+            size += len(part.tokens)
+            fingerprint = fingerprint.then(part.fingerprint)
+        media = join_media([part.media for part in parts], [len(part.tokens) for part in parts])
+        return cls(np.concatenate([part.tokens for part in parts]), np.concatenate(ends), fingerprint, media)
+
+
+def tokenize(texts: Sequence[Any], tokenizer: Tokenizer) -> Tokenized:
+    """Each is a string, or `Interleaved`."""
+    if any(isinstance(text, Interleaved) for text in texts):
+        tokens, media = encode_interleaved(texts, tokenizer)
+        return Tokenized.of(tokens, tokenizer.eos_id, media)
+    return Tokenized.of(tokenizer.encode_documents(texts), tokenizer.eos_id)
+
+
+def _place(origin: Origin, text: str, at: int) -> str:
+    """Of the character `at` of a document."""
+    if not origin.is_plain:
+        return f"{origin.place}, character {at + 1} of the text".removeprefix(", ")
+    line = int(origin.place.removeprefix("line ")) + text.count("\n", 0, at)
+    column = at - text.rfind("\n", 0, at)
+    return f"line {line}, character {column}"
+
+
+class _Result(NamedTuple):
+    batch: Texts  # without the documents that cannot be encoded
+    tokenized: Tokenized
+    refused: list[tuple[Bad, str]]  # those, each with its file
+
+
+def _tokenize_batch(batch: Texts, tokenizer: Tokenizer) -> _Result:
+    try:
+        return _Result(batch, tokenize(batch.texts, tokenizer), [])
+    except Unencodable:
+        if not batch.origins:
+            raise
+    texts, origins, parts, refused = [], [], [tokenize([], tokenizer)], []
+    for text, origin in zip(batch.texts, batch.origins, strict=True):
+        try:
+            parts.append(tokenize([text], tokenizer))
+        except Unencodable as error:
+            place = _place(origin, error.text, error.at)
+            refused.append((Bad(place, f"{error.problem}. {error.advice}"), origin.path))
+        else:
+            texts.append(text)
+            origins.append(origin)
+    return _Result(batch._replace(texts=texts, origins=origins), Tokenized.join(parts), refused)
+
+
+def _in_order(batches: Iterable[Texts], tokenizer: Tokenizer) -> Iterator[_Result]:
+    """Threads are enough: the tokenizers release the interpreter's lock."""
+    cores = usable_cores()
+    pending: collections.deque[Future[_Result]] = collections.deque()
+    with ThreadPoolExecutor(cores) as pool:
+        for batch in batches:
+            pending.append(pool.submit(_tokenize_batch, batch, tokenizer))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _warn_of_unknown(batch: Texts, tokenized: Tokenized, tokenizer: Tokenizer) -> None:
+    index = int(np.searchsorted(tokenized.ends, np.argmax(tokenized.tokens == tokenizer.unknown_id), "right"))
+    document, origin = batch.texts[index], batch.origins[index]
+    parts = document.parts if isinstance(document, Interleaved) else [document]
+    text = " ".join(part for part in parts if isinstance(part, str))
+    span = tokenizer.first_uncovered(text)
+    problem = f"the tokenizer has no token for {named(text[span])}, so its unknown token stands for it."
+    logger.warning("%s", Bad(_place(origin, text, span.start), problem).message(origin.path))
+
+
+def tokenize_batches(batches: Iterable[Texts], tokenizer: Tokenizer) -> Iterator[tuple[Texts, Tokenized]]:
+    """A document that cannot be encoded is a bad record: it stops the work, or is left out and counted."""
+    skipped = unknown = total = 0
+    for batch, tokenized, refused in _in_order(batches, tokenizer):
+        for record, path in refused:
+            skip(record, path, batch.skip_bad, skipped := skipped + 1)
+        if tokenizer.unknown_id is not None:
+            found = int(np.count_nonzero(tokenized.tokens == tokenizer.unknown_id))
+            if found and not unknown and batch.origins:
+                _warn_of_unknown(batch, tokenized, tokenizer)
+            unknown, total = unknown + found, total + len(tokenized.tokens)
+        cursor = dataclasses.replace(batch.cursor, skipped=batch.cursor.skipped + skipped)
+        yield batch._replace(cursor=cursor), tokenized
+    if unknown:
+        logger.warning(f"{unknown:,} of {total:,} tokens ({unknown / total:.2%}) are the unknown token.")

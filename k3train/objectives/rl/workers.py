@@ -1,0 +1,135 @@
+"""Runs environments' functions in processes of their own, so that one that fails or hangs costs one call."""
+
+import concurrent.futures
+import contextlib
+import faulthandler
+import functools
+import json
+import os
+import pathlib
+import queue
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from k3train.objectives.rl.environment import among_neighbours, describe_error, run_file
+
+# For a worker to start and import an environment, which does not count against a call's time.
+_START_SECONDS = 600.0
+
+
+class Call(NamedTuple):
+    path: str
+    function: str
+    arguments: list[Any]
+
+
+class Result(NamedTuple):
+    value: Any = None
+    error: str | None = None
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def _answer(self, seconds: float) -> Any:
+        if not select.select([self._process.stdout], [], [], seconds)[0]:
+            raise TimeoutError(f"took more than {seconds:g} s")
+        if not (line := self._process.stdout.readline()):
+            raise BrokenPipeError
+        return json.loads(line)
+
+    def _ask(self, request: list, seconds: float) -> Result:
+        self._process.stdin.write(json.dumps([*request, seconds]) + "\n")
+        self._process.stdin.flush()
+        return Result(*self._answer(seconds))
+
+    def call(self, call: Call, seconds: float) -> Result:
+        if self._process is None:
+            # In a session of its own, so that Ctrl-C spares it and its children can be ended with it.
+            self._process, self._loaded = (
+                subprocess.Popen(
+                    [sys.executable, "-m", __name__],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                    start_new_session=True,
+                ),
+                set[str](),
+            )
+        try:
+            if call.path not in self._loaded:
+                self._ask([call.path, None, []], _START_SECONDS)
+                self._loaded.add(call.path)
+            return self._ask(list(call), seconds)
+        except (TimeoutError, BrokenPipeError) as error:
+            self.stop()
+            what = error if isinstance(error, TimeoutError) else "ended its process"
+            return Result(error=f"{call.path}: {call.function} {what}")
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            with contextlib.suppress(ProcessLookupError, BrokenPipeError), process:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+class Workers:
+    """They start when first needed. Close them when done."""
+
+    def __init__(self, count: int, seconds: float) -> None:
+        self._all, self._seconds = [_Worker() for _ in range(count)], seconds
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        for worker in self._all:
+            self._idle.put(worker)
+
+    def _call(self, call: Call) -> Result:
+        worker = self._idle.get()
+        try:
+            return worker.call(call, self._seconds)
+        finally:
+            self._idle.put(worker)
+
+    def run(self, calls: Sequence[Call]) -> list[Result]:
+        with concurrent.futures.ThreadPoolExecutor(len(self._all)) as threads:
+            return list(threads.map(self._call, calls))
+
+    def close(self) -> None:
+        for worker in self._all:
+            worker.stop()
+
+
+def _checked(function: str, value: Any) -> Any:
+    if function == "run_tool":
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return text.encode().decode()  # Half of a surrogate pair is refused here, and not by the tokenizer.
+    if isinstance(value, str) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{function} must return a number from 0 to 1, not {value!r}")
+    return float(value)
+
+
+def _serve() -> None:
+    # What the user's code prints or reads must not touch the pipes.
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    module_of = functools.cache(run_file)
+    for line in requests:
+        path, function, arguments, seconds = json.loads(line)
+        faulthandler.dump_traceback_later(2 * seconds + 10, exit=True)  # In case the trainer has been killed.
+        try:
+            with among_neighbours(pathlib.Path(path)):
+                module = module_of(pathlib.Path(path))
+                result = Result(function and _checked(function, getattr(module, function)(*arguments)))
+        except Exception as error:
+            result = Result(error=describe_error(error, pathlib.Path(path)))
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(result), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,126 @@
+"""The experts' matmul in Triton, and both its gradients. Every program owns its block of the result."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import Array
+from triton.language import constexpr, tensor
+
+from k3train.ops.grouped_matmul.xla import Tiles
+from k3train.ops.triton_call import launch
+
+
+@triton.jit
+def _product_kernel(
+    x: tensor, w: tensor, experts: tensor, used: tensor, y: tensor,
+    TILE: constexpr, IN: constexpr, OUT: constexpr, TRANSPOSED: constexpr,
+    ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+) -> None:  # fmt: skip
+    """`x [N, TILE, IN]` times `w [E, IN, OUT]`, or times `w [E, OUT, IN]` if that is `TRANSPOSED`."""
+    # Programs that run together share a few rows and one expert's weights, which then stay in the L2 cache.
+    across, down = (OUT + COLUMNS - 1) // COLUMNS, (TILE + ROWS - 1) // ROWS
+    block = tl.program_id(0) // across
+    tile = (block // down).to(tl.int64)
+    rows = block % down * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real_rows, real_columns = (rows < TILE) | (TILE % ROWS == 0), (columns < OUT) | (OUT % COLUMNS == 0)
+    inner = tl.arange(0, DEPTH)
+    x += tile * (TILE * IN)
+    w += tl.load(experts + tile).to(tl.int64) * (IN * OUT)
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for start in range(0, tl.where(tile < tl.load(used), IN, 0), DEPTH):
+        real = (start + inner < IN) | (IN % DEPTH == 0)
+        left = tl.load(x + start + (rows * IN + inner[None, :]), real_rows & real[None, :], 0.0)
+        if TRANSPOSED:
+            places = w + start + (columns * IN + inner[:, None])
+        else:
+            places = w + start * OUT + (inner[:, None] * OUT + columns)
+        total = tl.dot(
+            left, tl.load(places, real[:, None] & real_columns, 0.0), total, input_precision="ieee"
+        )
+    places = y + tile * (TILE * OUT) + (rows * OUT + columns)
+    tl.store(places, total.to(y.dtype.element_ty), real_rows & real_columns)
+
+
+@triton.jit
+def _weight_gradient_kernel(
+    x: tensor, dy: tensor, first_tiles: tensor, dw: tensor,
+    TILE: constexpr, IN: constexpr, OUT: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+) -> None:  # fmt: skip
+    """An expert's tiles are adjacent, so its tokens are one run, whatever the size of a tile."""
+    across, expert = (OUT + COLUMNS - 1) // COLUMNS, tl.program_id(1)
+    rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real_rows, real_columns = (rows < IN) | (IN % ROWS == 0), (columns < OUT) | (OUT % COLUMNS == 0)
+    inner = tl.arange(0, DEPTH)
+    first = tl.load(first_tiles + expert) * TILE
+    count = tl.load(first_tiles + expert + 1) * TILE - first
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for start in range(0, count, DEPTH):
+        token, real = (first + start).to(tl.int64), (start + inner < count) | (TILE % DEPTH == 0)
+        left = tl.load(x + token * IN + (inner[None, :] * IN + rows), real_rows & real[None, :], 0.0)
+        right = tl.load(
+            dy + token * OUT + (inner[:, None] * OUT + columns), real[:, None] & real_columns, 0.0
+        )
+        total = tl.dot(left, right, total, input_precision="ieee")
+    places = dw + expert.to(tl.int64) * (IN * OUT) + (rows * OUT + columns)
+    tl.store(places, total.to(dw.dtype.element_ty), real_rows & real_columns)
+
+
+def _blocks(dtype: Any, rows: int, columns: int) -> dict[str, Any]:
+    """How to cut a `[rows, columns]` result. Float32 gets no tensor cores, and so small blocks."""
+    most_rows, most_columns, depth = (64, 64, 16) if dtype == jnp.float32 else (128, 256, 64)
+    rows = min(triton.next_power_of_2(max(rows, 16)), most_rows)
+    # A wide block saves memory traffic, unless much of the last one is past the edge.
+    if rows < most_rows or -columns % most_columns > columns // 8:
+        most_columns = min(most_columns, 128)
+    columns = min(triton.next_power_of_2(max(columns, 16)), most_columns)
+    warps = 8 if rows * columns >= 128 * 128 else 4
+    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": 4}
+
+
+def _product(x_NTI: Array, w: Array, tiles: Tiles, transposed: bool) -> Array:
+    (count, tile, width), out = x_NTI.shape, w.shape[1 if transposed else 2]
+    blocks = _blocks(x_NTI.dtype, tile, out)
+    return launch(
+        _product_kernel,
+        # Hopper's tensor cores read weights straight from shared memory, so the kernel cannot round them.
+        *(x_NTI, w.astype(x_NTI.dtype), tiles.expert_N, tiles.used),
+        out_shape=jax.ShapeDtypeStruct((count, tile, out), x_NTI.dtype),
+        grid=count * triton.cdiv(tile, blocks["ROWS"]) * triton.cdiv(out, blocks["COLUMNS"]),
+        TILE=tile,
+        IN=width,
+        OUT=out,
+        TRANSPOSED=transposed,
+        **blocks,
+    )
+
+
+@jax.custom_vjp
+def triton_grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
+    """`grouped_matmul` for NVIDIA GPUs."""
+    return _product(x_NTI, w_EIO, tiles, transposed=False)
+
+
+def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, Array, None]:
+    x_NTI, w_EIO, tiles = saved
+    experts, width, out = w_EIO.shape
+    earlier = (tiles.expert_N < jnp.arange(experts + 1)[:, None]).sum(-1, dtype=jnp.int32)
+    blocks = _blocks(x_NTI.dtype, width, out)
+    dw_EIO = launch(
+        _weight_gradient_kernel,
+        *(x_NTI, dy_NTO, jnp.minimum(earlier, tiles.used)),
+        out_shape=w_EIO,
+        grid=(triton.cdiv(width, blocks["ROWS"]) * triton.cdiv(out, blocks["COLUMNS"]), experts),
+        TILE=x_NTI.shape[1],
+        IN=width,
+        OUT=out,
+        **blocks,
+    )
+    return _product(dy_NTO, w_EIO, tiles, transposed=True), dw_EIO, None
+
+
+triton_grouped_matmul.defvjp(lambda *args: (triton_grouped_matmul(*args), args), _backward)

@@ -1,0 +1,155 @@
+"""KDA's serial kernels: the state carried through the chunks, its gradient carried back, and one token.
+
+A program owns some value columns of one head of one piece of a row. It holds the state transposed, so that
+what it computes is always a matmul's left operand, which stays in registers, and what it loads is the right.
+The state has `W` columns. Any beyond the values' `V` see zeros, which is how the summary's `M` is found.
+"""
+
+import triton
+import triton.language as tl
+
+from k3train.ops.kda.triton_tiles import dot, dot_split, in_tiles, in_tokens
+
+
+@triton.jit
+def kda_advance(
+    queries_in: tl.tensor,
+    readers_in: tl.tensor,
+    writers_in: tl.tensor,
+    decay_in: tl.tensor,
+    scores_in: tl.tensor,
+    inverse_in: tl.tensor,
+    beta_in: tl.tensor,
+    v_in: tl.tensor,
+    initial_in: tl.tensor,
+    final_out: tl.tensor,
+    o_out: tl.tensor,
+    states_out: tl.tensor,
+    written_out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    RECORD: tl.constexpr,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The state after a piece's `N` chunks. `RECORD` keeps what each chunk was given, and what it wrote."""
+    dtype: tl.constexpr = v_in.dtype.element_ty
+    lane = tl.program_id(0) // (W // BLOCK_W)
+    piece, head = lane // H, lane % H
+    row, column, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], tl.arange(0, K)[None, :]
+    value = tl.program_id(0) % (W // BLOCK_W) * BLOCK_W + tl.arange(0, BLOCK_W)[:, None]
+
+    state = tl.load(in_tiles(initial_in, lane, channel, value, K, W))
+    for step in tl.range(N, num_stages=STAGES):
+        chunk = piece * N + step
+        tile = chunk * H + head
+        rounded = state.to(dtype)
+        read = dot(rounded, tl.trans(tl.load(in_tiles(readers_in, tile, row, channel, C, K))))
+        v = tl.load(in_tokens(v_in, chunk, head, column, value, C, H, V), value < V, 0.0)
+        error = (v.to(tl.float32) - read) * tl.load(in_tiles(beta_in, tile, 0, column, 1, C))
+        # With similar keys the rows of the inverse nearly cancel, so one bfloat16 cannot hold it.
+        high = tl.load(in_tiles(inverse_in, tile, row, column, 2 * C, C))
+        low = tl.load(in_tiles(inverse_in, tile, C + row, column, 2 * C, C))
+        written = dot_split(error.to(dtype), tl.trans(high), tl.trans(low)).to(dtype)
+        state *= tl.load(in_tiles(decay_in, tile, 0, channel, 1, K))
+        state = dot(written, tl.load(in_tiles(writers_in, tile, row, channel, C, K)), state)
+        if OUTPUTS:
+            o = dot(rounded, tl.trans(tl.load(in_tiles(queries_in, tile, row, channel, C, K))))
+            o = dot(written, tl.trans(tl.load(in_tiles(scores_in, tile, row, column, C, C))), o)
+            tl.store(in_tokens(o_out, chunk, head, column, value, C, H, W), o.to(dtype))
+        if RECORD:
+            tl.store(in_tiles(states_out, tile, value, channel, W, K), rounded)
+            tl.store(in_tiles(written_out, tile, column, value, C, W), written)
+    tl.store(in_tiles(final_out, lane, channel, value, K, W), state)
+
+
+@triton.jit
+def kda_retreat(
+    queries_in: tl.tensor,
+    readers_in: tl.tensor,
+    writers_in: tl.tensor,
+    decay_in: tl.tensor,
+    scores_in: tl.tensor,
+    inverse_in: tl.tensor,
+    beta_in: tl.tensor,
+    do_in: tl.tensor,
+    d_final_in: tl.tensor,
+    d_initial_out: tl.tensor,
+    d_states_out: tl.tensor,
+    d_errors_out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    RECORD: tl.constexpr,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The transpose of `kda_advance`. `RECORD` keeps the gradients of each chunk's end state and errors."""
+    dtype: tl.constexpr = readers_in.dtype.element_ty
+    lane = tl.program_id(0) // (W // BLOCK_W)
+    piece, head = lane // H, lane % H
+    row, column, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], tl.arange(0, K)[None, :]
+    value = tl.program_id(0) % (W // BLOCK_W) * BLOCK_W + tl.arange(0, BLOCK_W)[:, None]
+
+    d_state = tl.load(in_tiles(d_final_in, lane, channel, value, K, W))
+    for step in tl.range(N, num_stages=STAGES):
+        chunk = piece * N + (N - 1 - step)
+        tile = chunk * H + head
+        rounded = d_state.to(dtype)
+        if RECORD:
+            tl.store(in_tiles(d_states_out, tile, value, channel, W, K), rounded)
+        d_written = dot(rounded, tl.trans(tl.load(in_tiles(writers_in, tile, row, channel, C, K))))
+        d_state *= tl.load(in_tiles(decay_in, tile, 0, channel, 1, K))
+        if OUTPUTS:
+            do = tl.trans(tl.load(in_tokens(do_in, chunk, head, row, tl.trans(value), C, H, W)))
+            d_written = dot(do, tl.load(in_tiles(scores_in, tile, row, column, C, C)), d_written)
+            d_state = dot(do, tl.load(in_tiles(queries_in, tile, row, channel, C, K)), d_state)
+        high = tl.load(in_tiles(inverse_in, tile, row, column, 2 * C, C))
+        low = tl.load(in_tiles(inverse_in, tile, C + row, column, 2 * C, C))
+        d_error = dot_split(d_written.to(dtype), high, low)
+        if RECORD:
+            tl.store(in_tokens(d_errors_out, chunk, head, column, value, C, H, W), d_error.to(dtype))
+        d_read = (-d_error * tl.load(in_tiles(beta_in, tile, 0, column, 1, C))).to(dtype)
+        d_state = dot(d_read, tl.load(in_tiles(readers_in, tile, row, channel, C, K)), d_state)
+    tl.store(in_tiles(d_initial_out, lane, channel, value, K, W), d_state)
+
+
+@triton.jit
+def kda_step(
+    q_in: tl.tensor,
+    k_in: tl.tensor,
+    v_in: tl.tensor,
+    g_in: tl.tensor,
+    beta_in: tl.tensor,
+    starts_in: tl.tensor,
+    state_in: tl.tensor,
+    o_out: tl.tensor,
+    state_out: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    """One token for some value columns of one head, in float32. The state is read once and written once."""
+    lane = tl.program_id(0)
+    channel, value = tl.arange(0, BLOCK_K)[:, None], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
+    inside = (channel < K) & (value[None, :] < V)
+    q = tl.load(in_tiles(q_in, lane, channel, 0, K, 1), channel < K, 0.0).to(tl.float32)
+    k = tl.load(in_tiles(k_in, lane, channel, 0, K, 1), channel < K, 0.0).to(tl.float32)
+    g = tl.load(in_tiles(g_in, lane, channel, 0, K, 1), channel < K, 0.0).to(tl.float32)
+    v = tl.load(in_tiles(v_in, lane, 0, value, 1, V), value < V, 0.0).to(tl.float32)
+    continues = tl.load(starts_in + lane // H) == 0
+    state = tl.load(in_tiles(state_in, lane, channel, value[None, :], K, V), inside & continues, 0.0)
+    state *= tl.exp(g)
+    state += k * (tl.load(beta_in + lane).to(tl.float32) * (v - tl.sum(k * state, 0)))[None, :]
+    tl.store(in_tiles(o_out, lane, 0, value, 1, V), tl.sum(q * state, 0) * K**-0.5, value < V)
+    tl.store(in_tiles(state_out, lane, channel, value[None, :], K, V), state, inside)

@@ -1,1 +1,0 @@
-"""The TPU backends. Each has the contract of its XLA op, and is imported only when it is wanted."""
