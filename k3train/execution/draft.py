@@ -3,8 +3,7 @@
 A step attends to the first step's keys up to its position, and to the later steps' keys at that position.
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,43 +14,12 @@ from k3train.execution.remat import rematerialized
 from k3train.model.mla import MLA, expand_latent, latent_logits, latent_values, peak_stats
 from k3train.model.mtp import MTP, residual
 from k3train.model.setup import Tokens
-from k3train.ops.attention import xla as attention
-from k3train.ops.blocks import join_blocks, split_blocks
+from k3train.ops.attention.xla import Others, blockwise_attention
 from k3train.parallel import context
 from k3train.parallel.weights import gather_weights
 
 _BLOCK = 256
 _MASKED = -1e30
-
-
-class _Others(NamedTuple):
-    """Attention to some further keys alone."""
-
-    out: Array
-    log_mass: Array
-
-
-def _forward(q: Array, keys: Array, weights: Any, mask: Any, others: _Others) -> tuple[Any, Any]:
-    (out, peak), (*inputs, _, log_mass) = attention._forward(expand_latent, q, keys, weights, mask)
-    share = jax.nn.sigmoid(others.log_mass - log_mass)[..., None]
-    out = (1 - share) * out + share * others.out
-    return (out, peak), ((*inputs, out, jnp.logaddexp(log_mass, others.log_mass)), share, others.out - out)
-
-
-def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    # Given the whole softmax's output and mass, the op's gradient is right for its part of the keys.
-    whole, share, pull = saved
-    d_out = share * cotangents[0]
-    return *attention._backward(expand_latent, whole, cotangents), _Others(d_out, (d_out * pull).sum(-1))
-
-
-@jax.custom_vjp
-def _attend_to_both(q: Array, keys: Array, weights: Any, mask: Any, others: _Others) -> tuple[Array, Array]:
-    """Blockwise attention, on arrays that are cut into blocks, in one softmax with `others`."""
-    return _forward(q, keys, weights, mask, others)[0]
-
-
-_attend_to_both.defvjp(_forward, _backward)
 
 
 def _attention(
@@ -68,15 +36,12 @@ def _attention(
     logits = latent_logits(weights, jax.lax.collapse(q_BTHK, 0, 2)[:, None], own_SJL)
     logits = jnp.where((step_J > 0) & (step_J <= step), logits, _MASKED)
     found = latent_values(weights, jax.nn.softmax(logits), own_SJL), jax.nn.logsumexp(logits, -1)
-    others = _Others(*(x.reshape(rows, length, *x.shape[2:]) for x in found))
+    others = Others(*(x.reshape(rows, length, *x.shape[2:]) for x in found))
 
-    cut = functools.partial(split_blocks, size=min(length, _BLOCK), axis=1)
-    first = jnp.asarray(context.first_position(length, mesh))
-    mask = attention._Mask(cut(ids_BT), cut(context.whole_row(ids_BT, mesh)), first)
-    q, others = jax.tree.map(lambda x: cut(x).swapaxes(2, 3), (q_BTHK, others))
-    keys = cut(context.whole_row(latents_BTJL[:, :, 0], mesh))
-    o_BTHV, peak_BTH = (
-        join_blocks(x.swapaxes(2, 3), length, axis=1) for x in _attend_to_both(q, keys, weights, mask, others)
+    keys, key_ids = (context.whole_row(x, mesh) for x in (latents_BTJL[:, :, 0], ids_BT))
+    first = context.first_position(length, mesh)
+    o_BTHV, peak_BTH = blockwise_attention(
+        q_BTHK, keys, expand_latent, weights, ids_BT, key_ids, first, min(length, _BLOCK), others
     )
     stats = peak_stats(jnp.maximum(peak_BTH, logits.max(-1).reshape(peak_BTH.shape)), tokens)
     return a_BTD + mla.output(o_BTHV, x_BTD), latents_BTJL, jax.lax.stop_gradient(stats)

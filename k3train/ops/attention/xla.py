@@ -22,6 +22,13 @@ Expand = Callable[[Any, Any], tuple[Array, Array]]
 _MASKED = -1e30
 
 
+class Others(NamedTuple):
+    """Each query's attention to some further keys alone: its output, and its logits' log-sum-exp."""
+
+    out: Array
+    log_mass: Array
+
+
 class _Mask(NamedTuple):
     query_ids_NBT: Array
     key_ids_NBS: Array
@@ -49,7 +56,7 @@ def _heads_first(expand: Expand, weights: Any, keys: Any) -> tuple[Array, Array]
     return k_BSHK.swapaxes(1, 2), v_BSHV.swapaxes(1, 2)
 
 
-def _forward(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mask) -> tuple[Any, Any]:
+def _forward(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mask, others: Any) -> Any:
     dtype, scale = q_NBHTK.dtype, q_NBHTK.shape[-1] ** -0.5
 
     def read_keys(carry: Any, block: tuple[Array, Any]) -> tuple[Any, None]:
@@ -77,11 +84,16 @@ def _forward(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mas
     (out, peak, mass), _ = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
     mass = jnp.maximum(mass, 1)  # Only rows added to fill a block see no key.
     out /= mass[..., None]
-    return (out, peak), (q_NBHTK, keys, weights, mask, out, peak + jnp.log(mass))
+    log_mass, joined = peak + jnp.log(mass), None
+    if others is not None:
+        share = jax.nn.sigmoid(others.log_mass - log_mass)[..., None]
+        out = (1 - share) * out + share * others.out
+        log_mass, joined = jnp.logaddexp(log_mass, others.log_mass), (share, others.out - out)
+    return (out, peak), (q_NBHTK, keys, weights, mask, out, log_mass, joined)
 
 
 def _backward(expand: Expand, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    q_NBHTK, keys, weights, mask, out, log_mass = saved
+    q_NBHTK, keys, weights, mask, out, log_mass, joined = saved
     dtype, scale = q_NBHTK.dtype, q_NBHTK.shape[-1] ** -0.5
     d_out, shift = cotangents[0].astype(dtype), (cotangents[0] * out).sum(-1)
 
@@ -110,12 +122,17 @@ def _backward(expand: Expand, saved: Any, cotangents: tuple[Array, Array]) -> tu
     d_out, dq = zeros_with(d_out, q_NBHTK.shape, jnp.float32)
     start = dq, jax.tree.map(jnp.zeros_like, weights)
     (dq, d_weights), d_keys = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
-    return dq.astype(dtype), d_keys, d_weights, None
+    d_others = None
+    if joined is not None:  # Given the whole softmax's output and mass, the gradients above need no change.
+        share, pull = joined
+        d_theirs = share * cotangents[0]
+        d_others = Others(d_theirs, (d_theirs * pull).sum(-1))
+    return dq.astype(dtype), d_keys, d_weights, None, d_others
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mask) -> tuple[Array, Array]:
-    return _forward(expand, q_NBHTK, keys, weights, mask)[0]
+def _attend(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mask, others: Any) -> Any:
+    return _forward(expand, q_NBHTK, keys, weights, mask, others)[0]
 
 
 _attend.defvjp(_forward, _backward)
@@ -130,11 +147,13 @@ def blockwise_attention(
     key_ids_BS: Array,
     query_offset: Array | int = 0,
     block: int | None = None,
+    others: Others | None = None,
 ) -> tuple[Array, Array]:
     """The float32 output `[B, T, H, V]`, and each query's largest scaled logit `[B, T, H]` (no gradient).
 
     `keys` is a tree of `[B, S, ...]` arrays. Query `t` is at position `query_offset + t` among them, and
-    sees those up to itself that have its segment id.
+    sees those up to itself that have its segment id. `others`, of shapes `[B, T, H, V]` and `[B, T, H]`,
+    join the same softmax, but not the largest logit.
     """
     length = q_BTHK.shape[1]
     if not block:  # Even ones, so that little of the last is padding.
@@ -142,6 +161,7 @@ def blockwise_attention(
         block = length if count == 1 else 16 * math.ceil(length / count / 16)
     cut = functools.partial(split_blocks, size=block, axis=1)
     mask = _Mask(cut(query_ids_BT), cut(key_ids_BS), jnp.asarray(query_offset))
-    out, peak = _attend(expand, cut(q_BTHK).swapaxes(2, 3), jax.tree.map(cut, keys), weights, mask)
+    q_NBHTK, others = jax.tree.map(lambda x: cut(x).swapaxes(2, 3), (q_BTHK, others))
+    out, peak = _attend(expand, q_NBHTK, jax.tree.map(cut, keys), weights, mask, others)
     peak = jax.lax.stop_gradient(peak)
     return join_blocks(out.swapaxes(2, 3), length, axis=1), join_blocks(peak.swapaxes(2, 3), length, axis=1)
