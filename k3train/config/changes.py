@@ -25,8 +25,8 @@ _STAGE_DATA = re.compile(r"stages\[\d+\]\.(sources|batch_size|batch_tokens|seq_l
 
 def _changes(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
     if isinstance(old, dict) and isinstance(new, dict):
-        for name in new:
-            yield from _changes(old[name], new[name], f"{key}.{name}" if key else name)
+        for name in new | old:  # Options may come and go.
+            yield from _changes(old.get(name), new.get(name), f"{key}.{name}" if key else name)
     elif old != new and key == "stages" and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from _changes(pair[0], pair[1], f"stages[{index}]")

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
+from k3train.config.code import FORM, Options, absolute, is_code
 from k3train.config.fields import key
 
 
@@ -11,7 +12,12 @@ from k3train.config.fields import key
 class OptimizerConfig:
     """How weights and router biases are updated. "Our choice" marks what Moonshot did not publish."""
 
-    name: Literal["muon", "adamw"] = key("muon", "`muon`: Per-Head Muon for matrices, AdamW for the rest.")
+    name: str = key(
+        "muon",
+        "`muon`: Per-Head Muon for matrices, AdamW for the rest. `adamw`. Or a function from the learning "
+        f"rate to an optax transformation, as {FORM}.",
+    )
+    options: Options = key(Options(), "Keyword arguments of that function.")
     per_head: bool = key(True, "False: Muon takes a projection's heads together, as one matrix.")
     peak_lr: float = key(2e-4, "Highest learning rate, for Muon and AdamW alike. Our choice.", above=0)
     schedule: Literal["cosine", "wsd"] = key("cosine", "`wsd` holds the peak, then decays linearly.")
@@ -36,11 +42,17 @@ class OptimizerConfig:
     balance_bins: int = key(1000, "Histogram bins of Quantile Balancing, for each expert.", least=2)
     balance_step: float = key(1e-3, "The step of the `sign` rule. DeepSeek-V3's value.", above=0)
 
+    def resolved(self) -> "OptimizerConfig":
+        return dataclasses.replace(self, name=absolute(self.name))
+
     def problems(self) -> Iterator[str]:
+        if self.name not in ("muon", "adamw") and not is_code(self.name):
+            yield f"optimizer.name: must be muon or adamw, or {FORM}, got {self.name!r}"
         adamw, cosine = self.name == "adamw", self.schedule == "cosine"
         for name, idle, reason in (
             ("momentum", adamw, "when optimizer.name is adamw; set optimizer.adam_b1"),
             ("per_head", adamw, "when optimizer.name is adamw"),
+            ("options", not is_code(self.name), f"when optimizer.name is {self.name}"),
             ("decay_fraction", cosine, "unless optimizer.schedule is wsd"),
             ("decay_tokens", cosine, "unless optimizer.schedule is wsd"),
             ("balance_bins", self.balancing != "quantile", "unless optimizer.balancing is quantile"),

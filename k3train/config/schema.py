@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Literal
 
 from k3train.config.cluster import ClusterConfig
+from k3train.config.code import FORM, Options, absolute, is_code
 from k3train.config.curriculum import (
     CooldownConfig,
     Span,
@@ -26,12 +26,17 @@ from k3train.config.posttrain import DistillConfig, RlConfig
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, RecoveryConfig, TrainConfig
 
+OBJECTIVES = ("pretrain", "sft", "rl", "distill", "draft")
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     """Everything that defines a run."""
 
-    objective: Literal["pretrain", "sft", "rl", "distill", "draft"] = key("pretrain", "What is minimised.")
+    objective: str = key(
+        "pretrain", f"What is minimised: {', '.join(OBJECTIVES)}, or a `k3train.Objective` as {FORM}."
+    )
+    objective_options: Options = key(Options(), "Keyword arguments of an objective of your own.")
     stages: tuple[StageConfig, ...] = key((), "A curriculum: stages that differ in length, data or mesh.")
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
@@ -72,6 +77,14 @@ class Config:
     def samples(self) -> bool:
         """Whether it trains on its own rollouts."""
         return self.objective in ("rl", "distill")
+
+    @property
+    def user_code(self) -> list[str]:
+        """All that the run imports."""
+        return [*self.model.user_code, *filter(is_code, (self.objective, self.optimizer.name))]
+
+    def resolved(self) -> "Config":
+        return dataclasses.replace(self, objective=absolute(self.objective))
 
     def is_milestone(self, step: int) -> bool:
         """Whether its checkpoint is kept for good, as those at the end of a stage or of the run are."""
@@ -142,6 +155,10 @@ class Config:
 
     def _objective_problems(self) -> Iterator[str]:
         objective, rl = self.objective, self.rl
+        if objective not in OBJECTIVES and not is_code(objective):
+            yield f"objective: must be {' or '.join(OBJECTIVES)}, or {FORM}, got {objective!r}"
+        elif self.objective_options and not is_code(objective):
+            yield f"objective_options: has no effect on the objective {objective}"
         for name, needed, given, only in (
             ("model.draft", objective == "draft", self.model.draft, "draft"),
             ("rl.environment", objective == "rl", rl.environment, "rl"),

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Collection, Iterator
 
 from k3train.config.changes import is_named
+from k3train.config.code import is_code
 from k3train.config.parse import key_types
 from k3train.config.schema import Config
 
@@ -21,6 +22,8 @@ def _idle(config: Config) -> Iterator[tuple[str, object, str]]:
     )
     for rule in ("weight_rule", "activation_rule"):
         yield f"qat.{rule}", config.qat.start_step is None, "without qat.start_step"
+    for name in ("per_head", "weight_decay", "momentum", "adam_b1", "adam_b2", "adam_eps"):
+        yield f"optimizer.{name}", is_code(optimizer.name), "on your own optimiser; use optimizer.options"
     yield "optimizer.warmup_fraction", optimizer.warmup_tokens, "when optimizer.warmup_tokens is set"
     yield "optimizer.decay_fraction", optimizer.decay_tokens, "when optimizer.decay_tokens is set"
     for keys, fields in (
