@@ -23,7 +23,9 @@ def _sum(xp: ModuleType, bits: Any, corner: Sequence[int]) -> Any:
 def _checksum(x: Array) -> Array:
     if jax.typeof(x).memory_space != jax.memory.Space.Device:
         x = jax.device_put(x, jax.memory.Space.Device)
-    return _sum(jnp, jax.lax.bitcast_convert_type(x, jnp.uint32), (0,) * x.ndim)
+    # An optimiser's state may have narrower types.
+    bits = x if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return _sum(jnp, bits.astype(jnp.uint32), (0,) * x.ndim)
 
 
 @jax.jit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from k3train.trainer.collectives import KINDS
+from k3train.trainer.cluster.collectives import KINDS
 
 _COMPILED = re.compile(
     r" = (.*?) ((?:ragged-)?all-to-all|all-gather|all-reduce|collective-permute|reduce-scatter)(?:-start)?\("

@@ -13,9 +13,9 @@ from k3train.core.params import shardings, values
 from k3train.data.batch import Batch
 from k3train.errors import InputError
 from k3train.execution.model import Model
+from k3train.objectives.batches import Feed
+from k3train.objectives.text.evaluation import byte_counts, run_batches
 from k3train.tokenizers.base import Tokenizer
-from k3train.trainer.evaluation import byte_counts, run_batches
-from k3train.trainer.feed import Feed
 from k3train.trainer.step import eval_step
 
 _DEFAULT_ROWS = 8

@@ -21,9 +21,9 @@ from k3train.data.sources.source import Source
 from k3train.errors import InputError
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
+from k3train.objectives.text.evaluation import accuracy_of, add_accuracy, add_up, figures, mix
+from k3train.objectives.text.scores import bucket_ends
 from k3train.tokenizers.base import Tokenizer
-from k3train.trainer.evaluation import accuracy_of, add_accuracy, add_up, figures, mix
-from k3train.trainer.scores import bucket_ends
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,8 @@
 """Log-probabilities of targets, without ever holding the logits of a long batch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,18 +13,29 @@ from k3train.ops.matmul import einsum
 _LOGITS_AT_ONCE = 2**24
 
 
-def target_log_probs(hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None) -> Array:
-    """`log softmax(hidden @ head)[target]` for each token, in float32."""
+def reduce_logits(
+    function: Callable, hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None
+) -> Any:
+    """`function(logits_SV, targets_S)`, a chunk of tokens at a time. It returns a tree of `[S]` arrays."""
     tokens, vocabulary = len(hidden_SD), head_DV.shape[1]
     # Every chunk reads the whole head and adds to its gradient, so chunks must not be too short.
     chunk = chunk or max(1024, _LOGITS_AT_ONCE // vocabulary)
 
-    def score(piece: tuple[Array, Array]) -> Array:
-        logits = einsum("sd,dv->sv", piece[0], head_DV, hidden_SD.dtype)
-        chosen = jnp.take_along_axis(logits, piece[1][:, None], axis=-1)[:, 0]
-        return chosen - jax.nn.logsumexp(logits, axis=-1)
+    def score(piece: tuple[Array, Array]) -> Any:
+        return function(einsum("sd,dv->sv", piece[0], head_DV, hidden_SD.dtype), piece[1])
 
     if tokens <= chunk:
         return score((hidden_SD, targets_S))
     pieces = split_blocks(hidden_SD, chunk), split_blocks(targets_S, chunk)
-    return join_blocks(jax.lax.map(jax.checkpoint(score, prevent_cse=False), pieces), tokens)
+    found = jax.lax.map(jax.checkpoint(score, prevent_cse=False), pieces)
+    return jax.tree.map(lambda x: join_blocks(x, tokens), found)
+
+
+def target_log_probs(hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None) -> Array:
+    """`log softmax(hidden @ head)[target]` for each token, in float32."""
+
+    def log_probs(logits_SV: Array, targets_S: Array) -> Array:
+        chosen_S = jnp.take_along_axis(logits_SV, targets_S[:, None], axis=-1)[:, 0]
+        return chosen_S - jax.nn.logsumexp(logits_SV, axis=-1)
+
+    return reduce_logits(log_probs, hidden_SD, head_DV, targets_S, chunk)

@@ -33,11 +33,11 @@ from k3train.runtime.devices import configure_runtime, split_cpu, start_devices
 from k3train.runtime.signals import catching_signals, stop_requested
 from k3train.runtime.watchdog import Watchdog
 from k3train.trainer import journal, resume
+from k3train.trainer.callbacks.display import held_out_text
 from k3train.trainer.capacity import check_capacity
-from k3train.trainer.display import held_out_text
+from k3train.trainer.cluster.check import check_cluster
 from k3train.trainer.inputs import Inputs, open_inputs, workdir_path
 from k3train.trainer.monitor import Monitor
-from k3train.trainer.preflight import check_cluster
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back

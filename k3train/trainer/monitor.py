@@ -11,8 +11,8 @@ from k3train.config.schema import Config
 from k3train.planning.counts import flops_per_token
 from k3train.planning.hardware import peak_flops
 from k3train.runtime import hosts
-from k3train.trainer import dashboards
-from k3train.trainer.display import progress_bar
+from k3train.trainer.callbacks import dashboards
+from k3train.trainer.callbacks.display import progress_bar
 from k3train.trainer.metrics import layer_figures, step_figures
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Report

@@ -20,12 +20,12 @@ from k3train.data.batch import Batch, ImageBatch, image_fields
 from k3train.execution.kernels import check_backends, for_training
 from k3train.execution.model import Model
 from k3train.model.setup import Setup
-from k3train.objectives.choice import objective_for
+from k3train.objectives.registry import objective_for
 from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.runtime.flags import step_options
 from k3train.runtime.heap import SteadyStep
-from k3train.trainer.collectives import equations
+from k3train.trainer.cluster.collectives import equations
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import eval_step, train_step
 

@@ -16,11 +16,11 @@ from k3train.core.stats import Stats, Sum, all_reduce, empty_like, merge, unwrap
 from k3train.data.batch import Batch
 from k3train.execution.model import Model, on_shards
 from k3train.objectives.base import Objective
-from k3train.objectives.choice import objective_for
+from k3train.objectives.registry import objective_for
+from k3train.objectives.text.scores import row_numbers, score_rows
 from k3train.optim.recipe import Arrays, build_optimizer, next_biases, qk_clip
 from k3train.parallel.pipeline import Schedule
 from k3train.parallel.weights import sum_over_copies
-from k3train.trainer.scores import row_numbers, score_rows
 from k3train.trainer.state import TrainState
 
 _WHOLE = jax.sharding.PartitionSpec()

@@ -11,14 +11,14 @@ from k3train.core.params import fill
 from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import NotFinite
 from k3train.execution.model import Model
-from k3train.objectives.rl.practice import Practice
+from k3train.objectives.batches import Feed
+from k3train.objectives.rl.loader import Practice
 from k3train.objectives.rl.rollouts import Sampler
 from k3train.objectives.rl.tasks import Tasks
 from k3train.objectives.rl.teachers import Partners, for_sampling
 from k3train.objectives.rl.workers import Call, Result, Workers
+from k3train.objectives.text.evaluation import evaluate
 from k3train.runtime import hosts
-from k3train.trainer.evaluation import evaluate
-from k3train.trainer.feed import Feed
 from k3train.trainer.program import Program
 from k3train.trainer.resume import Progress
 from k3train.trainer.state import TrainState

@@ -49,7 +49,7 @@ def test_the_ragged_exchange_between_hosts_is_not_made_dense(config, monkeypatch
 @needs_cuda
 @pytest.mark.long
 def test_the_clusters_check_compiles_for_gpus_with_the_steps_flags(config):
-    from k3train.trainer.collectives import Trials, used_by
+    from k3train.trainer.cluster.collectives import Trials, used_by
     from k3train.trainer.program import Program
 
     program = Program(config, absent.gpus("h100", 16))

@@ -18,7 +18,7 @@ pytest_plugins = ["tests.trainer.fixtures"]
 WITH_A_SLOW_DASHBOARD = """
 import sys, time
 from k3train.cli.main import main
-from k3train.trainer import dashboards
+from k3train.trainer.callbacks import dashboards
 
 tensorboard = dashboards.tensorboard
 dashboards.tensorboard = lambda *args: time.sleep(15) or tensorboard(*args)

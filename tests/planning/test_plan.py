@@ -19,7 +19,7 @@ from k3train.core.mesh import STORAGE_AXES, device_count, place
 from k3train.core.params import fill
 from k3train.execution.model import Model
 from k3train.model.setup import Setup
-from k3train.objectives.choice import objective_for
+from k3train.objectives.registry import objective_for
 from k3train.planning.hardware import HARDWARE
 from k3train.planning.plan import plan_as_given, suggest
 from k3train.trainer.program import Program

@@ -13,7 +13,7 @@ from k3train.checkpoint.record import read_record
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.errors import Diverged, InputError, K3Error
-from k3train.objectives.rl import practice
+from k3train.objectives.rl import loader
 from k3train.objectives.rl.policy import Responses
 from tests.trainer import runs
 from tests.trainer.runs import column, rows, train
@@ -69,14 +69,14 @@ def whole(rl, unbroken, quick, babble, tmp_path_factory):
 @pytest.fixture
 def batches(monkeypatch):
     """Each step's policy, as it was, and its batch."""
-    seen, make = [], practice.Practice.batch
+    seen, make = [], loader.Practice.batch
 
     def batch(self, policy, step):
         made = make(self, policy, step)
         seen.append((jax.tree.map(jax.numpy.copy, policy), made[0]))
         return made
 
-    monkeypatch.setattr(practice.Practice, "batch", batch)
+    monkeypatch.setattr(loader.Practice, "batch", batch)
     return seen
 
 
@@ -213,13 +213,13 @@ def test_weights_that_cannot_be_sampled_from_are_rolled_back(rl, unbroken, tmp_p
 
 
 def test_a_rollback_goes_on_with_other_prompts(rl, unbroken, tmp_path, monkeypatch):
-    make = practice.Practice.batch
+    make = loader.Practice.batch
 
     def poisoned(self, policy, step):
         batch, figures = make(self, policy, step)
         return batch._replace(signal=batch.signal * (np.nan if self.next_batch == 4 else 1)), figures
 
-    monkeypatch.setattr(practice.Practice, "batch", poisoned)
+    monkeypatch.setattr(loader.Practice, "batch", poisoned)
     train(rl(recovery__patience=1), tmp_path, init_from=unbroken)
     assert ("rollback", 4) in runs.events(tmp_path) and column(tmp_path, "skipped_steps") == [0] * 4
     assert read_record(tmp_path / "checkpoints/4").progress["data"]["next_batch"] == 6

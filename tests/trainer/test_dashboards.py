@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from k3train.config.files import load_config
-from k3train.trainer import dashboards
+from k3train.trainer.callbacks import dashboards
 from tests.trainer import runs
 from tests.trainer.commands import assert_exit
 

@@ -11,8 +11,8 @@ from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
 from k3train.core.mesh import BATCH, build_mesh
 from k3train.data.batch import Batch
+from k3train.objectives.batches import Feed
 from k3train.trainer import journal
-from k3train.trainer.feed import Feed
 from k3train.trainer.metrics import layer_figures, step_figures
 
 

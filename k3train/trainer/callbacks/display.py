@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress
 
 from k3train.console import console
-from k3train.trainer.dashboards import Sink
+from k3train.trainer.callbacks.dashboards import Sink
 
 _LINE_SECONDS = 10.0
 _SHARED = {

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from k3train.errors import InputError
 from k3train.runtime import hosts
 from k3train.runtime.watchdog import Watchdog
-from k3train.trainer import speeds
-from k3train.trainer.collectives import Trials, used_by
+from k3train.trainer.cluster import speeds
+from k3train.trainer.cluster.collectives import Trials, used_by
 from k3train.trainer.program import Program
 
 _HOSTS_NAMED = 16

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from k3train.planning.hardware import measure_peak
 from k3train.runtime import hosts
-from k3train.trainer.collectives import on_each_device
+from k3train.trainer.cluster.collectives import on_each_device
 
 # Shares of the median under which a host is slow. Links vary more than chips do.
 _SLOW_MATMUL, _SLOW_LINK = 0.75, 0.5

@@ -9,9 +9,9 @@ import numpy as np
 
 from k3train.data.batch import Batch
 from k3train.data.loader.corpus import Corpus
+from k3train.objectives.batches import Feed
 from k3train.optim.recipe import Arrays
 from k3train.tokenizers.base import Tokenizer
-from k3train.trainer.feed import Feed
 from k3train.trainer.program import Program
 from k3train.trainer.state import TrainState
 
