@@ -1,4 +1,4 @@
-# k3train for NVIDIA GPUs. See docs/launch.md.
+# k3train for NVIDIA GPUs. See docs/cluster.md.
 #   docker build --tag k3train .
 #   docker build --tag k3train --build-arg EXTRAS=cuda12,triton,cloud .
 # CUDA, cuDNN and NCCL come as Python packages, and the driver from the host.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks that k3train works on this machine, and writes the figures to one JSON file. See docs/acceptance.md.
+# Checks that k3train works on this machine, and writes the figures to one JSON file. See docs/cluster.md.
 # Usage: scripts/accept.sh [PART...] [--out FILE] [--config.KEY=VALUE...]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)

@@ -1,4 +1,4 @@
-"""Compiles the large presets' steps for absent accelerators, and prints the table of docs/scaling.md.
+"""Compiles the large presets' steps for absent accelerators, and prints a table for docs/measurements.md.
 
 Run it as `python scripts/compile_at_scale.py tpu` with the `tpu` extra, or with `gpu` and the `cuda` extra.
 A row takes minutes. It exits 1 if a step does not fit, if `plan`'s estimate is more than 20% off, or if a

@@ -75,7 +75,7 @@ def test_another_file_is_not_overwritten(accept, tmp_path, text):
 
 
 def test_every_part_is_documented():
-    page = (SCRIPTS.parent / "docs" / "acceptance.md").read_text()
+    page = (SCRIPTS.parent / "docs" / "cluster.md").read_text()
     assert all(f"| `{name}` |" in page and (SCRIPTS / "acceptance" / f"{name}.py").exists() for name in PARTS)
 
 

@@ -1,4 +1,4 @@
-"""What the scripts behind docs/convergence.md show."""
+"""What the scripts behind docs/measurements.md show."""
 
 import subprocess
 import sys
