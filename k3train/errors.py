@@ -13,6 +13,10 @@ class InputError(K3Error, ValueError):
     exit_code = 2
 
 
+class Damaged(InputError):
+    """A checkpoint cannot be read, or does not hold what was saved."""
+
+
 class NotFinite(K3Error):
     """Sampling cannot go on."""
 

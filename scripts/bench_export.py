@@ -25,7 +25,7 @@ def save_random_model(workdir: str, sizes: dict[str, int]) -> int:
     import jax
     import numpy as np
 
-    from k3train.checkpoint.saver import Saver
+    from k3train.checkpoint.checkpointer import Checkpointer
     from k3train.config.files import load_config
     from k3train.core.params import values
     from k3train.execution.model import Model
@@ -36,7 +36,7 @@ def save_random_model(workdir: str, sizes: dict[str, int]) -> int:
     config = load_config("bench", {f"model.{key}": str(size) for key, size in (WIDTHS | sizes).items()})
     rng, shapes = np.random.default_rng(0), values(Model(config.model))
     weights = {path: jax.device_put(rng.random(x.shape, np.float32) - 0.5) for path, x in shapes.items()}
-    with Saver(as_path(workdir) / "checkpoints", config, ByteTokenizer()) as saver:
+    with Checkpointer(as_path(workdir) / "checkpoints", config, ByteTokenizer()) as saver:
         saver.save(1, {"weights": weights}, {"step": 1})
         saver.wait()
     return sum(x.size for x in weights.values())

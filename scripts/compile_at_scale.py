@@ -12,9 +12,9 @@ import sys
 from k3train.checks.compile import compile_step
 from k3train.checks.costs import compiled_collectives
 from k3train.config.files import load_config
+from k3train.core.hardware import GIB, HARDWARE
 from k3train.core.mesh import AXES
 from k3train.planning.counts import flops_per_token
-from k3train.planning.hardware import GIB, HARDWARE
 from k3train.planning.plan import plan_as_given
 from k3train.runtime.devices import configure_runtime
 

@@ -19,13 +19,13 @@ from jax.sharding import PartitionSpec as P
 
 from k3train.checks.compile import tpus
 from k3train.config.files import load_config
+from k3train.core.hardware import GIB
 from k3train.model.mla import expand_latent
 from k3train.ops.attention.pallas import splash_attention
 from k3train.ops.grouped_matmul.pallas import COMPILER_OPTIONS, ragged_matmul
 from k3train.ops.grouped_matmul.xla import sort_into_tiles
 from k3train.ops.kda.pallas import pallas_kda
 from k3train.parallel.context import incoming_state
-from k3train.planning.hardware import GIB
 
 TOKENS, CHIPS, TILE = 8192, 4, 512
 CONFIG = load_config("k3", {})

@@ -1,5 +1,6 @@
 """Reads a folder of arrays straight into shards, and proves that they are the ones that were saved."""
 
+import contextlib
 from collections.abc import Mapping
 
 import jax
@@ -10,9 +11,8 @@ from jax import Array
 from k3train import storage
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
-from k3train.checkpoint.host import on_all
-from k3train.checkpoint.record import Damaged
-from k3train.errors import K3Error
+from k3train.errors import Damaged, K3Error
+from k3train.runtime import hosts
 
 
 def array_handler() -> ocp.PyTreeCheckpointHandler:
@@ -45,7 +45,8 @@ def read_arrays(
     folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct], expected: Mapping[str, int]
 ) -> dict[str, Array]:
     """Each host reads its own shards. If any finds damage, or its storage fails, all raise the same."""
-    with on_all(not all(x.sharding.is_fully_addressable for x in wanted.values())):
+    is_local = all(x.sharding.is_fully_addressable for x in wanted.values())
+    with contextlib.nullcontext() if is_local else hosts.sync_errors():
         try:
             arrays = _restore(folder, wanted)
         except Damaged:  # One failed look-up can pass for a lost file, so damage must show twice.

@@ -4,13 +4,10 @@ import functools
 import os
 from typing import Any
 
-import jax
 from etils import epath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from k3train import storage
-from k3train.checkpoint import steps
-from k3train.checkpoint.host import on_all
 
 _STAND_IN = "/k3train-s3/"
 
@@ -40,10 +37,3 @@ def orbax_path(path: epath.Path) -> epath.Path:
     if str(path).startswith("s3://"):
         _teach_s3()
     return path if storage.is_bucket(path) else epath.Path(os.path.abspath(path))
-
-
-def free_name(folder: epath.Path, step: int) -> None:
-    """Every host calls this before a save. Orbax refuses a name that a step set aside still has."""
-    with on_all(jax.process_count() > 1):
-        if jax.process_index() == 0:
-            steps.make_room(folder, step)

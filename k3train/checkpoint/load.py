@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from k3train.checkpoint.record import read_record
-from k3train.checkpoint.source import Source, open_source
+from k3train.checkpoint.metadata import read_metadata
+from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.core.mesh import with_all_axes
 from k3train.core.params import fill, shardings, values
@@ -18,7 +18,7 @@ from k3train.execution.model import Model
 from k3train.model.setup import Setup
 
 
-def read_weights(source: Source, model: Model) -> dict[str, jax.Array]:
+def read_weights(source: ModelSource, model: Model) -> dict[str, jax.Array]:
     """Float32 values for every Variable of `model`, read straight into its mesh's shards."""
     where = shardings(model, model.mesh) if model.mesh else {}
     if not source.steps:
@@ -34,7 +34,7 @@ def read_weights(source: Source, model: Model) -> dict[str, jax.Array]:
         for path, x in values(model).items()
     }
     return source.from_newest(
-        lambda step: read_arrays(step.path / "weights", wanted, read_record(step.path).checksums["weights"])
+        lambda step: read_arrays(step.path / "weights", wanted, read_metadata(step.path).checksums["weights"])
     )
 
 
@@ -53,7 +53,7 @@ def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh |
     return open_source(src).from_newest(lambda source: _load(source, compute, mesh))
 
 
-def _load(source: Source, compute: ComputeConfig, mesh: Mesh | None) -> Model:
+def _load(source: ModelSource, compute: ComputeConfig, mesh: Mesh | None) -> Model:
     cfg, qat = source.model_config(), source.qat()
     layout, device = MeshConfig(data=1), jax.local_devices()[0]
     if mesh is not None:

@@ -11,11 +11,11 @@ from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, read_model_config
-from k3train.checkpoint.record import RECORD, Damaged, read_record, read_tokenizer
+from k3train.checkpoint.metadata import METADATA, read_metadata, read_tokenizer
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A workdir, one step's folder, or a Hugging Face directory."""
 
     path: epath.Path
@@ -41,28 +41,28 @@ class Source:
 
         return ReleasedReader(self.path)
 
-    def from_newest(self, read: Callable[["Source"], Result]) -> Result:
+    def from_newest(self, read: Callable[["ModelSource"], Result]) -> Result:
         """`read` of the newest step that it does not find damaged, so that all it reads is of one step."""
         if not self.steps:
             return read(self)
         for step in self.steps[:-1]:
             try:
-                return read(Source(step, [step]))
+                return read(ModelSource(step, [step]))
             except Damaged as error:
                 log.warning(f"Skipping a damaged checkpoint: {error}")
-        return read(Source(self.steps[-1], self.steps[-1:]))
+        return read(ModelSource(self.steps[-1], self.steps[-1:]))
 
     def model_config(self) -> ModelConfig:
         if not self.steps:
             has_tower = read_json(self.path / CONFIG).get("vision_config") is not None
             return self.released.cfg if has_tower else read_model_config(self.path / CONFIG)
-        return self.from_newest(lambda step: read_record(step.path).model)
+        return self.from_newest(lambda step: read_metadata(step.path).model)
 
     def qat(self) -> QatConfig | None:
         """The rules that the model runs under, if it was trained with QAT or is stored as MXFP4."""
         if not self.steps:
             return self.released.qat
-        return self.from_newest(lambda step: read_record(step.path).qat)
+        return self.from_newest(lambda step: read_metadata(step.path).qat)
 
     def end_ids(self) -> set[int]:
         """Those at which a Hugging Face directory's config says that a sample ends."""
@@ -72,22 +72,22 @@ class Source:
     def tokenizer(self) -> Tokenizer | None:
         """None for a Hugging Face directory that holds no tokenizer."""
         if self.steps:
-            return self.from_newest(lambda step: read_tokenizer(step.path, read_record(step.path)))
+            return self.from_newest(lambda step: read_tokenizer(step.path, read_metadata(step.path)))
         names = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
         has_one = any(storage.exists(self.path / name) for name in names)
         return load_tokenizer(str(self.path)) if has_one else None
 
 
-def open_source(src: str | os.PathLike) -> Source:
+def open_source(src: str | os.PathLike) -> ModelSource:
     path = storage.as_path(src)
     if not storage.is_dir(path):
         raise InputError(
             f"{path}: no such folder; give a workdir, one of its steps or a Hugging Face directory"
         )
-    if storage.is_dir((path / RECORD).parent) and storage.is_dir(path / "weights"):
-        return Source(path, [path])
+    if storage.is_dir((path / METADATA).parent) and storage.is_dir(path / "weights"):
+        return ModelSource(path, [path])
     folder = path / "checkpoints"
     steps = [folder / str(step) for step in reversed(whole_steps(folder))]
     if not steps and not storage.exists(path / CONFIG):
         raise InputError(f"{path} holds neither a whole checkpoint nor a Hugging Face config.json")
-    return Source(path, steps)
+    return ModelSource(path, steps)

@@ -12,10 +12,10 @@ from jax.experimental import topologies
 
 from k3train.checks.costs import collective_bytes, device_bytes, matmul_flops
 from k3train.config.schema import Config
+from k3train.core.hardware import HARDWARE
 from k3train.errors import InputError, K3Error
 from k3train.execution.kernels import OPS, check_backends
 from k3train.ops.backends import FAST, why_not
-from k3train.planning.hardware import HARDWARE
 from k3train.trainer.program import Program
 
 # Compute capability, cores, shared memory a core and memory bandwidth.

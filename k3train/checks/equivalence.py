@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from k3train.checkpoint.host import on_host
 from k3train.data.batch import Batch
 from k3train.optim.schedules import learning_rate
+from k3train.runtime.hosts import on_host
 from k3train.trainer.program import Program
 from k3train.trainer.state import TrainState
 

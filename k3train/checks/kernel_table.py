@@ -16,7 +16,7 @@ from k3train.execution.kernels import trials_of
 from k3train.model.setup import Setup
 from k3train.ops.backends import FAST, backends_of, why_not
 from k3train.ops.trials import Kda, Outcome, Trial, best_seconds, make_inputs, run_trial, worst_error
-from k3train.planning.hardware import measure_peak
+from k3train.planning.peak import measure_peak
 
 FLA = "flash-linear-attention"
 _TOKENS = 8192

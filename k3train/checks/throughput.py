@@ -16,7 +16,7 @@ from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import K3Error
 from k3train.optim.schedules import learning_rate
 from k3train.planning.counts import flops_per_token
-from k3train.planning.hardware import measure_peak
+from k3train.planning.peak import measure_peak
 from k3train.trainer.program import Program
 
 _WARM_UP_STEPS = 2

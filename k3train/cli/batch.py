@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[str, Any]]:
     """The batch's number (the step's, if given), and the progress of a checkpoint with its settings."""
     from k3train import storage
-    from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.steps import whole_steps
     from k3train.trainer.resume import DETOURS
 
@@ -55,12 +55,12 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
     if not (steps := whole_steps(folder)):
         raise InputError(f"--workdir: {workdir} holds no checkpoint.")
     if step is None:
-        saved = [read_record(folder / str(s)).progress for s in steps]
+        saved = [read_metadata(folder / str(s)).progress for s in steps]
         progress = next((p for p in saved if p["data"]["next_batch"] > batch), saved[-1])
         if batch < progress["data"]["first_batch"]:
             raise InputError("--batch: the data settings changed after it, and their checkpoints are gone.")
         return batch, progress
-    progress = read_record(folder / str(next((s for s in steps if s >= step), steps[-1]))).progress
+    progress = read_metadata(folder / str(next((s for s in steps if s >= step), steps[-1]))).progress
     path = root / DETOURS
     try:
         detours = json.loads(storage.read_bytes(path)) if storage.exists(path) else progress["detours"]
@@ -79,12 +79,12 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
 def position_beside(config: str) -> dict[str, Any] | None:
     """If the config is a workdir's own, that run's data position, which settles what is held out."""
     from k3train import storage
-    from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.steps import whole_steps
 
     path = storage.as_path(config)
     steps = whole_steps(path.parent / "checkpoints") if path.name == "config.yaml" else []
-    return read_record(path.parent / "checkpoints" / str(steps[-1])).progress["data"] if steps else None
+    return read_metadata(path.parent / "checkpoints" / str(steps[-1])).progress["data"] if steps else None
 
 
 def _decode(stream: "Stream", tokenizer: "Tokenizer", n: int, rows: slice) -> list[dict[str, Any]]:

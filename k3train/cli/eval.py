@@ -92,7 +92,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _config(args: argparse.Namespace) -> "Config | None":
     """The one that `--held-out` names, in its last stage; or else the run's own, in its present one."""
-    from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.source import open_source
     from k3train.config.files import load_config
     from k3train.config.parse import parse
@@ -104,7 +104,7 @@ def _config(args: argparse.Namespace) -> "Config | None":
         config = load_config(workdir / "config.yaml" if is_run else args.held_out)
         return config.stage(len(config.spans) - 1)
     if (source := open_source(args.src)).steps:
-        record = source.from_newest(lambda step: read_record(step.path))
+        record = source.from_newest(lambda step: read_metadata(step.path))
         config = parse(Config, record.config)
         return config.stage(config.stage_of(record.progress["step"]))
     if args.held_out:
@@ -114,7 +114,7 @@ def _config(args: argparse.Namespace) -> "Config | None":
 
 def _position(args: argparse.Namespace) -> dict[str, Any] | None:
     """The data position of the run whose config is used, or else of SRC. It settles what is held out."""
-    from k3train.checkpoint.record import read_record
+    from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.source import open_source
     from k3train.cli.batch import position_beside
 
@@ -122,7 +122,7 @@ def _position(args: argparse.Namespace) -> dict[str, Any] | None:
     if isinstance(named := args.held_out, str):
         saved = position_beside(named) or position_beside(f"{named}/config.yaml")
     if not saved and (source := open_source(args.src)).steps:
-        saved = source.from_newest(lambda step: read_record(step.path).progress.get("data"))
+        saved = source.from_newest(lambda step: read_metadata(step.path).progress.get("data"))
     return saved if saved and "sources" in saved else None
 
 
@@ -140,7 +140,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     from k3train.runtime import hosts
 
     # The weights come last, as they take longest to read.
-    with hosts.together():
+    with hosts.sync_errors():
         tokenizer, config, texts = arguments.read_tokenizer(args), _config(args), []
         seq_len = args.seq_len or (config.train.seq_len if config else _SEQ_LEN)
         vision, field = open_source(args.src).model_config().vision, args.text_field or "text"
@@ -163,7 +163,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     names = "mesh", "dtype", "batch_size", "tasks", "limit", "shots", "shuffle_images"
     flags = {name: getattr(args, name) for name in names}
     content = [(text.fingerprint, text.rows.rows) for text in texts]
-    hosts.agree(flags | {"seq_len": seq_len, "tokenizer": tokenizer.identity, "data": content})
+    hosts.require_equal(flags | {"seq_len": seq_len, "tokenizer": tokenizer.identity, "data": content})
 
     model = arguments.read_weights(args)
     if not args.tasks:

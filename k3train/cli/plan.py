@@ -43,9 +43,9 @@ def _figures(
     config: "Config", name: str | None, devices: int, compiling: bool, insist: bool
 ) -> dict[str, Any]:
     """With `insist`, the config's mesh is never replaced by the suggested one."""
+    from k3train.core.hardware import hardware_named
     from k3train.core.mesh import AXES
     from k3train.planning import counts
-    from k3train.planning.hardware import hardware_named
     from k3train.planning.memory import offloaded_bytes
     from k3train.planning.plan import plan_as_given, suggest
 

@@ -59,7 +59,7 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
     from k3train.runtime import hosts
     from k3train.trainer.supply import on_leader
 
-    with hosts.together():
+    with hosts.sync_errors():
         tokenizer, cfg = (
             arguments.read_tokenizer(args),
             RlConfig(max_turns=args.max_turns, timeout=args.timeout),

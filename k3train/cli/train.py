@@ -95,12 +95,14 @@ def run(args: argparse.Namespace) -> None:
         from k3train.runtime.devices import configure_runtime
         from k3train.runtime.processes import joined
         from k3train.trainer import loop
+        from k3train.trainer.devices import start_for
 
         configure_runtime(args.cpu_devices)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         place = args.coordinator, args.num_processes, args.process_id
-        with joined(*place, detect=args.distributed, config=config, init_from=args.init_from):
-            summary = loop.run(lambda: config, opening, args.workdir, args.init_from)
+        start = functools.partial(start_for, config, args.init_from)
+        with joined(*place, detect=args.distributed, cluster=config.cluster, start=start):
+            summary = loop.run(opening, args.workdir)
     if args.json:
         arguments.print_json(summary)

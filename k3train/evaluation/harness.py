@@ -47,7 +47,7 @@ def _open_tokenizer(name: str | os.PathLike) -> Tokenizer:
 def _agree(requests: Sequence[Instance]) -> None:
     if jax.process_count() > 1:
         asked = repr([request.args for request in requests]).encode()
-        hosts.agree({"requests": hashlib.sha256(asked).hexdigest()})
+        hosts.require_equal({"requests": hashlib.sha256(asked).hexdigest()})
 
 
 class HarnessModel(LM):

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.core.hardware import Hardware
 from k3train.core.mesh import ROW_AXES, device_count, fit_config
 from k3train.errors import InputError
 from k3train.execution.stage_plan import plan_stages
 from k3train.parallel.pipeline import Schedule
 from k3train.planning.counts import active_params, flops_per_token, total_params
-from k3train.planning.hardware import Hardware
 from k3train.planning.memory import estimate_memory
 
 # The estimate can be this much too low, so a suggestion leaves room for it.

@@ -1,16 +1,12 @@
 """Settings of the whole process: the allocator, CPU devices, accelerators and the compile cache."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import math
 import os
-from typing import Any
 
 import jax
-from jax._src import distributed
 
-from k3train.checkpoint.source import open_source
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error
@@ -56,20 +52,8 @@ def configure_runtime(cpu_devices: int | None = None) -> None:
         jax.config.update("jax_compilation_cache_dir", cache_folder("jax"))
 
 
-def _size_host_pool(config: Config, init_from: Any) -> None:
-    stages = [config.stage(index).compute for index in range(len(config.spans))]
-    offloads = any(each.offload_activations or each.offload_optimizer for each in stages)
-    if gpus.visible() and (offloads or config.objective == "distill"):
-        with contextlib.suppress(K3Error):  # The trainer meets it again, and reports it on all hosts.
-            if init_from is not None:
-                config = dataclasses.replace(config, model=open_source(init_from).model_config())
-            gpus.size_host_pool(config, distributed.global_state.num_processes * gpus.own_count())
-
-
-def start_devices(config: Config | None = None, init_from: Any = None) -> None:
+def start_devices(needs_accelerator: bool = False) -> None:
     """Starts JAX, and refuses CPUs if an accelerator is expected. All hosts must call it."""
-    if config:
-        _size_host_pool(config, init_from)
     advice = "Check the job's request for GPUs, the driver, and the extra: cuda, cuda12 or tpu."
     try:
         platform = jax.default_backend()
@@ -86,8 +70,8 @@ def start_devices(config: Config | None = None, init_from: Any = None) -> None:
         jax.config.update("jax_traceback_in_locations_limit", 0)
     # JAX skips `cuda` in silence if there is no GPU, even when it is asked for.
     asked = jax.config.values["jax_platforms"]
-    expected = not asked.startswith("cpu") if asked else config and config.cluster.accelerator
-    with hosts.together():
+    expected = not asked.startswith("cpu") if asked else needs_accelerator
+    with hosts.sync_errors():
         if expected and platform == "cpu":
             why = f"JAX_PLATFORMS={asked}" if asked else "cluster.accelerator"
             raise InputError(

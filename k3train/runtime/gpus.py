@@ -8,12 +8,10 @@ import os
 from typing import NamedTuple
 
 import jax
+from jax._src import distributed
 
-from k3train.config.schema import Config
-from k3train.core.mesh import fit_config
+from k3train.core.hardware import GIB, HARDWARE
 from k3train.errors import InputError
-from k3train.planning.hardware import GIB, HARDWARE
-from k3train.planning.memory import offloaded_bytes
 
 _FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both at once.
 _HOST_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
@@ -61,9 +59,10 @@ def visible() -> tuple[Gpu, ...]:
     )
 
 
-def own_count() -> int:
+def total_count() -> int:
+    """Those that all processes will use."""
     chosen = jax.config.values["jax_cuda_visible_devices"]
-    return len(visible() if chosen == "all" else chosen.split(","))
+    return distributed.global_state.num_processes * len(visible() if chosen == "all" else chosen.split(","))
 
 
 def share(gpus: int, processes: list[int], process: int) -> range:
@@ -92,9 +91,7 @@ def size_device_pool() -> None:
         os.environ[_FRACTIONS[0]] = str(min(map(_fraction, visible())))
 
 
-def size_host_pool(config: Config, devices: int) -> None:
-    """Lets each GPU pin twice what `plan` says that it offloads, as the pool grows by doubling."""
-    stages = (fit_config(config.stage(index), devices) for index in range(len(config.spans)))
-    gib = math.ceil(2 * max(offloaded_bytes(stage, "gpu") for stage in stages) / GIB)
-    if gib > _XLA_HOST_GIB:
+def size_host_pool(offloaded_bytes: float) -> None:
+    """Lets each GPU pin twice what it offloads, as the pool grows by doubling."""
+    if (gib := math.ceil(2 * offloaded_bytes / GIB)) > _XLA_HOST_GIB:
         os.environ.setdefault(_HOST_POOL, str(gib))

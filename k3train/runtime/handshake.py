@@ -44,7 +44,7 @@ def _cache_mark(client: Any, process: int, milliseconds: int) -> Iterator[bool]:
             mark.unlink(missing_ok=True)
 
 
-def roll_call(client: Any, process: int, seconds: int) -> None:
+def handshake(client: Any, process: int, seconds: int) -> None:
     """Every process must call it. What each reads does not grow with their number."""
     seen, host = gpus.visible(), f"process {process} on {socket.gethostname()}"
     group = "k3train/gpus/" + hashlib.sha256("".join(gpu.uuid for gpu in seen).encode()).hexdigest()
@@ -54,7 +54,7 @@ def roll_call(client: Any, process: int, seconds: int) -> None:
     with _cache_mark(client, process, 1000 * seconds) as is_shared:
         if not is_shared:
             client.key_value_set("k3train/some/apart", host, allow_overwrite=True)
-        client.wait_at_barrier("k3train/roll_call", 1000 * seconds)
+        client.wait_at_barrier("k3train/handshake", 1000 * seconds)
     some = {key.rpartition("/")[2]: who for key, who in client.key_value_dir_get("k3train/some")}
 
     if "with" in some and "without" in some:

@@ -11,9 +11,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from k3train.checkpoint.record import Damaged
 from k3train.config.parse import differences
-from k3train.errors import Diverged, InputError, K3Error, Preempted
+from k3train.errors import Damaged, Diverged, InputError, K3Error, Preempted
 from k3train.storage import Refused, Unavailable
 
 # Messages are padded to a multiple of this, so that few exchanges need compiling.
@@ -39,6 +38,12 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in texts]
 
 
+def on_host(x: jax.Array | np.ndarray) -> np.ndarray:
+    """The whole array, which may share its memory. If it spans hosts, all of them must call this."""
+    is_local = getattr(x, "is_fully_addressable", True)
+    return np.asarray(x if is_local else multihost_utils.process_allgather(x, tiled=True))
+
+
 def is_shared(error: BaseException) -> bool:
     """Whether all hosts raised it, and so can leave in good order."""
     return isinstance(error, Diverged | Preempted) or hasattr(error, _SHARED)
@@ -51,7 +56,7 @@ def shared(error: K3Error) -> K3Error:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def sync_errors() -> Iterator[None]:
     """A barrier at which a K3Error of any host's is raised on all. The block must not use the others."""
     own = None
     try:
@@ -69,10 +74,10 @@ def together() -> Iterator[None]:
     raise shared(_KINDS[kind](message if everywhere else f"process {index}: {message}")) from own
 
 
-def agree(facts: dict[str, Any]) -> None:
+def require_equal(facts: dict[str, Any]) -> None:
     """Refuses to go on unless `facts` are the same on every host."""
     first, *others = gather(facts)
-    with together():
+    with sync_errors():
         for index, theirs in enumerate(others, 1):
             if changes := "".join(f"\n  {change}" for change in differences(first, theirs)):
                 raise InputError(
@@ -80,7 +85,7 @@ def agree(facts: dict[str, Any]) -> None:
                 )
 
 
-def ballot(mesh: Mesh) -> Callable[[bool], Any]:
+def any_host(mesh: Mesh) -> Callable[[bool], Any]:
     """A function that asks whether any host says yes. Nothing waits until its answer is read."""
     if jax.process_count() == 1:
         return bool

@@ -5,20 +5,19 @@ import ipaddress
 import logging
 import os
 import sys
-import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax._src import distributed
 
 from k3train.config.cluster import ClusterConfig
-from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error
 from k3train.runtime import hosts
 from k3train.runtime.devices import start_devices
-from k3train.runtime.handshake import roll_call
+from k3train.runtime.handshake import handshake
+from k3train.runtime.watchdog import Watchdog
 
 # On TPUs and Kubernetes, JAX learns their number only as it connects.
 _PROCESSES_IF_UNKNOWN = 1024
@@ -71,48 +70,36 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """For the first collective. Over a dead link it waits for ever, while the heartbeats go on."""
-
-    def give_up() -> None:
-        print(
-            f"k3train train: the devices did not answer each other in cluster.start_timeout ({seconds:g} s). "
-            "Check the links between hosts and NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO says more.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)
-
-    (timer := threading.Timer(seconds, give_up)).start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-@contextlib.contextmanager
 def joined(
     coordinator: str | None,
     count: int | None,
     index: int | None,
     *,
     detect: bool,
-    config: Config | None = None,
-    init_from: str | None = None,
+    cluster: ClusterConfig | None = None,
+    start: Callable[[], None] | None = None,
 ) -> Iterator[None]:
     """With no coordinator and no `detect`, the process stays alone and opens no socket.
 
-    `config` and `init_from` are those of a run that is to train.
+    `start` takes the place of `start_devices`, once the processes have shared out the GPUs.
     """
     if coordinator is None and not detect:
+        if start:
+            start()
         yield
         return
-    seconds = _initialize(coordinator, count, index, config.cluster if config else ClusterConfig())
+    seconds = _initialize(coordinator, count, index, cluster or ClusterConfig())
     try:
         with _stdout_to_stderr():
-            roll_call(distributed.global_state.client, distributed.global_state.process_id, seconds)
-            with _deadline(seconds):
-                start_devices(config, init_from)
+            handshake(distributed.global_state.client, distributed.global_state.process_id, seconds)
+            # Over a dead link the first collective waits for ever, while the heartbeats go on.
+            with Watchdog() as watchdog:
+                watchdog.expect(
+                    seconds,
+                    f"the devices did not answer each other in cluster.start_timeout ({seconds:g} s). Check "
+                    "the links between hosts and NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO says more",
+                )
+                (start or start_devices)()
             if not hosts.is_leader():
                 logging.getLogger("k3train").setLevel(logging.ERROR)
             yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -15,23 +16,32 @@ _STDERR = 2
 class Watchdog:
     """Prints every thread's stack and exits with code 1, unless it hears of progress in time."""
 
-    def __init__(self, cfg: RecoveryConfig) -> None:
+    def __init__(self, cfg: RecoveryConfig | None = None) -> None:
         self._cfg, self._closed = cfg, threading.Event()
+        self.expect(math.inf, "")
         self.expect_slow("Starting")
 
     def __enter__(self) -> "Watchdog":
-        if self._cfg.step_timeout is not None:
-            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
 
+    def expect(self, seconds: float, complaint: str) -> None:
+        """Restarts the clock."""
+        self._limit = seconds, complaint
+
+    def _expect_within(self, key: str, task: str) -> None:
+        if self._cfg and self._cfg.step_timeout is not None:
+            seconds = getattr(self._cfg, key)
+            self.expect(seconds, f"{task} took more than recovery.{key} ({seconds:g} s)")
+
     def expect_step(self, task: str = "A step") -> None:
-        self._limit = [task, "step_timeout"]
+        self._expect_within("step_timeout", task)
 
     def expect_slow(self, task: str) -> None:
-        self._limit = [task, "slow_timeout"]
+        self._expect_within("slow_timeout", task)
 
     @contextlib.contextmanager
     def allowing(self, task: str) -> Iterator[None]:
@@ -44,9 +54,9 @@ class Watchdog:
         # Ticks are counted and no clock is read, so that time spent suspended does not count.
         while not self._closed.wait(_TICK):
             waited = waited + _TICK if watched is self._limit else 0.0
-            task, key = watched = self._limit
-            if waited > (limit := getattr(self._cfg, key)):
-                message = f"k3train train: {task} took more than recovery.{key} ({limit:g} s). Stacks:\n"
+            seconds, complaint = watched = self._limit
+            if waited > seconds:
+                message = f"k3train train: {complaint}. Stacks:\n"
                 with contextlib.suppress(OSError):
                     os.write(_STDERR, message.encode())  # The hung thread may hold the console's lock.
                     faulthandler.dump_traceback(_STDERR)

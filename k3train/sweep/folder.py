@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from k3train import storage
-from k3train.checkpoint.record import digest
+from k3train.checkpoint.metadata import digest
 from k3train.config.changes import is_named
 from k3train.config.files import load_config, read_yaml, to_yaml, with_implied
 from k3train.config.parse import differences, to_dict

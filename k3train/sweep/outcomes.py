@@ -8,9 +8,9 @@ import numpy as np
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.record import Damaged, read_record
+from k3train.checkpoint.metadata import read_metadata
 from k3train.config.schema import Config
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 from k3train.report.runs import EVENTS, Series, read_runs
 
 SPEEDS = ("tokens_per_second", "mfu")
@@ -31,7 +31,9 @@ class Outcome:
 
 def _data_version(checkpoint: epath.Path) -> int | None:
     with contextlib.suppress(Damaged):
-        return read_record(checkpoint).progress["data"].get("version") if storage.exists(checkpoint) else None
+        return (
+            read_metadata(checkpoint).progress["data"].get("version") if storage.exists(checkpoint) else None
+        )
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from etils import epath
 
-from k3train.checkpoint.record import Record
+from k3train.checkpoint.metadata import Metadata
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.changes import Changes, as_lines, changes, is_named, unasked
 from k3train.config.files import load_config
@@ -16,7 +16,7 @@ from k3train.errors import InputError
 from k3train.trainer.start import Start
 
 
-def refuse_other_state(config: Config, record: Record, workdir: epath.Path) -> None:
+def refuse_other_state(config: Config, metadata: Metadata, workdir: epath.Path) -> None:
     """Changes that the checkpoint's arrays do not fit."""
 
     def fixed(model: Any, keys: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def refuse_other_state(config: Config, record: Record, workdir: epath.Path) -> N
         kept = {"objective": keys["objective"], "optimizer.name": keys["optimizer"]["name"]}
         return kept | {"model": to_dict(model.simplified()), "the MTP layer (train.mtp_weight)": mtp}
 
-    old, new = fixed(record.model, record.config), fixed(config.model, to_dict(config))
+    old, new = fixed(metadata.model, metadata.config), fixed(config.model, to_dict(config))
     if found := "".join(f"\n  {line}" for line in differences(old, new)):
         raise InputError(
             f"{workdir} holds a run that cannot go on with these changes:{found}\nUndo them, leave out "

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from k3train import __version__, storage
-from k3train.checkpoint.record import Damaged, Record, read_record, read_tokenizer
+from k3train.checkpoint.metadata import Metadata, read_metadata, read_tokenizer
 from k3train.checkpoint.source import open_source
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.data import DataConfig
@@ -21,7 +21,7 @@ from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.data.loader.curriculum import Curriculum, own_tokenizer
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 from k3train.objectives.rl.tasks import Tasks
 from k3train.tokenizers.base import Tokenizer, load_tokenizer
 from k3train.trainer import guards
@@ -64,11 +64,11 @@ def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None, save
     return Inputs(config, data, init_from)
 
 
-def _read(step: epath.Path) -> tuple[Record, Tokenizer]:
-    return (record := read_record(step)), read_tokenizer(step, record)
+def _read(step: epath.Path) -> tuple[Metadata, Tokenizer]:
+    return (metadata := read_metadata(step)), read_tokenizer(step, metadata)
 
 
-def _newest(workdir: epath.Path) -> tuple[Record, Tokenizer] | None:
+def _newest(workdir: epath.Path) -> tuple[Metadata, Tokenizer] | None:
     folder = workdir / "checkpoints"
     for step in reversed(whole_steps(folder)):
         with contextlib.suppress(Damaged):  # Restoring reports it.
@@ -105,32 +105,32 @@ def _resumed(
     init_from: str | None,
     workdir: epath.Path,
     start: Start,
-    record: Record,
+    metadata: Metadata,
     saved: Tokenizer,
 ) -> Inputs:
     before = load_config(start.config)
     if init_from is not None:
-        if init_from != record.progress["init_from"]:
+        if init_from != metadata.progress["init_from"]:
             raise InputError(
                 f"--init-from: {workdir} already holds a run that did not start from {init_from}. Use a new "
                 "workdir, or leave the flag out to resume that run."
             )
-        asked, config = config, dataclasses.replace(config, model=record.model)
+        asked, config = config, dataclasses.replace(config, model=metadata.model)
         guards.refuse_other_model(asked, config, named, init_from)
         config = load_config(_keeping_qat(config, before.qat, named))
-    guards.refuse_other_state(config, record, workdir)
-    config = _cooling_from(config, record.config.get("cooldown", {}).get("start_step"))
+    guards.refuse_other_state(config, metadata, workdir)
+    config = _cooling_from(config, metadata.config.get("cooldown", {}).get("start_step"))
     guards.refuse_unasked(config, start, named, workdir)
     try:
         tokenizer = saved if config.data.tokenizer == "auto" else load_tokenizer(config.data.tokenizer)
     except InputError as error:
-        if config.data.tokenizer != record.config["data"]["tokenizer"]:
+        if config.data.tokenizer != metadata.config["data"]["tokenizer"]:
             raise
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
-    inputs = _with_data(config, tokenizer, record.progress["init_from"], record.progress["data"])
+    inputs = _with_data(config, tokenizer, metadata.progress["init_from"], metadata.progress["data"])
     return dataclasses.replace(
-        inputs, before=before, done=record.progress["step"], position=record.progress["data"]
+        inputs, before=before, done=metadata.progress["step"], position=metadata.progress["data"]
     )
 
 
@@ -140,11 +140,11 @@ def _branched(config: Config, named: Collection[str], branch_from: str) -> Input
         raise InputError(
             f"--branch-from: {branch_from} has no optimiser state to go on with. Use --init-from."
         )
-    step, (record, tokenizer) = source.from_newest(lambda step: (step.path, _read(step.path)))
+    step, (metadata, tokenizer) = source.from_newest(lambda step: (step.path, _read(step.path)))
     # A cooldown is what a branch is for, and the other run's checkpoints are left alone.
-    config, named = _cooling_from(config, record.progress["step"]), [*named, "cooldown", "checkpoint"]
-    inputs = _resumed(config, named, None, source.path, Start.of(record, source.path), record, tokenizer)
-    if inputs.config.last_step <= record.progress["step"]:
+    config, named = _cooling_from(config, metadata.progress["step"]), [*named, "cooldown", "checkpoint"]
+    inputs = _resumed(config, named, None, source.path, Start.of(metadata, source.path), metadata, tokenizer)
+    if inputs.config.last_step <= metadata.progress["step"]:
         raise InputError(
             f"--branch-from: {step} is already at this config's last step, {inputs.config.last_step}. Set "
             "cooldown.steps, or a larger train.steps."

@@ -16,12 +16,11 @@ import numpy as np
 from etils import epath
 
 from k3train import storage
+from k3train.checkpoint.checkpointer import Checkpointer
 from k3train.checkpoint.load import read_weights
-from k3train.checkpoint.saver import Saver
 from k3train.checkpoint.source import open_source
 from k3train.config.changes import as_lines, changes
 from k3train.config.files import load_config, with_implied
-from k3train.config.schema import Config
 from k3train.console import console, show_logs
 from k3train.core.params import variables
 from k3train.errors import K3Error, Preempted
@@ -29,13 +28,14 @@ from k3train.execution.kernels import check_backends
 from k3train.execution.model import Model
 from k3train.optim.schedules import learning_rate
 from k3train.runtime import hosts
-from k3train.runtime.devices import configure_runtime, split_cpu, start_devices
+from k3train.runtime.devices import configure_runtime
 from k3train.runtime.signals import catching_signals, stop_requested
 from k3train.runtime.watchdog import Watchdog
 from k3train.trainer import journal, resume
 from k3train.trainer.callbacks.display import held_out_text
 from k3train.trainer.capacity import check_capacity
 from k3train.trainer.cluster.check import check_cluster
+from k3train.trainer.devices import start_for
 from k3train.trainer.inputs import Inputs, open_inputs, workdir_path
 from k3train.trainer.monitor import Monitor
 from k3train.trainer.program import Program
@@ -79,29 +79,23 @@ def train(
             load_config(config, overrides), init_from, workdir_path(workdir), branch_from, named
         )
 
-    return run(lambda: load_config(config, overrides), opening, workdir, init_from, devices)
-
-
-def run(
-    read_config: Callable[[], Config],
-    opening: Callable[[], Inputs],
-    workdir: str | os.PathLike,
-    init_from: str | os.PathLike | None,
-    devices: Sequence[Any] | None = None,
-) -> dict[str, Any]:
-    """`train`, for a caller that may have opened the inputs already."""
     configure_runtime()
     with catching_signals():
         if devices is None:
-            config = read_config()
-            if not jax.distributed.is_initialized():
-                split_cpu(config)
-            start_devices(config, init_from)
-        with hosts.together():
+            start_for(load_config(config, overrides), init_from)
+        return run(opening, workdir, devices)
+
+
+def run(
+    opening: Callable[[], Inputs], workdir: str | os.PathLike, devices: Sequence[Any] | None = None
+) -> dict[str, Any]:
+    """`train`, for a caller that has started the devices, and may have opened the inputs."""
+    with catching_signals():
+        with hosts.sync_errors():
             inputs, path = opening(), storage.as_path(workdir)
-        hosts.agree(inputs.facts())
+        hosts.require_equal(inputs.facts())
         stages = inputs.data.stages
-        with hosts.together():
+        with hosts.sync_errors():
             for index, stage in enumerate(stages):
                 with naming_stage(inputs.config, index):
                     program = Program(stage, devices)
@@ -168,7 +162,7 @@ class _Run:
     ) -> None:
         self.inputs, self.programs, self.workdir, self.watchdog = inputs, programs, workdir, watchdog
         self.config, self.stopping = inputs.config, False
-        self.saver = Saver(workdir.checkpoints, self.config, inputs.data.tokenizer)
+        self.saver = Checkpointer(workdir.checkpoints, self.config, inputs.data.tokenizer)
 
     def run(self) -> dict[str, Any]:
         if not self.restore():
@@ -177,14 +171,14 @@ class _Run:
         if self.ask_hosts(stop_requested()):
             raise self.preempted()
         self.compile(self.progress.step + 1)
-        with self.watchdog.allowing("Starting"), hosts.together():
+        with self.watchdog.allowing("Starting"), hosts.sync_errors():
             self.monitor = Monitor(
                 self.inputs.data.stages[self.index], self.program, self.workdir, self.progress
             )
         self.batches = self.supply.batches(set(self.progress.detours.skipped_batches), lambda: self.state)
         with self.saver, self.monitor, contextlib.closing(self.batches):
             self.take_steps()
-            with self.watchdog.allowing("Saving"), hosts.together():
+            with self.watchdog.allowing("Saving"), hosts.sync_errors():
                 if self.progress.step == self.last and not self.progress.health.bad_steps:
                     self.saver.prune()
                 self.saver.wait()
@@ -199,7 +193,7 @@ class _Run:
         program = self.program.at(step)
         check_cluster(program, self.watchdog)
         # Together, or a host that is ready first would wait for the others on a step's clock.
-        with self.watchdog.allowing("Compiling"), hosts.together():
+        with self.watchdog.allowing("Compiling"), hosts.sync_errors():
             log.info("Compiling the quantised step." if program.setup.qat else "Compiling the step.")
             self.train_step = program.start_compiling().result()
 
@@ -234,7 +228,7 @@ class _Run:
         if state:
             resume.drop_undone(workdir)
         resume.clear_wreckage(workdir, damage)  # First, as that may be what makes room on a full disk.
-        with hosts.together():
+        with hosts.sync_errors():
             workdir.begin(self.config, progress.init_from, progress.branch_from)
             if branch:
                 workdir.inherit_metrics(branch)
@@ -250,8 +244,8 @@ class _Run:
         self.progress, self.index = progress, self.config.stage_of(progress.step + 1)
         self.program, self.span = self.programs(self.index), self.config.spans[self.index]
         self.last = min(self.span.last, self.config.last_step)
-        self.ask_hosts = hosts.ballot(self.program.mesh)
-        with hosts.together():
+        self.ask_hosts = hosts.any_host(self.program.mesh)
+        with hosts.sync_errors():
             self.supply = open_supply(self.inputs.data, self.index, self.program, progress)
 
     def announce(self, branch: epath.Path | None) -> None:
@@ -364,7 +358,7 @@ class _Run:
 
     def preempted(self) -> Preempted:
         step = self.progress.step
-        with hosts.together():
+        with hosts.sync_errors():
             self.workdir.event(step, "preempt", f"Stopping on a signal, at step {step}.")
         saved = f"Step {step} is saved." if step else "No step had been taken."
         return Preempted(f"{saved} Run the same command again to go on.")
@@ -375,7 +369,7 @@ class _Run:
         detail = f"{outcome} at step {progress.step}, after {progress.tokens:,} tokens{held_out}."
         if progress.health.bad_steps:
             log.warning(f"The last {progress.health.bad_steps} steps were bad. {progress.health.cause}")
-        with hosts.together():
+        with hosts.sync_errors():
             if new:
                 self.workdir.event(progress.step, "finish", detail)
             else:

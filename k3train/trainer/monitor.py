@@ -9,7 +9,7 @@ import jax
 
 from k3train.config.schema import Config
 from k3train.planning.counts import flops_per_token
-from k3train.planning.hardware import peak_flops
+from k3train.planning.peak import peak_flops
 from k3train.runtime import hosts
 from k3train.trainer.callbacks import dashboards
 from k3train.trainer.callbacks.display import progress_bar

@@ -12,9 +12,9 @@ from etils import epath
 from k3train import storage
 from k3train.checkpoint import steps
 from k3train.checkpoint.arrays import read_arrays
-from k3train.checkpoint.record import Damaged, read_record, read_tokenizer
+from k3train.checkpoint.metadata import read_metadata, read_tokenizer
 from k3train.config.schema import Config
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 from k3train.runtime import hosts
 from k3train.trainer.recovery import Detours, Health
 from k3train.trainer.start import DETOURS
@@ -70,32 +70,32 @@ def _unstored(like: TrainState, weights: dict[str, Any], training: dict[str, Any
 
 
 def read_step(path: epath.Path, like_after: Layout) -> tuple[TrainState, Progress]:
-    with hosts.together():
-        record = read_record(path)
-        read_tokenizer(path, record)
-    like = like_after(record.progress["step"])
+    with hosts.sync_errors():
+        metadata = read_metadata(path)
+        read_tokenizer(path, metadata)
+    like = like_after(metadata.progress["step"])
     arrays = {
-        item: read_arrays(path / item, wanted, record.checksums[item])
+        item: read_arrays(path / item, wanted, metadata.checksums[item])
         for item, wanted in stored(like).items()
     }
-    return _unstored(like, **arrays), Progress.from_json(record.progress)
+    return _unstored(like, **arrays), Progress.from_json(metadata.progress)
 
 
 def restore(workdir: Workdir, like_after: Layout) -> tuple[TrainState | None, Progress, dict[int, str]]:
     """The newest good checkpoint, if there is any, and what is wrong with each newer one. Writes nothing."""
     damage: dict[int, str] = {}
-    with hosts.together():
+    with hosts.sync_errors():
         whole = steps.whole_steps(workdir.checkpoints) if hosts.is_leader() else None
     for step in reversed(hosts.gather(whole)[0]):
         path = workdir.checkpoints / str(step)
         try:
-            with hosts.together():
-                if (held := read_record(path).progress["step"]) != step:
+            with hosts.sync_errors():
+                if (held := read_metadata(path).progress["step"]) != step:
                     raise Damaged(f"{path} holds step {held}")
             return *read_step(path, like_after), damage
         except Damaged as error:
             damage[step] = str(error)
-    with hosts.together():
+    with hosts.sync_errors():
         if damage:
             undone = [
                 f"{path} was set aside by a rollback. {steps.way_back(path)} to go on from it."
@@ -135,7 +135,7 @@ def _last_rollback(workdir: Workdir) -> tuple[Detours | None, int]:
 def read_detours(workdir: Workdir, saved: Detours) -> Detours:
     """A rollback is newer than the checkpoint that it went back to, so the workdir's own file wins."""
     found = saved
-    with hosts.together():
+    with hosts.sync_errors():
         if hosts.is_leader():
             found = _last_rollback(workdir)[0] or saved
     return Detours(**hosts.gather(vars(found))[0])
@@ -145,7 +145,7 @@ def retire_lost_run(workdir: Workdir, config: Config) -> None:
     """For a start with no checkpoint. Old metrics are kept; a run that lost its own passes on no skips."""
     cfg = config.checkpoint
     first_save = min(step for step in (cfg.every, cfg.milestone_every, config.spans[0].last) if step)
-    with hosts.together():
+    with hosts.sync_errors():
         if hosts.is_leader():
             detours, target = _last_rollback(workdir)
             had_saved = workdir.logged_steps() > first_save
@@ -163,7 +163,7 @@ def retire_lost_run(workdir: Workdir, config: Config) -> None:
 
 def drop_undone(workdir: Workdir) -> None:
     """Deletes the steps that rollbacks set aside. Call it once a checkpoint has been restored."""
-    with hosts.together():
+    with hosts.sync_errors():
         if hosts.is_leader():
             for path in steps.undone_steps(workdir.checkpoints):
                 storage.remove(path)
@@ -171,7 +171,7 @@ def drop_undone(workdir: Workdir) -> None:
 
 def clear_wreckage(workdir: Workdir, damage: dict[int, str]) -> None:
     """Frees the names that later saves need, and says what was skipped."""
-    with hosts.together():
+    with hosts.sync_errors():
         if hosts.is_leader():
             for step in steps.remove_leftovers(workdir.checkpoints):
                 workdir.event(step, "damaged", f"Skipped the checkpoint of step {step}: it was half-written.")

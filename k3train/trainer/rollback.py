@@ -3,10 +3,10 @@
 import contextlib
 import shlex
 
-from k3train.checkpoint.record import Damaged, read_record
+from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.steps import UNDONE, set_aside, whole_steps
 from k3train.config.schema import Config
-from k3train.errors import Diverged
+from k3train.errors import Damaged, Diverged
 from k3train.runtime import hosts
 from k3train.trainer.recovery import Detours, last_good_step
 from k3train.trainer.resume import Progress, write_detours
@@ -18,7 +18,7 @@ def _given_back(workdir: Workdir, detours: Detours, target: int) -> Detours:
     skipped = detours.skipped_batches if target else []
     if skipped:
         with contextlib.suppress(Damaged):  # Restoring reports it.
-            passed = read_record(workdir.checkpoints / str(target)).progress["data"]["next_batch"]
+            passed = read_metadata(workdir.checkpoints / str(target)).progress["data"]["next_batch"]
             skipped = [number for number in skipped if number < passed]
     return Detours(skipped)
 
@@ -38,7 +38,7 @@ def roll_back(workdir: Workdir, config: Config, progress: Progress, batch: int) 
     hopeless = attempts >= config.recovery.max_rollbacks
     kept = f"The last good checkpoint is step {target}" if target else "There is no good checkpoint"
     verdict = f"{health.cause} {attempts} rollbacks did not help. {kept}; try a lower optimizer.peak_lr."
-    with hosts.together():
+    with hosts.sync_errors():
         if hosts.is_leader():
             # In this order, so that after a kill the run meets the same trouble and decides the same again.
             for bad in reversed([number for number in saved if number > target]):

@@ -10,11 +10,11 @@ from typing import Any
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.record import RECORD, Damaged, Record, read_record
+from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata
 from k3train.checkpoint.source import open_source
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.files import read_yaml
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 
 MARK, VERSION = "workdir.json", 1
 METRICS, EVENTS, CONFIG = "metrics.jsonl", "events.jsonl", "config.yaml"
@@ -40,10 +40,10 @@ class Start:
     """Where the command ran, and so where the config's relative paths start."""
 
     @classmethod
-    def of(cls, record: Record, workdir: epath.Path) -> "Start":
+    def of(cls, metadata: Metadata, workdir: epath.Path) -> "Start":
         """The start that led to one of the workdir's checkpoints."""
-        config = _without(record.config, "train", "allow_change")
-        mark, progress = read_start(workdir), record.progress
+        config = _without(metadata.config, "train", "allow_change")
+        mark, progress = read_start(workdir), metadata.progress
         return cls(
             config, progress["init_from"], progress.get("branch_from"), mark and mark.directory or None
         )
@@ -85,7 +85,7 @@ def last_start(workdir: epath.Path) -> Start | None:
         return start
     for step in reversed(whole_steps(workdir / "checkpoints")):
         with contextlib.suppress(Damaged):
-            return Start.of(read_record(workdir / "checkpoints" / str(step)), workdir)
+            return Start.of(read_metadata(workdir / "checkpoints" / str(step)), workdir)
     return None
 
 
@@ -107,7 +107,7 @@ def refuse_foreign(workdir: epath.Path) -> None:
     if not taken or read_start(workdir):
         return
     steps = storage.listing(workdir / "checkpoints")
-    if not (any(storage.exists(step / RECORD) for step in steps) or _began_a_run(workdir)):
+    if not (any(storage.exists(step / METADATA) for step in steps) or _began_a_run(workdir)):
         names = ", ".join(path.name for path in taken)
         raise InputError(
             f"{workdir} is not the workdir of a run, and its {names} would be overwritten. Use another."
@@ -121,6 +121,6 @@ def as_saved(workdir: epath.Path, branch_from: str | None) -> Start:
         return dataclasses.replace(start, config=_without(start.anchored(values), "data", "allow_change"))
     if branch_from is None or not (source := open_source(branch_from)).steps:
         raise InputError(f"{workdir} holds no run to resume. To start one, give --config.")
-    start = Start.of(source.from_newest(lambda step: read_record(step.path)), source.path)
+    start = Start.of(source.from_newest(lambda step: read_metadata(step.path)), source.path)
     values = _without(start.anchored(start.config), "data", "allow_change")
     return Start(_without(values, "train", "stop_step"), branch_from=branch_from)

@@ -16,7 +16,7 @@ import jax
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.record import read_record
+from k3train.checkpoint.metadata import read_metadata
 from k3train.config.files import to_yaml
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
@@ -68,7 +68,7 @@ class Workdir:
         """Starts from the rows of the run that holds `checkpoint`, if they are still beside it."""
         if hosts.is_leader() and storage.exists(theirs := checkpoint.parent.parent / METRICS):
             (self.local / METRICS).write_bytes(storage.read_bytes(theirs))
-            journal.cut_after(self.local / METRICS, read_record(checkpoint).progress["step"])
+            journal.cut_after(self.local / METRICS, read_metadata(checkpoint).progress["step"])
 
     def logged_steps(self) -> int:
         if not (self.local / METRICS).exists():
@@ -139,7 +139,7 @@ class Workdir:
 
 @contextlib.contextmanager
 def _writing(path: epath.Path) -> Iterator[None]:
-    with hosts.together():
+    with hosts.sync_errors():
         try:
             yield
         except OSError as error:
@@ -176,7 +176,7 @@ def _check_shared(path: epath.Path) -> None:
                 _await_folder(pathlib.Path(os.path.abspath(path)))
             storage.write_atomically(path / name, "")
         names = hosts.gather(name)
-        with hosts.together():
+        with hosts.sync_errors():
             if hosts.is_leader() and (missing := _unseen(path, names)):
                 raise InputError(
                     f"Processes 0 and {names.index(missing[0])} see different folders at {path}. The workdir "

@@ -5,7 +5,7 @@ import json
 import jax
 from safetensors.numpy import load_file
 
-from k3train.checkpoint.saver import Saver
+from k3train.checkpoint.checkpointer import Checkpointer
 from k3train.core.params import shardings
 from k3train.execution.model import Model
 from k3train.storage import as_path
@@ -25,7 +25,7 @@ def save(workdir, run, step=4, weights=None, mesh=None):
     model = Model(run.model)
     weights = weights or random_weights(model, step)
     arrays = jax.device_put(weights, shardings(model, mesh) if mesh else None)
-    with Saver(as_path(workdir) / "checkpoints", run, ByteTokenizer()) as saver:
+    with Checkpointer(as_path(workdir) / "checkpoints", run, ByteTokenizer()) as saver:
         saver.save(step, {"weights": arrays}, {"step": step})
         saver.wait()
     return workdir

@@ -14,17 +14,16 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checkpoint import saver
+from k3train.checkpoint import checkpointer
 from k3train.checkpoint.export import destination, parity, slices
 from k3train.checkpoint.export.write import export
-from k3train.checkpoint.record import Damaged
 from k3train.checkpoint.source import open_source
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import QatConfig
 from k3train.core.mesh import build_mesh
 from k3train.core.params import values
-from k3train.errors import InputError, K3Error
+from k3train.errors import Damaged, InputError, K3Error
 from k3train.execution.model import Model
 from k3train.storage import as_path
 from k3train.trainer.inputs import open_inputs
@@ -131,8 +130,8 @@ def test_init_from_stays_quantised_unless_told_otherwise(with_qat, plain, corpus
 def test_the_mesh_and_the_chunks_do_not_show_in_the_files(tmp_path, monkeypatch):
     run = toy(model__num_hidden_layers=3)
     export(save(tmp_path / "one", run), tmp_path / "from-one", "f32")
-    monkeypatch.setattr(saver, "CHUNK_BYTES", 2048)
-    monkeypatch.setattr(saver, "_LEAST_CHUNK_BYTES", 2048)
+    monkeypatch.setattr(checkpointer, "CHUNK_BYTES", 2048)
+    monkeypatch.setattr(checkpointer, "_LEAST_CHUNK_BYTES", 2048)
     monkeypatch.setattr(slices, "_BYTES_IN_FLIGHT", 4096)
     save(tmp_path / "eight", run, mesh=build_mesh(MeshConfig(expert=2, context=2), jax.devices()[:8]))
     chunks = slices.SliceReader(as_path(tmp_path / "eight/checkpoints/4"))._arrays["stack.moe.w1"]

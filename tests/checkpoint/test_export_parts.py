@@ -11,9 +11,9 @@ import pytest
 
 from k3train.checkpoint.export import write as exporter
 from k3train.checkpoint.export.write import export
-from k3train.checkpoint.record import RECORD, Damaged, digest
+from k3train.checkpoint.metadata import METADATA, digest
 from k3train.cli.main import main
-from k3train.errors import InputError, K3Error
+from k3train.errors import Damaged, InputError, K3Error
 from tests.checkpoint.sources import files, save, toy
 
 SIZE = 40_000
@@ -100,7 +100,7 @@ def test_the_shards_of_two_steps_are_never_mixed(run, plain, tmp_path):
 
 
 def test_checksums_are_added_up_over_the_processes(tmp_path):
-    path = save(tmp_path / "run", toy()) / "checkpoints/4" / RECORD
+    path = save(tmp_path / "run", toy()) / "checkpoints/4" / METADATA
     saved = json.loads(path.read_text())
     saved["checksums"]["weights"]["stack.moe.w2"] ^= 1
     del saved["sha256"], saved["format_version"]

@@ -13,7 +13,7 @@ import pytest
 
 import k3train
 from k3train import storage
-from k3train.checkpoint import saver, steps
+from k3train.checkpoint import checkpointer, steps
 from k3train.cli.main import main
 from k3train.errors import K3Error
 from k3train.storage import as_path
@@ -78,7 +78,9 @@ def test_a_failed_look_up_does_not_pass_over_the_newest_step(workdir, fail, tmp_
 def test_a_restore_opens_no_file_of_another_process(workdir, tmp_path, monkeypatch):
     """By default Orbax writes a file for each process, and each process reads them all."""
     assert not list(workdir.rglob("array_metadatas"))
-    monkeypatch.setattr(saver, "array_handler", lambda: ocp.PyTreeCheckpointHandler(use_compression=False))
+    monkeypatch.setattr(
+        checkpointer, "array_handler", lambda: ocp.PyTreeCheckpointHandler(use_compression=False)
+    )
     notes = save(tmp_path, toy()) / "checkpoints/4/weights/array_metadatas"
     for process in range(1, 64):
         shutil.copy(notes / "process_0", notes / f"process_{process}")

@@ -12,15 +12,15 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import k3train
-from k3train.checkpoint import saver, steps
+from k3train.checkpoint import checkpointer, steps
 from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.export import slices
-from k3train.checkpoint.record import RECORD, TOKENIZER, Damaged
+from k3train.checkpoint.metadata import METADATA, TOKENIZER
 from k3train.checkpoint.source import open_source
 from k3train.config.execution import MeshConfig
 from k3train.core.mesh import build_mesh
 from k3train.core.params import values
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 from k3train.storage import as_path
 from k3train.tokenizers.base import ByteTokenizer
 from k3train.trainer import resume
@@ -81,7 +81,7 @@ def test_load_passes_over_damage_only_in_a_workdir(unbroken, copy_until, said):
 
 def test_a_newer_format_and_other_folders_are_refused(copy_until, tmp_path):
     workdir = copy_until(4, 8)
-    path = workdir / "checkpoints/8" / RECORD
+    path = workdir / "checkpoints/8" / METADATA
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     for src, message in [
         (workdir, "version 2"),
@@ -110,8 +110,8 @@ def test_saved_on_eight_devices_read_on_one_and_resumed_on_four(
         state, progress, _ = resume.restore(folder, lambda _: like)
         assert state.params["lm_head"].addressable_shards[0].data.size == 16 * 288 // 8
         steps.remove_step(folder.checkpoints, 4)
-        monkeypatch.setattr(saver, "CHUNK_BYTES", 1024)
-        writer = saver.Saver(folder.checkpoints, config, ByteTokenizer())
+        monkeypatch.setattr(checkpointer, "CHUNK_BYTES", 1024)
+        writer = checkpointer.Checkpointer(folder.checkpoints, config, ByteTokenizer())
         writer.save(4, resume.stored(state), dataclasses.asdict(progress))
         writer.wait()
 

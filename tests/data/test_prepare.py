@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from k3train import storage
-from k3train.checkpoint.record import RECORD, Record
+from k3train.checkpoint.metadata import METADATA, Metadata
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
 from k3train.data.formats import documents
@@ -254,8 +254,8 @@ def test_the_batch_command_follows_a_runs_skips_and_changes(inputs, tmp_path, ca
     before = data.stream(batch_size=8, seq_len=16, seed=0)
     after = data.stream(batch_size=8, seq_len=32, seed=0, resume=before.position(4))
     progress = {"step": 8, "data": after.position(10), "detours": {"skipped_batches": [5, 6]}}
-    record = storage.as_path(tmp_path) / "run" / "checkpoints" / "8" / RECORD
-    storage.write_atomically(record, json.dumps(Record({}, progress, {}, "").to_json()))
+    record = storage.as_path(tmp_path) / "run" / "checkpoints" / "8" / METADATA
+    storage.write_atomically(record, json.dumps(Metadata({}, progress, {}, "").to_json()))
     keys = {"data.path": inputs, "train.batch_size": 8, "train.seq_len": 32, "train.seed": 0}
     command = ["batch", "--config=smoke", *(f"--config.{key}={value}" for key, value in keys.items())]
     command += ["--json", f"--workdir={tmp_path}/run"]

@@ -139,12 +139,14 @@ def test_gpus_are_shared_evenly_or_not_at_all():
 
 def test_the_pinned_pool_holds_what_is_offloaded(monkeypatch):
     from k3train.runtime.gpus import size_host_pool
+    from k3train.trainer.devices import most_offloaded
 
     name = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
     def limit(*offloaded, given=None):
         monkeypatch.setattr(os, "environ", {name: given} if given else {})
-        size_host_pool(load_config("k3", {f"compute.offload_{x}": True for x in offloaded}), 256)
+        config = load_config("k3", {f"compute.offload_{x}": True for x in offloaded})
+        size_host_pool(most_offloaded(config, 256))
         return int(os.environ.get(name, 0)) * GIB
 
     assert limit() == 0 and limit("optimizer", given="7") == 7 * GIB
@@ -189,7 +191,10 @@ def test_timeouts_grow_with_the_processes_and_can_be_set(monkeypatch, count, key
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
     config = load_config("smoke", {f"cluster.{key}": value for key, value in keys.items()})
-    with pytest.raises(LookupError) as raised, joined("127.0.0.1:1", count, 0, detect=False, config=config):
+    with (
+        pytest.raises(LookupError) as raised,
+        joined("127.0.0.1:1", count, 0, detect=False, cluster=config.cluster),
+    ):
         pass
     assert raised.value.args == seconds
 
@@ -207,11 +212,11 @@ def test_a_passing_fault_of_one_process_is_restartable_for_both(corpus, commands
 
 def test_damage_counts_only_if_no_host_failed_otherwise(monkeypatch):
     from k3train import storage
-    from k3train.checkpoint.record import Damaged
+    from k3train.errors import Damaged
     from k3train.runtime import hosts
 
     def fail(error):
-        with hosts.together():
+        with hosts.sync_errors():
             raise error
 
     for other in (storage.Unavailable, storage.Refused):
@@ -234,7 +239,7 @@ def test_the_scheduler_is_off_in_a_gpu_step_that_has_a_ragged_exchange(monkeypat
 
 def test_a_first_collective_that_hangs_ends_the_process(commands):
     script = (
-        "import sys, time; from k3train.cli.main import main; from k3train.trainer import hosts\n"
+        "import sys, time; from k3train.cli.main import main; from k3train.runtime import hosts\n"
         "hosts.gather = lambda value: time.sleep(600); sys.exit(main(sys.argv[1:]))"
     )
     words = [

@@ -15,12 +15,12 @@ from k3train.checks.costs import collective_bytes, compiled_collectives, matmul_
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
+from k3train.core.hardware import HARDWARE
 from k3train.core.mesh import STORAGE_AXES, device_count, place
 from k3train.core.params import fill
 from k3train.execution.model import Model
 from k3train.model.setup import Setup
 from k3train.objectives.registry import objective_for
-from k3train.planning.hardware import HARDWARE
 from k3train.planning.plan import plan_as_given, suggest
 from k3train.trainer.program import Program
 from k3train.trainer.step import gradients

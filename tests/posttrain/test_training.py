@@ -9,7 +9,7 @@ import pytest
 
 import k3train
 from k3train.chat import xtml
-from k3train.checkpoint.record import read_record
+from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.errors import Diverged, InputError, K3Error
@@ -100,7 +100,7 @@ def test_a_run_reports_its_rollouts(whole, tmp_path):
 def test_a_resumed_run_equals_an_unbroken_one_with_its_paused_rollouts(rl, unbroken, whole, tmp_path):
     for stop in (1, 3, None):
         train(rl(**BUDGET, train__stop_step=stop), tmp_path, init_from=unbroken)
-    groups = read_record(tmp_path / "checkpoints/3").progress["data"]["groups"]
+    groups = read_metadata(tmp_path / "checkpoints/3").progress["data"]["groups"]
     assert any(x["status"] == "running" and x["log_probs"] for _, rollouts in groups for x in rollouts)
     runs.assert_same_run(tmp_path, whole)
     longer = {"train__steps": 5, "train__allow_change": True, "rl__group_size": 2}
@@ -222,7 +222,7 @@ def test_a_rollback_goes_on_with_other_prompts(rl, unbroken, tmp_path, monkeypat
     monkeypatch.setattr(loader.Practice, "batch", poisoned)
     train(rl(recovery__patience=1), tmp_path, init_from=unbroken)
     assert ("rollback", 4) in runs.events(tmp_path) and column(tmp_path, "skipped_steps") == [0] * 4
-    assert read_record(tmp_path / "checkpoints/4").progress["data"]["next_batch"] == 6
+    assert read_metadata(tmp_path / "checkpoints/4").progress["data"]["next_batch"] == 6
 
 
 def test_refusals(rl, unbroken, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 
 import k3train
-from k3train.checkpoint.record import read_record
+from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.data.loader.curriculum import Curriculum
@@ -93,7 +93,7 @@ def test_a_check_follows_the_stages_that_are_left(expected, capsys):
 
 
 def test_a_begun_run_takes_no_new_store_that_holds_its_test_split(expected):
-    record = read_record(next(epath.Path("on-files/checkpoints").iterdir()))
+    record = read_metadata(next(epath.Path("on-files/checkpoints").iterdir()))
     position = record.progress["data"]
     config = load_config("toy.py", {"data.path": "store", "data.allow_change": "true"})
     with pytest.raises(InputError, match="test.jsonl too"):

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 import k3train
-from k3train.checkpoint.record import digest, read_record
+from k3train.checkpoint.metadata import digest, read_metadata
 from k3train.config.files import load_config, to_yaml
 from k3train.config.parse import to_dict
 from k3train.trainer import loop, monitor
@@ -141,7 +141,7 @@ def arrays(workdir, step):
     import orbax.checkpoint as ocp
 
     found, path = {}, workdir / "checkpoints" / str(step)
-    for item, names in read_record(path).checksums.items():
+    for item, names in read_metadata(path).checksums.items():
         how = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
         found |= ocp.PyTreeCheckpointHandler().restore(path / item, args=ocp.args.PyTreeRestore(None, how))
     return found

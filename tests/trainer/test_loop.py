@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checkpoint.record import RECORD, Record, read_record
+from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.core.params import values
@@ -150,7 +150,7 @@ def test_changed_data_goes_on_only_when_asked(corpus, unbroken, copy_until, tmp_
         train(toy(corpus, data=data), workdir)
     train(toy(corpus, data=data | {"allow_change": True}, train={"stop_step": 6}), workdir)
     assert set(column(workdir, "batch_hash")) & set(column(unbroken, "batch_hash")[4:]) == set()
-    assert len(read_record(workdir / "checkpoints/6").progress["health"]["losses"]) == 2
+    assert len(read_metadata(workdir / "checkpoints/6").progress["health"]["losses"]) == 2
 
 
 def test_a_second_trainer_is_refused(corpus, copy_until):
@@ -208,14 +208,14 @@ def test_init_from_takes_the_weights_and_the_model_section(corpus, unbroken, cop
 
 def test_an_old_checkpoint_takes_defaults_and_counts_past_two_to_the_31(corpus, copy_until):
     workdir = copy_until(4)
-    record = vars(read_record(workdir / "checkpoints/4"))
+    record = vars(read_metadata(workdir / "checkpoints/4"))
     del (
         record["config"]["model"]["rms_norm_eps"],
         record["config"]["recovery"],
         record["progress"]["held_out"],
     )
     record["progress"]["tokens"] = 2**53 + 1
-    (workdir / "checkpoints/4" / RECORD).write_text(json.dumps(Record(**record).to_json()))
+    (workdir / "checkpoints/4" / METADATA).write_text(json.dumps(Metadata(**record).to_json()))
     train(toy(corpus, train={"stop_step": 5}), workdir)
     assert column(workdir, "tokens")[-1] == 2**53 + 129
 
@@ -240,7 +240,7 @@ def flip(step):
 
 
 def miscount(step):
-    (step / RECORD).write_text((step / RECORD).read_text().replace('"tokens": 1024', '"tokens": 1025'))
+    (step / METADATA).write_text((step / METADATA).read_text().replace('"tokens": 1024', '"tokens": 1025'))
 
 
 @pytest.mark.parametrize("damage", [truncate, flip, miscount, lambda step: shutil.rmtree(step / "training")])
@@ -292,7 +292,7 @@ def test_a_rollback_skips_the_bad_batches_also_after_a_resume(corpus, tmp_path, 
     detail = rows(whole, "events.jsonl")[1]["detail"]
     assert cause in detail and "layer 0 (kda)" in detail and "batches 7 to 10" in detail
     assert max(column(whole, "loss")) < 6 and column(whole, "step") == list(range(1, 13))
-    assert read_record(whole / "checkpoints/12").progress["data"]["next_batch"] == 16
+    assert read_metadata(whole / "checkpoints/12").progress["data"]["next_batch"] == 16
 
     # Stopped in the middle of the trouble, and again after the rollback but before the skipped batches.
     train(toy(corpus, train={"stop_step": 10}, **changes), broken)

@@ -14,10 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from k3train import storage
 from k3train.checkpoint import arrays
-from k3train.checkpoint.record import RECORD, Damaged, Record, read_record
+from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata
 from k3train.cli.main import build_parser
 from k3train.config.files import load_config
-from k3train.errors import Diverged, InputError
+from k3train.errors import Damaged, Diverged, InputError
 from k3train.trainer import capacity, loop, resume
 from k3train.trainer.recovery import Detours, Health
 from k3train.trainer.rollback import roll_back
@@ -35,8 +35,8 @@ def workdir(tmp_path):
 def trouble(workdir, saved, detours=None):
     """Steps 7 to 9 are bad."""
     for step in saved:
-        record = Record({}, {"step": step, "data": {"next_batch": step}}, {}, "")
-        storage.write_atomically(workdir.checkpoints / str(step) / RECORD, json.dumps(record.to_json()))
+        record = Metadata({}, {"step": step, "data": {"next_batch": step}}, {}, "")
+        storage.write_atomically(workdir.checkpoints / str(step) / METADATA, json.dumps(record.to_json()))
     for step in range(1, 10):
         workdir.write_metrics({"step": step})
     progress = resume.Progress(step=9, health=Health(bad_steps=3), detours=detours or Detours())
@@ -110,7 +110,7 @@ def test_a_failed_read_is_not_damage(tmp_path, monkeypatch, cause, kind):
     if isinstance(cause, OSError):
         monkeypatch.setattr(type(tmp_path), "read_bytes", mock.Mock(side_effect=cause))
         with pytest.raises(kind):
-            read_record(tmp_path)
+            read_metadata(tmp_path)
 
 
 def test_a_signal_saves_without_evaluating():

@@ -13,9 +13,9 @@ from etils import epath
 from k3train import storage
 from k3train.checkpoint.checksum import MODULUS, share_of_checksum
 from k3train.checkpoint.hf.layout import Tensor, to_released
-from k3train.checkpoint.record import Damaged, read_record
+from k3train.checkpoint.metadata import read_metadata
 from k3train.core.params import values
-from k3train.errors import K3Error
+from k3train.errors import Damaged, K3Error
 from k3train.execution.model import Model
 
 # TensorStore fetches whole chunks, and left alone it would fetch all that a read touches at once.
@@ -27,8 +27,12 @@ class SliceReader:
     """The caller adds up what `read` finds of each array's checksum, and at last has `check` judge it."""
 
     def __init__(self, step: epath.Path) -> None:
-        record = read_record(step)
-        self._folder, self._cfg, self._expected = step / "weights", record.model, record.checksums["weights"]
+        metadata = read_metadata(step)
+        self._folder, self._cfg, self._expected = (
+            step / "weights",
+            metadata.model,
+            metadata.checksums["weights"],
+        )
         shapes = {path: x.shape for path, x in values(Model(self._cfg)).items()}
         base, cache = storage.kvstore(self._folder), {"total_bytes_limit": _INDEX_CACHE_BYTES}
         zarr = {"driver": "zarr", "recheck_cached_data": False}

@@ -6,8 +6,8 @@ from typing import Any
 
 from k3train import storage
 from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, token_ids
-from k3train.checkpoint.record import read_record
-from k3train.checkpoint.source import Source, open_source
+from k3train.checkpoint.metadata import read_metadata
+from k3train.checkpoint.source import ModelSource, open_source
 from k3train.data.formats.decoding import as_text
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
@@ -19,21 +19,21 @@ _GENERATION, _TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.jso
 _CARRIED = ("chat_template.jinja", "chat_template.json", "preprocessor_config.json", _GENERATION)
 
 
-def _chats(source: Source, end_of_message: int) -> bool:
+def _chats(source: ModelSource, end_of_message: int) -> bool:
     """Whether the model was last trained on conversations."""
     if not source.steps:
         return end_of_message in source.end_ids()
-    record = source.from_newest(lambda step: read_record(step.path))
-    objective, format = record.config.get("objective"), record.config["data"].get("format", "auto")
-    if objective == "draft" and record.progress.get("init_from"):
+    metadata = source.from_newest(lambda step: read_metadata(step.path))
+    objective, format = metadata.config.get("objective"), metadata.config["data"].get("format", "auto")
+    if objective == "draft" and metadata.progress.get("init_from"):
         try:  # Only the MTP layer was trained.
-            return _chats(open_source(record.progress["init_from"]), end_of_message)
+            return _chats(open_source(metadata.progress["init_from"]), end_of_message)
         except InputError:  # It has been moved since.
             pass
     return objective in ("rl", "distill") or format == "chat" or (objective, format) == ("sft", "auto")
 
 
-def _read(source: Source, name: str) -> dict[str, Any]:
+def _read(source: ModelSource, name: str) -> dict[str, Any]:
     """One of a Hugging Face source's own files. Empty if there is none."""
     return read_json(source.path / name) if not source.steps and storage.exists(source.path / name) else {}
 
@@ -42,7 +42,7 @@ def _listed(ids: Any) -> list[int]:
     return [i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
 
 
-def token_settings(source: Source, tokenizer: Tokenizer | None) -> tuple[dict[str, Any], dict[str, str]]:
+def token_settings(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[dict[str, Any], dict[str, str]]:
     """The `extra` of `released_config`, and the text of the other files by name."""
     extra, files = token_ids(tokenizer) if tokenizer else {}, {}
     if not source.steps:

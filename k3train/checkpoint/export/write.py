@@ -23,8 +23,8 @@ from k3train.checkpoint.hf.plan import Plan, plan, shards, total_bytes
 from k3train.checkpoint.hf.quantization import Format
 from k3train.checkpoint.hf.reader import INDEX
 from k3train.checkpoint.hf.tensor_files import DTYPES, Entry, header
-from k3train.checkpoint.record import digest, read_record
-from k3train.checkpoint.source import Source, open_source
+from k3train.checkpoint.metadata import digest, read_metadata
+from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.qat import QatConfig
 from k3train.errors import InputError, K3Error
 from k3train.ops import mx
@@ -98,7 +98,7 @@ def _all_sums(staging: destination.Staging, names: list[str]) -> Counter[str] | 
     return total
 
 
-def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int, part: slice) -> Exported:
+def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: int, part: slice) -> Exported:
     cfg, qat, tokenizer = source.model_config(), source.qat(), source.tokenizer()
     planned = plan(cfg, format)
     files, size = shards(planned, shard_bytes), total_bytes(planned)
@@ -124,7 +124,7 @@ def _export(source: Source, out: epath.Path, format: Format, shard_bytes: int, p
     read: Read = slices.read if slices else lambda tensor, _: source.released.read(tensor)
     if not slices:
         source.released.report_unused()
-    weights = read_record(source.path).checksums["weights"] if slices else source.released.versions()
+    weights = read_metadata(source.path).checksums["weights"] if slices else source.released.versions()
     identity, names = digest([__version__, weights, format, texts]), list(files)
     sizes = {name: len(_header(shard)) + total_bytes(shard) for name, shard in files.items()}
     result = Exported(str(source.path), str(out), format, qat is not None, len(weight_map), size, len(files))
@@ -166,7 +166,7 @@ def export(
         )
     source, path, part = open_source(src), storage.as_path(out), slice(process_id, None, num_processes)
     if num_processes > 1:  # They could not agree on passing over a damaged step.
-        source = Source(source.path, source.steps[:1])
+        source = ModelSource(source.path, source.steps[:1])
     else:
         destination.refuse_if_taken(path)
     return source.from_newest(lambda step: _export(step, path, format, shard_bytes, part))

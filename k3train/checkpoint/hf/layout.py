@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from k3train.checkpoint.hf import vision as released_vision
-from k3train.checkpoint.host import on_host
 from k3train.config.model import ModelConfig
 from k3train.core.params import values
 from k3train.execution.model import Model
+from k3train.runtime.hosts import on_host
 
 PREFIX = "language_model."
 Values = TypeVar("Values", np.ndarray, Array)

@@ -14,8 +14,8 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.checkpoint.hf.layout import Tensor
-from k3train.checkpoint.host import raise_on_all
 from k3train.errors import K3Error
+from k3train.runtime import hosts
 
 
 def read_together(
@@ -74,7 +74,9 @@ def read_together(
         spread,
         lambda index: rows_of((index[0].start or 0) // layers),  # type: ignore[index]
     )
-    raise_on_all(failures[0] if failures else None)
+    with hosts.sync_errors():
+        if failures:
+            raise failures[0]
     shards = jax.shard_map(
         lambda block: jax.lax.map(exchange, block).reshape(local),
         mesh=mesh,

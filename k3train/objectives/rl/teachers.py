@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from k3train.checkpoint.host import on_host
 from k3train.checkpoint.load import read_weights
-from k3train.checkpoint.source import Source, open_source
+from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
 from k3train.core.mesh import ROW_AXES, device_count
@@ -18,6 +17,7 @@ from k3train.core.params import fill
 from k3train.data.batch import Batch
 from k3train.errors import InputError
 from k3train.execution.model import Model, on_shards
+from k3train.runtime.hosts import on_host
 
 _SPLIT = PartitionSpec((*ROW_AXES, "stage"), "context")
 
@@ -37,7 +37,7 @@ class Partners:
         self._like, self._keep_on_host = like, keep_on_host
         self._kept: dict[str, Model] = {}
 
-    def _read(self, source: Source) -> Model:
+    def _read(self, source: ModelSource) -> Model:
         model = for_sampling(self._like, source.model_config(), source.qat())
         if problems := list(model.setup.mesh.problems_with(model.cfg)):
             raise InputError(f"{source.path} does not fit this run's mesh: {'; '.join(problems)}")

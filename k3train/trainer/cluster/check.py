@@ -44,10 +44,10 @@ def check_cluster(program: Program, watchdog: Watchdog) -> None:
     if not (has_links and program.config.cluster.check) or program in _passed:
         return
     watchdog.expect_slow("Preparing the cluster's check")
-    with hosts.together():
+    with hosts.sync_errors():
         traced = program.trace()  # JAX keeps it for the compile.
     started, collectives, options = time.perf_counter(), used_by(traced, mesh), program.compiler_options()
-    with hosts.together():
+    with hosts.sync_errors():
         trials = Trials(collectives, mesh, options)
     watchdog.expect_step("The cluster's check")
     _refuse_wrong(trials.wrong_answers())

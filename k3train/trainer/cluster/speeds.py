@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from k3train.planning.hardware import measure_peak
+from k3train.planning.peak import measure_peak
 from k3train.runtime import hosts
 from k3train.trainer.cluster.collectives import on_each_device
 

@@ -11,16 +11,12 @@ from k3train import storage
 from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
-from k3train.errors import InputError, K3Error
+from k3train.errors import Damaged, InputError, K3Error
 from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
 
 FORMAT_VERSION = 1
-RECORD = "run/run.json"
+METADATA = "run/run.json"
 TOKENIZER = f"tokenizer/{SAVED_TOKENIZER}"
-
-
-class Damaged(InputError):
-    """A checkpoint cannot be read, or does not hold what was saved."""
 
 
 def digest(content: Any) -> str:
@@ -39,7 +35,7 @@ def _read_json(path: epath.Path) -> dict[str, Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class Metadata:
     """All that a checkpoint holds beside its arrays and its tokenizer."""
 
     config: dict[str, Any]
@@ -64,20 +60,20 @@ class Record:
         return dataclasses.replace(qat, start_step=0) if qat.covers(self.progress["step"]) else None
 
 
-def read_record(step: epath.Path) -> Record:
-    saved = _read_json(step / RECORD)
+def read_metadata(step: epath.Path) -> Metadata:
+    saved = _read_json(step / METADATA)
     version, sha256 = saved.pop("format_version", None), saved.pop("sha256", None)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{step} has format version {version}; this k3train reads {FORMAT_VERSION}. Upgrade it."
         )
     if version != FORMAT_VERSION or sha256 != digest(saved):
-        raise Damaged(f"{step / RECORD} does not match its checksum")
-    return Record(**saved)
+        raise Damaged(f"{step / METADATA} does not match its checksum")
+    return Metadata(**saved)
 
 
-def read_tokenizer(step: epath.Path, record: Record) -> Tokenizer:
+def read_tokenizer(step: epath.Path, metadata: Metadata) -> Tokenizer:
     saved = _read_json(step / TOKENIZER)
-    if digest(saved) != record.tokenizer_sha256:
+    if digest(saved) != metadata.tokenizer_sha256:
         raise Damaged(f"{step / TOKENIZER} does not match its checksum")
     return tokenizer_from_json(saved)

@@ -12,15 +12,16 @@ from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.arrays import array_handler
-from k3train.checkpoint.buckets import free_name, orbax_path
+from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.hf.layout import stacked_axes
+from k3train.checkpoint.metadata import METADATA, TOKENIZER, Metadata, digest
 from k3train.checkpoint.milestones import MILESTONE, is_milestone
-from k3train.checkpoint.record import RECORD, TOKENIZER, Record, digest
-from k3train.checkpoint.steps import remove_step, whole_steps
+from k3train.checkpoint.steps import make_room, remove_step, whole_steps
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.errors import K3Error
+from k3train.runtime import hosts
 from k3train.tokenizers.base import Tokenizer
 
 # The most that a host reads to get any one element, however few devices saved the array.
@@ -36,14 +37,14 @@ def _chunking(folder: str, path: str, x: jax.Array) -> ocp.SaveArgs:
     return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=apart)
 
 
-class Saver:
+class Checkpointer:
     """A step appears under its own name whole, or not at all. Every host calls every method."""
 
     def __init__(self, folder: epath.Path, config: Config, tokenizer: Tokenizer) -> None:
         self._folder, self._config, self._tokenizer = folder, config, tokenizer.to_json()
         self._tokenizer_sha256 = digest(self._tokenizer)
         handlers: dict[str, Any] = {"weights": array_handler(), "training": array_handler()}
-        for item, _, filename in (RECORD.partition("/"), TOKENIZER.partition("/")):
+        for item, _, filename in (METADATA.partition("/"), TOKENIZER.partition("/")):
             handlers[item] = ocp.JsonCheckpointHandler(filename)
         registry = ocp.handlers.create_default_handler_registry(**handlers)
         mode = ocp.options.AtomicityMode
@@ -59,7 +60,7 @@ class Saver:
         self._may_prune = True
         self._milestones: set[int] = set()
 
-    def __enter__(self) -> "Saver":
+    def __enter__(self) -> "Checkpointer":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -72,9 +73,9 @@ class Saver:
         """Returns once the arrays, given by folder, have left the devices."""
         self.wait()
         sums = {item: checksums(group) for item, group in arrays.items()}
-        record = Record(to_dict(self._config), progress, sums, self._tokenizer_sha256)
+        metadata = Metadata(to_dict(self._config), progress, sums, self._tokenizer_sha256)
         items = ocp.args.Composite(
-            run=ocp.args.JsonSave(record.to_json()),
+            run=ocp.args.JsonSave(metadata.to_json()),
             tokenizer=ocp.args.JsonSave(self._tokenizer),
             **{
                 item: ocp.args.PyTreeSave(
@@ -84,7 +85,9 @@ class Saver:
             },
         )
         with self._saving(step):
-            free_name(self._folder, step)
+            with hosts.sync_errors():
+                if hosts.is_leader():  # Orbax refuses a name that a step set aside still has.
+                    make_room(self._folder, step)
             self._orbax.save(orbax_path(self._folder / str(step)), args=items)
         self._jobs.append(self._background.submit(self._finish, step))
         self._may_prune = True
@@ -105,7 +108,7 @@ class Saver:
 
     def prune(self) -> None:
         """Deletes what `checkpoint.keep` leaves out. Call it once the newest save is known to be healthy."""
-        if self._may_prune and jax.process_index() == 0:
+        if self._may_prune and hosts.is_leader():
             self._jobs.append(self._background.submit(self._prune))
         self._may_prune = False
 
