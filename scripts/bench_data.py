@@ -32,7 +32,8 @@ from k3train.data.sources import store
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.stdlib import StandardLibrary
 from k3train.data.sources.tokenizing import usable_cores
-from k3train.tokenizers.base import ByteTokenizer, load_tokenizer
+from k3train.tokenizers.base import ByteTokenizer
+from k3train.tokenizers.load import load_tokenizer
 
 BYTES = ByteTokenizer()
 SEQ_LEN = 8192
@@ -161,7 +162,7 @@ def bench_startup(args: argparse.Namespace, folder: Path) -> None:
     for label, path in paths.items():
         config, shape = DataConfig(path=path, allow_change=True), {"batch_size": 32, "seed": 0}
         corpus = Corpus(config, 272)
-        print(f"{label}: {args.documents:,} documents, {corpus.ingredients[0].source.edges[-1]:,} tokens")
+        print(f"{label}: {args.documents:,} documents, {corpus.components[0].source.edges[-1]:,} tokens")
         stream = corpus.stream(seq_len=SEQ_LEN, **shape)
         cases = {f"step {n + 1:,}": stream.position(n) for n in (0, 10**3, 10**6, 10**9)}
         changed = None

@@ -21,7 +21,7 @@ from k3train.data.formats.chat_files import read_records
 from k3train.data.formats.chat_records import read_conversation
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import find_files
-from k3train.data.formats.records import Bad
+from k3train.data.formats.records import BadRecord
 from k3train.errors import InputError
 from k3train.execution.model import Model
 from k3train.inference.generation import stream
@@ -43,7 +43,7 @@ def chat_prompts(path: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Each conversation up to its first reply."""
     for file in find_files([path]):
         for record in read_records(file):
-            if isinstance(record, Bad):
+            if isinstance(record, BadRecord):
                 raise InputError(record.message(file.path))
             try:
                 chat = read_conversation(record.value)

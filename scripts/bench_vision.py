@@ -9,7 +9,7 @@ import numpy as np
 
 from k3train.config.vision import VisionConfig
 from k3train.core.params import fill, initialize
-from k3train.data.batch import Picture, Run, pack_for
+from k3train.data.batch import Chunk, Picture, pack_for
 from k3train.execution.images import Vision
 from k3train.model.setup import Setup
 from k3train.runtime.devices import configure_runtime
@@ -22,7 +22,7 @@ USUAL_ROWS, IMAGES_A_ROW = 8, 2
 def batch_of(cfg: VisionConfig, rows: int, each: int) -> tuple[np.ndarray, np.ndarray]:
     patches = np.random.default_rng(0).integers(0, 256, (*GRID, 3, 14, 14), np.uint8)
     pictures = [Picture(TOKENS * number, GRID, patches) for number in range(each)]
-    run = Run(np.zeros(SEQ_LEN, int), np.zeros(SEQ_LEN, bool), None, None, pictures)
+    run = Chunk(np.zeros(SEQ_LEN, int), np.zeros(SEQ_LEN, bool), None, None, pictures)
     return pack_for(cfg, [[run]] * rows, SEQ_LEN)[-2:]
 
 

@@ -69,7 +69,7 @@ def library(kind):
 
 
 def ours(kind, **replaced):
-    from k3train.tokenizers.base import tokenizer_from_json
+    from k3train.tokenizers.load import tokenizer_from_json
 
     return tokenizer_from_json({"kind": "hf", "definition": definition(kind, **replaced)})
 

@@ -12,7 +12,8 @@ from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
 from k3train.errors import Damaged, InputError, K3Error
-from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, tokenizer_from_json
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.load import SAVED_TOKENIZER, tokenizer_from_json
 
 FORMAT_VERSION = 1
 METADATA = "run/run.json"

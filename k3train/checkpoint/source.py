@@ -16,7 +16,8 @@ from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
 from k3train.errors import Damaged, InputError
-from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, load_tokenizer
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.load import SAVED_TOKENIZER, load_tokenizer
 
 if TYPE_CHECKING:
     from k3train.checkpoint.hf.reader import ReleasedReader

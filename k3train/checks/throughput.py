@@ -12,7 +12,7 @@ import numpy as np
 
 from k3train.checks.costs import device_bytes
 from k3train.config.schema import Config
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 from k3train.errors import K3Error
 from k3train.optim.schedules import learning_rate
 from k3train.planning.counts import flops_per_token
@@ -34,7 +34,7 @@ def _peak_memory(device: Any, step: Any) -> int:
 def measure_throughput(config: Config, steps: int, started: float) -> dict[str, Any]:
     """`started` is the `time.perf_counter()` from which the first step's delay counts."""
     program, cfg, device = Program(config).with_kernels(), config.train, jax.local_devices()[0]
-    stream = Curriculum(config).stream()
+    stream = Loader(config).stream()
     log.info("Compiling the step.")
     before = time.perf_counter()
     compiling, state = program.start_compiling(), program.initial_state()

@@ -17,7 +17,7 @@ from k3train.config.parse import parse, to_dict
 from k3train.config.schema import Config
 from k3train.core.params import values
 from k3train.data.batch import Batch
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 from k3train.errors import InputError
 from k3train.planning.memory import estimate_memory
 from k3train.trainer.capacity import physical_memory
@@ -93,7 +93,7 @@ def verify(config: Config) -> Verdict:
         monitor={"tensorboard": False, "wandb_project": None},
     )
     sharded = Program(config).with_kernels()
-    single, stream = _on_one_device(sharded.config), Curriculum(config).stream()
+    single, stream = _on_one_device(sharded.config), Loader(config).stream()
     batches = [sharded.objective.stand_in(_cut_up(stream.batch(number), number)) for number in range(STEPS)]
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
     got, want = (follow(program, program.initial_state(), batches) for program in (sharded, single))

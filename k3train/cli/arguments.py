@@ -103,7 +103,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def read_tokenizer(args: argparse.Namespace) -> "Tokenizer":
     from k3train.checkpoint.source import open_source
-    from k3train.tokenizers.base import load_tokenizer
+    from k3train.tokenizers.load import load_tokenizer
 
     source = open_source(args.src)
     own, given = source.tokenizer(), None if args.tokenizer is None else load_tokenizer(args.tokenizer)

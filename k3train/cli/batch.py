@@ -106,7 +106,7 @@ def _printable(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from k3train.data.loader.curriculum import Curriculum
+    from k3train.data.loader import Loader
 
     unit, number, first = ("batch", args.batch, 0) if args.step is None else ("step", args.step, 1)
     if not first <= number <= _MOST_STEPS:
@@ -123,7 +123,7 @@ def run(args: argparse.Namespace) -> None:
     if saved["data"] and n < saved["data"]["next_batch"]:
         # The step has been taken, so only the settings that it had can give its batch.
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, allow_change=False))
-    data = Curriculum(config, None, saved["data"] or position_beside(args.config))
+    data = Loader(config, None, saved["data"] or position_beside(args.config))
     rows = _decode(data.stream(saved["step"], saved["data"], n), data.tokenizer, n, args.rows)
     if args.json:
         print_json({unit: number, "rows": rows})

@@ -47,12 +47,12 @@ def show(text: str, aside: bool = False) -> None:
 def _read_record(path: str) -> Any:
     from k3train.data.formats.chat_files import read_records
     from k3train.data.formats.files import find_files
-    from k3train.data.formats.records import Bad
+    from k3train.data.formats.records import BadRecord
 
     values = []
     for file in find_files([path]):
         for record in read_records(file):
-            if isinstance(record, Bad):
+            if isinstance(record, BadRecord):
                 raise InputError(f"--messages: {record.message(file.path)}")
             values.append(record.value)
     if values and all(isinstance(value, dict) and value.keys() & {"role", "from"} for value in values):

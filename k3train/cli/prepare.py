@@ -17,8 +17,8 @@ from k3train.cli.arguments import add_json, print_json, read_config
 from k3train.errors import InputError, K3Error
 
 if TYPE_CHECKING:
-    from k3train.data.images.rows import Fitting
-    from k3train.data.prepare.curation import Curation
+    from k3train.data.images.rows import ImagePacking
+    from k3train.data.prepare.curation_plan import Curation
 
 EXAMPLE = "k3train prepare 'corpus/*.jsonl.zst' --out stores/web --tokenizer openai-community/gpt2"
 
@@ -74,7 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _curation(args: argparse.Namespace) -> "Curation | None":
-    from k3train.data.prepare.curation import Curation, check_installed
+    from k3train.data.prepare.curation import check_installed
+    from k3train.data.prepare.curation_plan import Curation
 
     if args.min_score is not None and (not args.classifier or math.isnan(args.min_score)):
         raise InputError("--min-score needs a number and a --classifier.")
@@ -114,8 +115,8 @@ def _show(result: dict[str, Any], out: str) -> None:
         console.print(f"Kept apart for validation: {own['documents']:,} documents, {own['tokens']:,} tokens.")
 
 
-def _fittings(args: argparse.Namespace) -> list["Fitting"]:
-    from k3train.data.images.rows import Fitting
+def _packings(args: argparse.Namespace) -> list["ImagePacking"]:
+    from k3train.data.images.rows import ImagePacking
 
     if not args.config:
         if args.overrides:
@@ -125,25 +126,25 @@ def _fittings(args: argparse.Namespace) -> list["Fitting"]:
     if not (vision := config.model.vision):
         raise InputError(f"--config: {args.config} has no model.vision, and text needs no packing.")
     lengths = (config.stage(index).train.seq_len for index in range(len(config.spans)))
-    return [Fitting(vision, length, config.data.held_out) for length in lengths]
+    return [ImagePacking(vision, length, config.data.held_out) for length in lengths]
 
 
-def _pack(out: str, manifest: dict[str, Any], fittings: list["Fitting"]) -> None:
+def _pack(out: str, manifest: dict[str, Any], packings: list["ImagePacking"]) -> None:
     from k3train.console import console
     from k3train.data.images.store import write_index
-    from k3train.data.loader.opening import with_sides
+    from k3train.data.loader.factory import with_sides
     from k3train.data.sources import store
     from k3train.storage import as_path
-    from k3train.tokenizers.base import load_tokenizer
+    from k3train.tokenizers.load import load_tokenizer
 
     root = as_path(out)
     if manifest.get("validation") and (own := store.read_manifest(root / store.VALIDATION)):
-        fittings = [dataclasses.replace(fitting, held_out=0.0) for fitting in fittings]
-        _pack(str(root / store.VALIDATION), own, fittings)
-    for fitting in dict.fromkeys(fittings) if manifest.get("images") else ():
+        packings = [dataclasses.replace(packing, held_out=0.0) for packing in packings]
+        _pack(str(root / store.VALIDATION), own, packings)
+    for packing in dict.fromkeys(packings) if manifest.get("images") else ():
         text = store.TokenStore(root, manifest, load_tokenizer(out))
-        rows = write_index(root, manifest, with_sides(fitting, text))
-        console.print(f"Packed {out} into {rows:,} rows of {fitting.seq_len:,} tokens.", soft_wrap=True)
+        rows = write_index(root, manifest, with_sides(packing, text))
+        console.print(f"Packed {out} into {rows:,} rows of {packing.seq_len:,} tokens.", soft_wrap=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -152,15 +153,15 @@ def run(args: argparse.Namespace) -> None:
     from k3train.data.sources.store import read_manifest
     from k3train.storage import as_path, fault
 
-    fittings, (shard, shards) = _fittings(args), args.shard
+    packings, (shard, shards) = _packings(args), args.shard
     how = args.tokenizer, args.text_field, args.skip_bad, shard, shards, _curation(args), args.text_only
     try:
-        is_store = fittings and args.out and list(map(as_path, args.inputs)) == [as_path(args.out)]
+        is_store = packings and args.out and list(map(as_path, args.inputs)) == [as_path(args.out)]
         result = read_manifest(as_path(args.out)) if is_store else None
         if not (result and result["complete"]):
             result = prepare(Job(args.inputs, args.out, *how))
-        if fittings and result["complete"]:
-            _pack(args.out, result, fittings)
+        if packings and result["complete"]:
+            _pack(args.out, result, packings)
     except K3Error:
         raise
     except OSError as error:
@@ -168,7 +169,7 @@ def run(args: argparse.Namespace) -> None:
             f"{args.out} could not be written: {error}. The same command goes on from here."
         ) from error
     _show(result, args.out)
-    if fittings and result["complete"] and not (result.get("images") or args.text_only):
+    if packings and result["complete"] and not (result.get("images") or args.text_only):
         logging.getLogger(__name__).warning(
             f"The store has no images. They are read from the fields {', '.join(FIELDS)}."
         )

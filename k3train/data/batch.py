@@ -46,7 +46,7 @@ class Picture(NamedTuple):
         return quads.reshape(height * width // 4, -1)
 
 
-class Run(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive tokens of a source, which may cover several documents."""
 
     tokens: np.ndarray
@@ -56,7 +56,7 @@ class Run(NamedTuple):
     pictures: Sequence[Picture] = ()
 
 
-def pack(rows: Sequence[Sequence[Run]], seq_len: int) -> Batch:
+def pack(rows: Sequence[Sequence[Chunk]], seq_len: int) -> Batch:
     """Lays each row's runs end to end. A segment ends with each document and with each run."""
     shape = (len(rows), seq_len)
     inputs, targets, segment_ids = (np.zeros(shape, np.int32) for _ in range(3))
@@ -84,7 +84,7 @@ def pack(rows: Sequence[Sequence[Run]], seq_len: int) -> Batch:
     return Batch(inputs, targets, segment_ids, weights)
 
 
-def pack_for(vision: VisionConfig | None, rows: Sequence[Sequence[Run]], seq_len: int) -> Any:
+def pack_for(vision: VisionConfig | None, rows: Sequence[Sequence[Chunk]], seq_len: int) -> Any:
     """`pack`, and for a model with a tower an `ImageBatch`."""
     batch = pack(rows, seq_len)
     if vision is None:

@@ -20,7 +20,8 @@ from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
 from k3train.execution.model import Model
 from k3train.runtime import hosts
-from k3train.tokenizers.base import Tokenizer, load_tokenizer
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.load import load_tokenizer
 
 require_lm_eval()
 

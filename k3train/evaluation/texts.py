@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from k3train.checkpoint.metadata import read_metadata
-from k3train.checkpoint.source import open_source as open_run
+from k3train.checkpoint.source import open_source
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
-from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.held_out import HeldOut
-from k3train.data.loader.opening import open_source
+from k3train.data.loader.factory import open_for_eval
+from k3train.data.loader.holdout import Holdout
 from k3train.data.loader.position import Position
-from k3train.data.loader.reserve import Reserve
-from k3train.data.sources.rows import RowSource
-from k3train.data.sources.source import Source
+from k3train.data.loader.stream import EvalBatches
+from k3train.data.sources.base import DataSource, PackedSource
 from k3train.errors import InputError
 from k3train.evaluation.progress import tracked
 from k3train.evaluation.scorer import Scorer, default_batch_size
@@ -33,9 +32,9 @@ class Text:
     """The rows to score from one source."""
 
     name: str
-    rows: HeldOut
+    rows: EvalBatches
     share: float
-    source: Source
+    source: DataSource
     is_held_out: bool = False  # from a source that is trained on
 
     @property
@@ -61,12 +60,14 @@ def whole_source(
 ) -> list[Text]:
     if not path:
         raise InputError("--data: the path is empty.")
-    source = open_source(path, tokenizer, text_field, fitting=Fitting(vision, seq_len) if vision else None)
+    source = open_for_eval(
+        path, tokenizer, text_field, packing=ImagePacking(vision, seq_len) if vision else None
+    )
     blocks, _ = source.split(0)
     if blocks.size < 2:
         raise InputError(f"{path} has no token to predict: a document's first is never scored.")
     most = blocks.size if max_tokens is None else _most_rows(max_tokens, seq_len)
-    rows = HeldOut(source, blocks, seq_len=seq_len, batch_size=1, batches=most)
+    rows = EvalBatches(source, blocks, seq_len=seq_len, batch_size=1, batches=most)
     return [Text(path, rows, 1.0, source)]
 
 
@@ -76,8 +77,8 @@ def held_out_sources(
     """With no `max_tokens`, as much of each source as training evaluates. `saved` is the run's position."""
     train = config.train
     rows = dataclasses.replace(config, train=dataclasses.replace(train, seq_len=seq_len))
-    corpus = Corpus(config.data, tokenizer.vocab_size, tokenizer, rows, Reserve(config.data, saved))
-    if not corpus.evaluated:
+    corpus = Corpus(config.data, tokenizer.vocab_size, tokenizer, rows, Holdout(config.data, saved))
+    if not corpus.eval_sets:
         raise InputError(
             f"--held-out: the config holds nothing out: data.held_out is {config.data.held_out:g}. Name some "
             "text with --data PATH."
@@ -86,7 +87,7 @@ def held_out_sources(
     found = corpus.held_out(seq_len=seq_len, batch_size=1, batches=_most_rows(max_tokens or usual, seq_len))
     return [
         Text(item.name, found[item.name], float(item.share), item.source, item.is_held_out)
-        for item in corpus.evaluated
+        for item in corpus.eval_sets
     ]
 
 
@@ -99,8 +100,8 @@ def shuffle_images(texts: list[Text]) -> None:
 
 def check_unchanged(texts: list[Text], run: str, config: Config, tokenizer: Tokenizer) -> None:
     """Other text splits otherwise, so its held-out part may hold documents that the run trained on."""
-    saved = open_run(run).from_newest(lambda step: read_metadata(step.path).progress["data"])
-    if any(isinstance(x.source, RowSource) and x.source.seq_len != config.train.seq_len for x in texts):
+    saved = open_source(run).from_newest(lambda step: read_metadata(step.path).progress["data"])
+    if any(isinstance(x.source, PackedSource) and x.source.seq_len != config.train.seq_len for x in texts):
         texts = held_out_sources(config, tokenizer, config.train.seq_len, None, saved)  # As packed then.
     known = Position.from_json(saved).sources
     if changed := [text.name for text in texts if text.is_held_out and text.fingerprint not in known]:

@@ -5,8 +5,9 @@ import json
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer
+from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.hf import HuggingFaceTokenizer, byte_level_alphabet
+from k3train.tokenizers.load import SAVED_TOKENIZER
 from k3train.tokenizers.tiktoken import PATTERN, TiktokenTokenizer
 
 

@@ -20,10 +20,11 @@ from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
-from k3train.data.loader.curriculum import Curriculum, own_tokenizer
+from k3train.data.loader import Loader, own_tokenizer
 from k3train.errors import Damaged, InputError
 from k3train.objectives.rl.tasks import Tasks
-from k3train.tokenizers.base import Tokenizer, load_tokenizer
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.load import load_tokenizer
 from k3train.trainer import guards
 from k3train.trainer.start import Start, read_start, refuse_foreign
 
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 class Inputs:
     config: Config
     """With the model section of `init_from`, if there is one."""
-    data: Curriculum | Tasks
+    data: Loader | Tasks
     init_from: str | None
     branch: epath.Path | None = None
     """Another run's checkpoint, to go on from while the workdir has none."""
@@ -60,7 +61,7 @@ class Inputs:
 
 
 def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None, saved: Any = None) -> Inputs:
-    data = Tasks(config, tokenizer, init_from) if config.samples else Curriculum(config, tokenizer, saved)
+    data = Tasks(config, tokenizer, init_from) if config.samples else Loader(config, tokenizer, saved)
     return Inputs(config, data, init_from)
 
 
@@ -177,11 +178,7 @@ def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inp
             )
     inputs = _with_data(config, tokenizer, init_from)
     is_asked = "data.held_out" in named and config.data.held_out not in (0, DataConfig().held_out)
-    if (
-        is_asked
-        and isinstance(inputs.data, Curriculum)
-        and all(x.has_own_splits for x in inputs.data.corpora)
-    ):
+    if is_asked and isinstance(inputs.data, Loader) and all(x.has_own_splits for x in inputs.data.corpora):
         raise InputError("data.held_out: has no effect when every source has a validation split")
     return inputs
 

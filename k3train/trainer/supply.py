@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from k3train.core.params import fill
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 from k3train.errors import NotFinite
 from k3train.execution.model import Model
 from k3train.objectives.batches import Feed
@@ -29,7 +29,7 @@ Batches = Generator[tuple[int, Any], None, None]
 class Reading:
     """One stage's stored data."""
 
-    def __init__(self, data: Curriculum, index: int, program: Program, progress: Progress) -> None:
+    def __init__(self, data: Loader, index: int, program: Program, progress: Progress) -> None:
         cfg, self._corpus, self._program = data.stages[index].train, data.corpora[index], program
         self._feed = Feed(program.batch_sharding, cfg.batch_size, cfg.seq_len)
         self._stream = data.stream(progress.step, progress.data)
@@ -109,9 +109,7 @@ class Sampling:
         return {}
 
 
-def open_supply(
-    data: Curriculum | Tasks, index: int, program: Program, progress: Progress
-) -> Reading | Sampling:
+def open_supply(data: Loader | Tasks, index: int, program: Program, progress: Progress) -> Reading | Sampling:
     if isinstance(data, Tasks):
         return Sampling(data, index, program, progress)
     return Reading(data, index, program, progress)

@@ -7,8 +7,8 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from k3train.tokenizers.base import load_tokenizer, tokenizer_from_json
 from k3train.tokenizers.files import tokenizer_files
+from k3train.tokenizers.load import load_tokenizer, tokenizer_from_json
 from tests.data.test_tokenizers import MERGES, byte_level
 
 

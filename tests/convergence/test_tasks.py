@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.data.loader.curriculum import Curriculum
-from k3train.data.sources.tasks import ROWS, open_task
+from k3train.data.loader import Loader
+from k3train.data.sources.synthetic import ROWS, open_task
 from k3train.errors import InputError
-from k3train.tokenizers.base import load_tokenizer
+from k3train.tokenizers.load import load_tokenizer
 from tests import toys
 
 BYTES = load_tokenizer("bytes")
@@ -69,7 +69,7 @@ def test_a_solver_finds_exactly_the_scored_tokens(path, least, solve, extra, val
 
 
 def test_the_preset_ends_on_32_pairs_of_64_values_in_256_tokens():
-    (task,) = Curriculum(toys.config("recall")).corpora[-1].ingredients
+    (task,) = Loader(toys.config("recall")).corpora[-1].components
     found = [each for number in range(20) for each in documents(task.source.row(number))]
     assert {(len(tokens), len(set(tokens[::2])), len(answers)) for tokens, answers in found} == {
         (256, 32, 96)
@@ -113,8 +113,8 @@ def test_a_row_depends_on_its_number_and_the_task_alone():
 
 
 def test_only_answers_have_weight_and_held_out_rows_are_apart():
-    data = Curriculum(toys.config(data__path="task:palindrome:length=9", train__seq_len=20))
-    (task,) = data.corpora[0].ingredients
+    data = Loader(toys.config(data__path="task:palindrome:length=9", train__seq_len=20))
+    (task,) = data.corpora[0].components
     assert task.source.has_answers and task.held_out.size
     assert not set(task.train.starts) & set(task.held_out.starts)
     batch = data.stream().batch(0)

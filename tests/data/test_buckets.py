@@ -66,7 +66,7 @@ def exercise(bucket):
     from k3train.data.formats import documents
     from k3train.data.loader.corpus import Corpus
     from k3train.data.prepare import shard
-    from k3train.data.prepare.curation import Curation
+    from k3train.data.prepare.curation_plan import Curation
     from k3train.data.prepare.job import Job, prepare
     from k3train.data.sources import store
     from k3train.errors import InputError

@@ -16,7 +16,7 @@ from k3train.cli.main import main
 from k3train.data.batch import pack
 from k3train.data.formats.chat_records import read_conversation
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.opening import open_source
+from k3train.data.loader.factory import open_for_eval
 from k3train.data.sources.conversations import Conversations, best_fit, open_conversations
 from k3train.errors import InputError
 from k3train.tokenizers.base import ByteTokenizer
@@ -162,7 +162,7 @@ def test_what_holds_no_conversations_is_refused(tmp_path):
         "absent": "does not exist",
     }.items():
         with pytest.raises(InputError, match=message):
-            open_source(name and str(tmp_path / name), BYTES, "text", RUN)
+            open_for_eval(name and str(tmp_path / name), BYTES, "text", RUN)
 
 
 LENGTHS = st.lists(st.integers(2, 32), min_size=1, max_size=40)
@@ -211,7 +211,7 @@ def test_an_epoch_of_batches_has_each_conversation_once(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines(chat(f"#{i}#" + "x" * 7 * i) for i in range(30)))
     run = config(objective="sft", train__seq_len=512, data__path=tmp_path / "a.jsonl", data__held_out=0.1)
     corpus = Corpus(run.data, 288, run=run)
-    stream = corpus.stream(batch_size=corpus.ingredients[0].train.size // 512, seq_len=512, seed=0)
+    stream = corpus.stream(batch_size=corpus.components[0].train.size // 512, seq_len=512, seed=0)
     held = corpus.held_out(seq_len=512, batch_size=4, batches=1)["a.jsonl"]
     seen = [BYTES.decode(b.targets[b.weights > 0]).split("#")[1::2] for b in (stream.batch(0), held.batch(0))]
     assert collections.Counter(seen[0] + seen[1]) == dict.fromkeys(map(str, range(30)), 1)

@@ -12,11 +12,11 @@ from rich.console import Console
 
 from k3train.config.data import DataConfig, SourceConfig
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.held_out import HeldOut
-from k3train.data.sources.source import MemorySource
+from k3train.data.loader.stream import EvalBatches
+from k3train.data.sources.base import MemorySource
 from k3train.data.sources.tokenizing import Tokenized
 from k3train.errors import InputError
-from k3train.tokenizers.base import load_tokenizer
+from k3train.tokenizers.load import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 SHAPE = {"batch_size": 4, "seq_len": 16, "seed": 0}
@@ -52,7 +52,7 @@ def test_packing_gives_each_token_its_own_next_one(sizes, seq_len):
     ids = np.arange(1, sum(sizes) + 1)
     tokens = np.insert(ids, np.cumsum(sizes), 0)
     source = MemorySource(Tokenized.of(tokens, 0), 0)
-    rows = HeldOut(source, source.split(0)[0], seq_len=seq_len, batch_size=3, batches=1000)
+    rows = EvalBatches(source, source.split(0)[0], seq_len=seq_len, batch_size=3, batches=1000)
     inputs, targets, segments, weights = (
         np.concatenate(part) for part in zip(*(rows.batch(i) for i in range(len(rows))), strict=True)
     )
@@ -68,7 +68,7 @@ def test_default_data_is_mixed_and_holds_out_whole_files():
     data = corpus()
     batch = data.stream(batch_size=8, seq_len=256, seed=0).batch(0)
     assert [part.dtype for part in batch] == [np.int32, np.int32, np.int32, np.float32]
-    (item,) = data.ingredients
+    (item,) = data.components
     assert 0.01 < item.held_out.size / item.train.size < 0.15
     assert set(item.held_out.starts) < set(item.source.edges) - set(item.train.starts)
     text = item.source.read([(0, item.source.edges[-1])])[0][0].astype(np.uint8).tobytes()
@@ -106,7 +106,7 @@ def test_held_out_text_is_never_an_input_or_a_target(documents):
     source = MemorySource(Tokenized.of(tokens, 0), 0)
     seen = []
     for blocks in source.split(0.02):
-        batch = HeldOut(source, blocks, seq_len=7, batch_size=300, batches=1).batch(0)
+        batch = EvalBatches(source, blocks, seq_len=7, batch_size=300, batches=1).batch(0)
         seen.append({*batch.inputs.ravel(), *batch.targets[batch.weights > 0]} - {0})
     assert 20 <= len(seen[1]) <= 40 and not seen[0] & seen[1] and len(seen[0] | seen[1]) == 1500
 

@@ -69,7 +69,7 @@ def test_every_stage_with_a_restart(command, tmp_path, capfd):
     ]
     assert (result["documents"], result["skipped"]) == (12, 1) and "12.5%" in output.err
     data = Corpus(DataConfig(path=str(tmp_path / "out")), 272)
-    tokens, _ = data.ingredients[0].source.read([(0, result["tokens"])])[0]
+    tokens, _ = data.components[0].source.read([(0, result["tokens"])])[0]
     kept = data.tokenizer.decode(tokens).replace(" extra", "").split("[EOS]")[:-1]
     assert sorted(kept) == sorted(GOOD)
     assert not list(tmp_path.glob("out/**/curation"))

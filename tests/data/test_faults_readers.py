@@ -118,12 +118,12 @@ import re, sys
 from k3train.data.formats.chat_files import read_records
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import find_files
-from k3train.data.formats.records import Bad
+from k3train.data.formats.records import BadRecord
 from k3train.errors import InputError
 
 files = find_files(sys.argv[1:2])
 if sys.argv[2] == "chat":
-    print(*(x.problem if isinstance(x, Bad) else "read" for x in read_records(files[0])))
+    print(*(x.problem if isinstance(x, BadRecord) else "read" for x in read_records(files[0])))
 else:
     try:
         print(sum(len(batch.texts) for batch in read_documents(files, "text", images=True)), "documents")

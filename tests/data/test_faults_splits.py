@@ -15,7 +15,7 @@ from k3train.config.data import DataConfig
 from k3train.data.loader.corpus import Corpus
 from k3train.data.sources import store
 from k3train.errors import K3Error
-from k3train.tokenizers.base import load_tokenizer
+from k3train.tokenizers.load import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 
@@ -33,7 +33,7 @@ def write(path, texts):
 def sides(path, **keys):
     """The documents that an epoch trains on, and those that evaluation scores."""
     data = Corpus(DataConfig(path=str(path), **keys), 272)
-    (item,) = data.ingredients
+    (item,) = data.components
     trained = data.stream(batch_size=1, seq_len=item.train.size, seed=0).batch(0)
     scored = [rows.batch(0) for rows in data.held_out(seq_len=2**17, batch_size=1, batches=1).values()]
     texts = (BYTES.decode(batch.inputs[batch.segment_ids > 0]) for batch in (trained, *scored))

@@ -9,7 +9,7 @@ import pytest
 
 from k3train.config.data import DataConfig
 from k3train.data.loader.corpus import Corpus
-from k3train.data.sources import megatron, source
+from k3train.data.sources import base, megatron
 from k3train.errors import InputError
 
 FOLDER = Path(__file__).parent / "megatron"
@@ -37,8 +37,8 @@ def test_batches_equal_those_of_the_same_text(name):
 
 @pytest.mark.parametrize("blocks", [1, 5, 1000])
 def test_without_a_separator_the_index_says_where_documents_end(monkeypatch, blocks):
-    monkeypatch.setattr(source, "MAX_BLOCKS", blocks)
-    opened = corpus(FOLDER / "sentences").ingredients[0].source
+    monkeypatch.setattr(base, "MAX_BLOCKS", blocks)
+    opened = corpus(FOLDER / "sentences").components[0].source
     data = np.frombuffer("".join(TEXTS).encode(), np.uint8)
     ends = np.isin(np.arange(1, len(data) + 1), np.cumsum([len(text.encode()) for text in TEXTS]))
     ranges = [(start, min(start + size, len(data))) for start in range(len(data)) for size in (1, 90)]
@@ -70,7 +70,7 @@ def test_a_missing_or_cut_file_is_named(copy, suffix, keep):
 
 def test_the_fingerprint_follows_the_content(copy):
     def fingerprint(path):
-        return corpus(path).ingredients[0].source.fingerprint
+        return corpus(path).components[0].source.fingerprint
 
     assert fingerprint(copy) == fingerprint(FOLDER / "with_eod")
     np.memmap(copy.with_suffix(".bin"), np.uint16)[500] += 1

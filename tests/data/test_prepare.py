@@ -16,11 +16,12 @@ from k3train.checkpoint.metadata import METADATA, Metadata
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
 from k3train.data.formats import documents
-from k3train.data.loader import opening
+from k3train.data.loader import factory
 from k3train.data.loader.corpus import Corpus
 from k3train.data.prepare import curation, shard
+from k3train.data.prepare.curation_plan import Curation
 from k3train.data.prepare.job import Job, prepare
-from k3train.data.sources import source, store
+from k3train.data.sources import base, store
 from k3train.errors import InputError
 from k3train.tokenizers.base import ByteTokenizer
 
@@ -56,7 +57,7 @@ def corpus(path):
 
 
 def tokens_of(path):
-    opened = corpus(path).ingredients[0].source
+    opened = corpus(path).components[0].source
     return opened.read([(0, opened.edges[-1])])[0][0].tolist()
 
 
@@ -79,7 +80,7 @@ def test_the_command_writes_a_store_and_prints_its_counts(inputs, out, capsys):
 
 @pytest.mark.parametrize(("shards", "blocks"), [(1, 1000), (2, 7), (5, 1000)])
 def test_a_store_equals_its_raw_files_however_it_was_split(inputs, out, monkeypatch, shards, blocks):
-    monkeypatch.setattr(source, "MAX_BLOCKS", blocks)
+    monkeypatch.setattr(base, "MAX_BLOCKS", blocks)
     monkeypatch.setattr(store, "_READ_WHOLE", 0)
     for i in reversed(range(shards)):
         if out.exists():
@@ -182,9 +183,9 @@ def test_a_corrected_classifier_repeats_no_earlier_work(inputs, out, tmp_path, m
     monkeypatch.setattr(curation, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     (tmp_path / "q.py").write_text("def score(texts): return [1.0] * len(texts)")
     with pytest.raises(InputError, match="missing failed"):
-        run(inputs, out, curation=curation.Curation(("classifier",), f"{tmp_path}/q.py:missing"))
+        run(inputs, out, curation=Curation(("classifier",), f"{tmp_path}/q.py:missing"))
     monkeypatch.delattr(curation, "read_documents")
-    run(inputs, out, curation=curation.Curation(("classifier",), f"{tmp_path}/q.py:score"))
+    run(inputs, out, curation=Curation(("classifier",), f"{tmp_path}/q.py:score"))
     assert tokens_of(out) == TOKENS
 
 
@@ -228,7 +229,7 @@ def test_a_damaged_store_never_gives_wrong_tokens(inputs, out, damage):
 
 
 def test_large_raw_data_is_sent_to_prepare(inputs, monkeypatch):
-    monkeypatch.setattr(opening, "MAX_RAW_BYTES", 1000)
+    monkeypatch.setattr(factory, "MAX_RAW_BYTES", 1000)
     with pytest.raises(InputError, match="k3train prepare"):
         corpus(inputs)
 
@@ -290,6 +291,6 @@ def test_killing_the_process_loses_and_repeats_nothing(tmp_path, out):
             break
         kills += 1
     assert kills >= 3 and run(path, out)["documents"] == 150_000
-    stored, raw = (corpus(at).ingredients[0].source for at in (out, path))
+    stored, raw = (corpus(at).components[0].source for at in (out, path))
     assert stored.fingerprint == raw.fingerprint and np.array_equal(stored.edges, raw.edges)
     assert np.array_equal(*(opened.read([(0, raw.edges[-1])])[0][0] for opened in (stored, raw)))

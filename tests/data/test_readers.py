@@ -216,14 +216,14 @@ def test_an_array_reads_the_same_through_any_window(items, indent, window):
         found = json_records.read_json(io.StringIO(content), False)
         assert json.dumps([record.value for record in found], indent=indent) == content
         cut = content[: max(1, len(content) * window // 41)]
-        assert isinstance(list(json_records.read_json(io.StringIO(cut), False))[-1], records.Bad)
+        assert isinstance(list(json_records.read_json(io.StringIO(cut), False))[-1], records.BadRecord)
 
 
 @quick
 @given(st.text('[]{}",: \ntex1\\', max_size=30), st.booleans())
 def test_no_text_crashes_the_json_reader(content, named_as_lines):
     for record in json_records.read_json(io.StringIO(content), named_as_lines):
-        assert isinstance(record, records.Found | records.Bad)
+        assert isinstance(record, records.Found | records.BadRecord)
 
 
 def test_folders_and_globs_give_each_file_once_in_order_without_clutter(tmp_path):

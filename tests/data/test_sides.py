@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
 from k3train.data.formats.interleaved import Interleaved
-from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.opening import with_sides
-from k3train.data.loader.reserve import Reserve
+from k3train.data.loader.factory import with_sides
+from k3train.data.loader.holdout import Holdout
 from k3train.data.prepare.job import Job, prepare
+from k3train.data.sources import base, store
 from k3train.data.sources import sides as rules
-from k3train.data.sources import source, store
-from k3train.data.sources.source import MemorySource
+from k3train.data.sources.base import MemorySource
 from k3train.data.sources.tokenizing import tokenize
 from k3train.errors import InputError
 from tests.data.test_faults_splits import BYTES, sides, write
@@ -36,7 +36,7 @@ def is_held(text, share):
 @pytest.mark.parametrize("blocks", [1, 7, 599, 600])
 @pytest.mark.parametrize("share", [0.05, 0.3])
 def test_the_hash_alone_decides_however_the_text_is_kept(tmp_path, monkeypatch, blocks, share):
-    monkeypatch.setattr(source, "MAX_BLOCKS", blocks)
+    monkeypatch.setattr(base, "MAX_BLOCKS", blocks)
     monkeypatch.setattr(rules, "_DOCUMENTS_AT_ONCE", 100)
     for i in range(2):
         write(tmp_path / "in" / f"{i}.jsonl", TEXTS[300 * i : 300 * i + 300])
@@ -61,7 +61,7 @@ def test_too_few_documents_give_up_one_that_more_data_would_not_have_trained_on(
 
 
 def test_one_long_document_gives_up_its_end(tmp_path):
-    (item,) = Corpus(DataConfig(path=write(tmp_path / "a.jsonl", ["x" * 999])), 272).ingredients
+    (item,) = Corpus(DataConfig(path=write(tmp_path / "a.jsonl", ["x" * 999])), 272).components
     assert (item.train.size, item.held_out.starts.tolist()) == (990, [990])
 
 
@@ -78,7 +78,7 @@ def write_megatron(prefix, texts):
 @pytest.mark.parametrize(("runs", "blocks"), [(1000, 1000), (32, 11)])
 def test_megatron_documents_keep_their_side_as_the_file_grows(tmp_path, monkeypatch, runs, blocks):
     monkeypatch.setattr(rules, "_RUNS", runs)
-    monkeypatch.setattr(source, "MAX_BLOCKS", blocks)
+    monkeypatch.setattr(base, "MAX_BLOCKS", blocks)
     trained, held = sides(write_megatron(tmp_path / "web", TEXTS[:401]), held_out=0.2)
     trained_after, held_after = sides(write_megatron(tmp_path / "web", TEXTS), held_out=0.2)
     assert sorted(trained_after + held_after) == sorted(TEXTS) and 60 < len(held_after) < 180
@@ -88,7 +88,7 @@ def test_megatron_documents_keep_their_side_as_the_file_grows(tmp_path, monkeypa
 def stream(path, saved=None, validation=(), **keys):
     sets = tuple(ValidationConfig(str(each)) for each in validation)
     config = DataConfig(path=str(path), validation=sets, **keys)
-    return Corpus(config, 272, reserve=Reserve(config, saved)).stream(**SHAPE, resume=saved)
+    return Corpus(config, 272, reserve=Holdout(config, saved)).stream(**SHAPE, resume=saved)
 
 
 def assert_resumes(before, path, **keys):
@@ -148,10 +148,10 @@ def test_rows_with_images_hold_each_document_whole_on_its_own_side(parts, share,
         return "".join(BYTES.decode(run.tokens) for run in runs).split("[EOS]")[:-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "MAX_BLOCKS", blocks)
+        patch.setattr(base, "MAX_BLOCKS", blocks)
         text = MemorySource(data, BYTES.eos_id, draws)
-        whole = ImageRows(text, data.media, Fitting(VISION, seq_len))
-        rows = ImageRows(text, data.media, with_sides(Fitting(VISION, seq_len, share), text))
+        whole = ImageRows(text, data.media, ImagePacking(VISION, seq_len))
+        rows = ImageRows(text, data.media, with_sides(ImagePacking(VISION, seq_len, share), text))
         every, trained, held = contents(whole, whole.split(0)[0]), *(contents(rows, x) for x in rows.split(0))
     assert trained and sorted(trained + held) == sorted(every)
     drawn = [text for text, draw in zip(every, draws, strict=True) if draw < share * 2**32]

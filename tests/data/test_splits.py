@@ -17,8 +17,8 @@ from k3train.cli.main import main
 from k3train.config.data import DataConfig
 from k3train.data.formats import splits
 from k3train.data.formats.splits import files_to_score, find_splits
+from k3train.data.loader import Loader
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.curriculum import Curriculum
 from k3train.errors import InputError
 from tests.data.test_conversations import chat, config, lines
 from tests.data.test_faults_splits import BYTES, sides, write
@@ -213,7 +213,7 @@ def test_what_save_to_disk_wrote(tmp_path):
 def test_conversations_have_splits(tmp_path):
     for split in ("train", "validation", "test"):
         (tmp_path / f"{split}.jsonl").write_text(lines(chat(f"#{split} {i}#") for i in range(4)))
-    data = Curriculum(config(objective="sft", train__seq_len=2048, data__path=tmp_path))
+    data = Loader(config(objective="sft", train__seq_len=2048, data__path=tmp_path))
     (rows,) = data.corpora[0].held_out(seq_len=2048, batch_size=1, batches=1).values()
     for split, batch in (("train", data.stream().batch(0)), ("validation", rows.batch(0))):
         assert set(BYTES.decode(batch.inputs[0]).split("#")[1::2]) == {f"{split} {i}" for i in range(4)}
@@ -230,8 +230,8 @@ def test_images_have_splits_as_files_and_in_a_store(tmp_path):
     assert list(tmp_path.glob("store/validation/rows/*.json"))
     seen = []
     for path in (root, tmp_path / "store"):
-        corpus = Curriculum(seeing(data__path=path)).corpora[0]
-        (item,), (scored,) = corpus.ingredients, corpus.evaluated
+        corpus = Loader(seeing(data__path=path)).corpora[0]
+        (item,), (scored,) = corpus.components, corpus.eval_sets
         assert (item.source.documents, item.held_out.size, scored.source.documents) == (12, 0, 5)
         seen.append((item.source.fingerprint, scored.source.fingerprint))
     assert seen[0] == seen[1]

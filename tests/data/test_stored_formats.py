@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from k3train.data.images import store as image_store
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 from tests.vision.test_documents import seeing
 
 
@@ -14,7 +14,7 @@ def first_batches(path):
     """Of a run that began with these stores' k3train."""
     config = seeing(data__path=path)
     start = {"version": 1, "sources": [], "tokenizer": "bytes", "held_out": 0, "batch_size": 1, "seq_len": 1}
-    stream = Curriculum(config, None, start | {"seed": 0}).stream()
+    stream = Loader(config, None, start | {"seed": 0}).stream()
     return [stream.batch(number) for number in range(4)]
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import k3train
 from k3train.config.files import load_config
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 
 HERE = pathlib.Path(__file__).parent
 CASES = {
@@ -65,7 +65,7 @@ def test_a_run_goes_on_as_it_would_have(tmp_path, monkeypatch, case):
     write_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
     first, second = json.loads((HERE / "positions-1.json").read_text())[case]
-    assert record(Curriculum(config_of(case), None, first["position"]), first["position"]) == second
+    assert record(Loader(config_of(case), None, first["position"]), first["position"]) == second
 
 
 @pytest.mark.parametrize("case", ["splits and a card", "conversations"])
@@ -82,9 +82,9 @@ def test_only_a_source_that_the_run_has_read_is_taken_whole(tmp_path, monkeypatc
     keys = {"data.path": "null", "data.sources": f"[{{path: {old}}}, {{path: added}}, {{path: saved}}]"}
     for seq_len in ("256", "300"):  # The second start reads what the first wrote.
         config = load_config(config_of(case), keys | {"data.allow_change": "true", "train.seq_len": seq_len})
-        data = Curriculum(config, None, position)
-        whole, *added = data.corpora[0].ingredients
+        data = Loader(config, None, position)
+        whole, *added = data.corpora[0].components
         assert whole.source.documents >= 60
         assert [(item.source.documents, item.held_out.size) for item in added] == [(9, 0), (9, 0)]
-        assert [item.source.documents for item in data.corpora[0].evaluated[1:]] == [3, 3]
+        assert [item.source.documents for item in data.corpora[0].eval_sets[1:]] == [3, 3]
         position = (stream := data.stream(0, position)).position(stream.next_batch + 1)

@@ -185,7 +185,7 @@ def test_damage_to_a_table_never_crashes_its_reader(save, monkeypatch, write):
     for _ in range(150):
         content = bytearray(whole)
         content[draw.randrange(8, len(whole))] = draw.randrange(256)
-        refused += any(isinstance(x, records.Bad) for x in read_records(save("part-0", bytes(content))))
+        refused += any(isinstance(x, records.BadRecord) for x in read_records(save("part-0", bytes(content))))
     assert refused
     assert "cut short" in list(read_records(save("part-0", whole[:-40])))[-1].problem
 

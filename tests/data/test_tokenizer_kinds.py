@@ -13,8 +13,9 @@ from tokenizers import decoders, models, pre_tokenizers
 from k3train.chat import xtml
 from k3train.errors import InputError
 from k3train.tokenizers import windows
-from k3train.tokenizers.base import Unencodable, load_tokenizer
+from k3train.tokenizers.base import Unencodable
 from k3train.tokenizers.hf import HuggingFaceTokenizer
+from k3train.tokenizers.load import load_tokenizer
 from k3train.tokenizers.text_stream import TextStream
 from tests.small_tokenizers import KINDS, SPECIALS, WORDS, library, ours
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from k3train.errors import InputError
-from k3train.tokenizers.base import load_tokenizer, tokenizer_from_json
+from k3train.tokenizers.load import load_tokenizer, tokenizer_from_json
 
 MERGES = [b"he", b"ll", b"hell", b"hello", b"12", b"123", b"1234", b"lC", b" h", b"'s", b"o's", b"a\xe4"]
 

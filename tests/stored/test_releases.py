@@ -13,7 +13,7 @@ import k3train
 from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 from k3train.errors import InputError
 from tests.trainer import runs
 
@@ -97,7 +97,7 @@ def test_a_begun_run_takes_no_new_store_that_holds_its_test_split(expected):
     position = record.progress["data"]
     config = load_config("toy.py", {"data.path": "store", "data.allow_change": "true"})
     with pytest.raises(InputError, match="test.jsonl too"):
-        Curriculum(config, None, position | {"sources": [position["sources"][0] | {"fingerprint": "other"}]})
+        Loader(config, None, position | {"sources": [position["sources"][0] | {"fingerprint": "other"}]})
 
 
 def test_a_store_with_images_gives_the_same_rows(expected, capsys):

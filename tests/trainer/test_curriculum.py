@@ -9,7 +9,7 @@ import pytest
 
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.data.loader.curriculum import Curriculum
+from k3train.data.loader import Loader
 from k3train.errors import InputError
 from tests.trainer import runs
 from tests.trainer.runs import column, events, rows, saved, toy, train
@@ -62,8 +62,8 @@ def test_an_unplanned_change_on_the_edge_is_still_refused(staged, tmp_path):
 
 def test_no_text_is_repeated_or_skipped_at_an_edge(corpus):
     stages = [{"steps": 3}, {"steps": 2, "seq_len": 8, "batch_size": 16}, {"seq_len": 2, "batch_size": 1}]
-    data = Curriculum(changed(toy(corpus, train={"steps": 1000}), stages=stages))
-    (only,) = data.corpora[0].ingredients
+    data = Loader(changed(toy(corpus, train={"steps": 1000}), stages=stages))
+    (only,) = data.corpora[0].components
     batches = (data.stream(batch=n).batch(n).inputs.ravel() for n in range(5 + (only.train.size - 639) // 2))
     want = only.source.read(list(zip(only.train.starts, only.train.stops, strict=True)))
     want = collections.Counter(np.concatenate([tokens for tokens, _ in want]).tolist())

@@ -113,7 +113,7 @@ def test_stopping_and_resuming_is_an_unbroken_run(corpus, unbroken, tmp_path):
 
 @pytest.mark.parametrize("step", [7, 8, 9, 10])
 def test_a_resume_at_any_step_around_an_epochs_end_reads_the_same_batches(corpus, unbroken, copy_until, step):
-    assert 8 * 128 < Corpus(toy(corpus).data, 288).ingredients[0].train.size < 10 * 128
+    assert 8 * 128 < Corpus(toy(corpus).data, 288).components[0].train.size < 10 * 128
     workdir = copy_until(step)
     train(toy(corpus, checkpoint={"every": 0}), workdir)
     assert runs.untimed(workdir) == runs.untimed(unbroken)

@@ -22,12 +22,12 @@ from k3train.data.formats.files import find_files
 from k3train.data.formats.interleaved import Interleaved, Item
 from k3train.data.images import rows as image_rows
 from k3train.data.images import store as image_store
-from k3train.data.images.rows import Fitting, ImageRows
-from k3train.data.loader.curriculum import Curriculum
-from k3train.data.loader.opening import open_source
+from k3train.data.images.rows import ImagePacking, ImageRows
+from k3train.data.loader import Loader
+from k3train.data.loader.factory import open_for_eval
 from k3train.data.prepare import shard
 from k3train.data.prepare.job import Job, prepare
-from k3train.data.sources.source import MemorySource
+from k3train.data.sources.base import MemorySource
 from k3train.data.sources.tokenizing import tokenize
 from k3train.errors import InputError
 from k3train.tokenizers.base import ByteTokenizer
@@ -48,7 +48,7 @@ def wrapped(label, tokens):
 
 
 def rows_of(path, seq_len=128):
-    source = open_source(str(path), BYTES, "text", fitting=Fitting(VISION, seq_len))
+    source = open_for_eval(str(path), BYTES, "text", packing=ImagePacking(VISION, seq_len))
     return [source.row(number) for number in range(source.edges[-1] // seq_len)]
 
 
@@ -151,7 +151,7 @@ def test_a_video_is_cut_into_chunks_of_four_frames(folder):
         assert BYTES.decode(run.tokens) == 2 * wrapped("video 4x4", 1) + "red[EOS]"
         assert [x.patches[:, 0, 0, 0, 0, 0].tolist() for x in run.pictures] == [[0, 40, 80, 120], [160, 200]]
     with pytest.raises(InputError, match=r"model\.vision\.init_pos_emb_time: is 1.* Set it to 4"):
-        Curriculum(seeing(data__path=folder / "x.jsonl", model__vision__init_pos_emb_time=1))
+        Loader(seeing(data__path=folder / "x.jsonl", model__vision__init_pos_emb_time=1))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_rows_hold_everything_once_and_cut_no_item(parts, seq_len, at_once):
     data = tokenize([Interleaved(tuple(x)) for x in (*parts, [item(5, 5, 1)], ["b" * 99])], BYTES)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(image_rows, "_ITEMS_AT_ONCE", at_once)
-        source = ImageRows(MemorySource(data, BYTES.eos_id), data.media, Fitting(VISION, seq_len))
+        source = ImageRows(MemorySource(data, BYTES.eos_id), data.media, ImagePacking(VISION, seq_len))
     rows = [source.row(number) for number in range(source.edges[-1] // seq_len)]
     tokens = np.concatenate([run.tokens for run in rows])
     repeated = (tokens == PLACEHOLDER) & (np.roll(tokens, 1) == PLACEHOLDER)
@@ -234,7 +234,7 @@ def test_rows_hold_everything_once_and_cut_no_item(parts, seq_len, at_once):
 
 
 def first_batches(path, **overrides):
-    stream = Curriculum(seeing(data__path=path, **overrides)).stream()
+    stream = Loader(seeing(data__path=path, **overrides)).stream()
     return [stream.batch(number) for number in range(4)]
 
 
@@ -265,15 +265,15 @@ def test_a_store_gives_the_batches_of_its_files_however_it_was_made(tmp_path, mo
 
 def test_an_edited_image_is_a_change_of_data(folder):
     path = write_records(folder / "x.jsonl", [{"text": "a caption", "image": "a.png"}])
-    position = Curriculum(seeing(data__path=path)).stream().position(1)
+    position = Loader(seeing(data__path=path)).stream().position(1)
     (folder / "a.png").write_bytes(encoded(255 - A))
     with pytest.raises(InputError, match=r"content of x\.jsonl has changed"):
-        Curriculum(seeing(data__path=path)).stream(1, position)
+        Loader(seeing(data__path=path)).stream(1, position)
 
 
 def test_images_mix_with_text_and_each_host_reads_its_rows(tmp_path):
     sources = [{"path": image_corpus(tmp_path)}, {"path": str(write_corpus(tmp_path / "words.jsonl"))}]
-    stream = Curriculum(seeing(data__sources=json.dumps(sources))).stream()
+    stream = Loader(seeing(data__sources=json.dumps(sources))).stream()
     batch, is_text = stream.batch(0), np.array(stream.row_sources(0)) == "words.jsonl"
     assert is_text.sum() == 4 and not batch.grids[is_text].any() and batch.grids[~is_text].any()
     np.testing.assert_array_equal(batch.grids[..., 0] > 0, batch.inputs == PLACEHOLDER)
@@ -289,7 +289,7 @@ def test_a_model_that_cannot_take_the_images_is_told(tmp_path):
         (seeing(data__path="images:faces"), "is none of images:digits"),
     ):
         with pytest.raises(InputError, match=message):
-            Curriculum(cfg)
+            Loader(cfg)
 
 
 def test_text_alone_needs_no_pillow_and_says_what_it_leaves_out(tmp_path):
@@ -306,7 +306,7 @@ def test_text_alone_needs_no_pillow_and_says_what_it_leaves_out(tmp_path):
 
 
 def test_the_digits_that_are_held_out_are_never_trained_on():
-    (digits, *_) = Curriculum(config("vision")).corpora[0].ingredients
+    (digits, *_) = Loader(config("vision")).corpora[0].components
     train, held = (
         [digits.source.row(number) for number in spans.starts // 256]
         for spans in (digits.train, digits.held_out)
@@ -324,7 +324,7 @@ def test_the_same_whole_documents_are_held_out_at_any_row_length(parts, share):
     data = tokenize([Interleaved((f"{i} ", *x)) for i, x in enumerate(([item(5, 5, 1)], *parts))], BYTES)
 
     def numbers(seq_len):
-        source = ImageRows(MemorySource(data, BYTES.eos_id), data.media, Fitting(VISION, seq_len, share))
+        source = ImageRows(MemorySource(data, BYTES.eos_id), data.media, ImagePacking(VISION, seq_len, share))
         for spans in source.split(share):
             text = "".join(BYTES.decode(source.row(row).tokens) for row in spans.starts // seq_len)
             *whole, rest = text.split("[EOS]")

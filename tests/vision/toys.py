@@ -6,7 +6,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from k3train.data.batch import Picture, Run, pack_for
+from k3train.data.batch import Chunk, Picture, pack_for
 from tests.toys import config
 
 PLACEHOLDER = 268
@@ -63,5 +63,5 @@ def image_batch(vision, rows, length, seed=0):
             own = slice(start, start + grid[1] * grid[2] // 4)
             tokens[own], last[own] = PLACEHOLDER, False
             pictures.append(Picture(start, grid, rng.integers(0, 256, (*grid, 3, side, side), np.uint8)))
-        runs.append([Run(tokens, last, None, tokens != PLACEHOLDER, pictures)])
+        runs.append([Chunk(tokens, last, None, tokens != PLACEHOLDER, pictures)])
     return pack_for(vision, runs, length)

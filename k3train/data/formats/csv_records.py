@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE, lines
-from k3train.data.formats.records import Bad, Choose, Found, TooLarge
+from k3train.data.formats.records import BadRecord, Choose, Found, TooLarge
 
 _MAX_LINES, _MAX_CELLS = 1_500_000, 2**18  # of a row. A book of 60 MB has about 1,200,000 lines.
 _QUOTING = "Put a cell that holds quotes, separators or line ends in quotes, and double those inside it."
@@ -100,14 +100,14 @@ def _layout(file: IO[str], usual_separator: str) -> _Layout:
     return _Layout(separator, spaced=0 < unquoted.count(separator) == unquoted.count(separator + " "))
 
 
-def _found(rows: _Rows, choose: Choose) -> Iterator[Found | Bad]:
+def _found(rows: _Rows, choose: Choose) -> Iterator[Found | BadRecord]:
     following = iter(rows)
     if not (names := [name.strip() for name in next(following, [])]):
         return
     lowered = [name.lower() for name in names]
-    if isinstance(choose(names), Bad) and not isinstance(choose(lowered), Bad):
+    if isinstance(choose(names), BadRecord) and not isinstance(choose(lowered), BadRecord):
         names = lowered
-    if isinstance(columns := records.chosen(names, choose), Bad):
+    if isinstance(columns := records.chosen(names, choose), BadRecord):
         if records.first_invalid("".join(names)) is not None:
             columns = records.not_unicode("").ending_the_file()
         yield columns._replace(place=f"line {rows.line} (the header)")
@@ -116,16 +116,16 @@ def _found(rows: _Rows, choose: Choose) -> Iterator[Found | Bad]:
     needed = max(number for number, name in enumerate(names, 1) if name or name in places)
     for cells in following:
         if rows.could_be_rows(len(names)):
-            yield Bad(f"line {rows.line}", _AMBIGUOUS, ends_file=True)
+            yield BadRecord(f"line {rows.line}", _AMBIGUOUS, ends_file=True)
             return
         if len(cells) < needed or any(cells[len(names) :]):
             problem = f"the header has {len(names)} cells, and this row {len(cells)}. {_QUOTING}"
-            yield Bad(f"line {rows.line}", problem)
+            yield BadRecord(f"line {rows.line}", problem)
         else:
             yield Found(f"line {rows.line}", blank | {name: cells[at] for name, at in places.items()})
 
 
-def read_csv(file: IO[str], usual_separator: str, choose: Choose) -> Iterator[Found | Bad]:
+def read_csv(file: IO[str], usual_separator: str, choose: Choose) -> Iterator[Found | BadRecord]:
     rows = _Rows(file, layout := _layout(file, usual_separator))
     try:
         if layout.separator == "\t":
@@ -133,9 +133,11 @@ def read_csv(file: IO[str], usual_separator: str, choose: Choose) -> Iterator[Fo
         yield from _found(rows, choose)
     except TooLarge as error:
         problem = records.too_long("", *error.args).problem
-        yield Bad(f"line {rows.line}", f"an unclosed quote, or {problem}", ends_file=True, oversized=True)
+        yield BadRecord(
+            f"line {rows.line}", f"an unclosed quote, or {problem}", ends_file=True, oversized=True
+        )
     except csv.Error as error:
         cause = "is never closed" if "end of data" in str(error) else "is closed in the middle of a cell"
-        yield Bad(f"line {rows.line}", f"a quote {cause}. {_QUOTING}", ends_file=True)
+        yield BadRecord(f"line {rows.line}", f"a quote {cause}. {_QUOTING}", ends_file=True)
     except DAMAGE as error:
         yield records.damaged(f"line {rows.line}", error)

@@ -11,7 +11,7 @@ from k3train.data.formats.decoding import lines
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.interleaved import FIELDS, PARALLEL_TEXTS, Pending, record_of
 from k3train.data.formats.readers import Reader, suffix_of
-from k3train.data.formats.records import Bad, Columns, Found
+from k3train.data.formats.records import BadRecord, Columns, Found
 from k3train.data.formats.webdataset import read_tar
 
 # A longer text file becomes several documents, so that it streams. Each ends with a line.
@@ -67,7 +67,7 @@ class DocumentReader(Reader[str | Pending]):
         self._field, self._images = text_field, images
         self.origin = Origin(file.path, "")
 
-    def choose(self, names: list[str]) -> Columns | Bad:
+    def choose(self, names: list[str]) -> Columns | BadRecord:
         media = [name for name in FIELDS if name in names and name != self._field]
         if media and not self._images:
             warn_of_images(self.file.path)
@@ -76,23 +76,23 @@ class DocumentReader(Reader[str | Pending]):
             return records.missing_field("", self._field, names)
         return Columns([text, *media], media=True) if media and self._images else Columns([text])
 
-    def _text(self, place: str, fields: dict[str, Any]) -> str | Bad:
+    def _text(self, place: str, fields: dict[str, Any]) -> str | BadRecord:
         if self._field not in fields:
             return records.missing_field(place, self._field, fields)
         if isinstance(text := fields[self._field], bytes):
             text = text.decode(errors="surrogateescape")
         if not isinstance(text, str):
-            return Bad(place, f"{self._field!r} is {_kind_of(text)}. Make it a string.")
+            return BadRecord(place, f"{self._field!r} is {_kind_of(text)}. Make it a string.")
         if len(text) > records.MAX_RECORD:
             return records.too_long(place)
         return text if records.first_invalid(text) is None else records.not_unicode(place)
 
-    def convert(self, found: Found) -> str | Pending | Bad:
+    def convert(self, found: Found) -> str | Pending | BadRecord:
         place, fields = found
         self.origin = Origin(self.file.path, place)
         if not isinstance(fields, dict):
             advice = f"Make it an object with the text in {self._field!r}."
-            return Bad(place, f"the record is {_kind_of(fields)}. {advice}")
+            return BadRecord(place, f"the record is {_kind_of(fields)}. {advice}")
         return record_of(place, fields, self._text(place, fields))
 
     def is_json(self, head: str) -> bool:
@@ -100,11 +100,11 @@ class DocumentReader(Reader[str | Pending]):
         suffix = suffix_of(self.file.path)
         return suffix != "txt" and bool((_JSON_LINES if suffix[:1].isalpha() else _JSON).match(head))
 
-    def read_plain(self, text: io.TextIOWrapper) -> Iterator[str | Bad]:
+    def read_plain(self, text: io.TextIOWrapper) -> Iterator[str | BadRecord]:
         line = 1
         while document := text.read(TEXT_DOCUMENT):
             if line == 1 and _is_binary(document[:8192], text.encoding):
-                yield Bad("", _BINARY, ends_file=True)
+                yield BadRecord("", _BINARY, ends_file=True)
                 return
             rest = "" if document.endswith("\n") else next(lines(text), "")
             if rest is None or len(document) + len(rest) > records.MAX_RECORD:
@@ -119,7 +119,7 @@ class DocumentReader(Reader[str | Pending]):
                 yield records.not_unicode(f"line {start}")
             line += document.count("\n")
 
-    def read_tar(self, content: IO[bytes]) -> Iterator[str | Pending | Bad]:
+    def read_tar(self, content: IO[bytes]) -> Iterator[str | Pending | BadRecord]:
         for place, record in read_tar(content, self._field, self._images):
             self.origin = Origin(self.file.path, place)
             yield record

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from k3train.data.formats.document_files import DocumentReader, Origin, warn_of_images
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.interleaved import Pending, beside, load
-from k3train.data.formats.records import Bad
+from k3train.data.formats.records import BadRecord
 from k3train.errors import InputError
 
 BATCH_CHARACTERS = 2**20
@@ -94,11 +94,11 @@ def read_documents(
         records = _with_images(reader, path, at.records) if images else _without_images(reader, path)
         for number, (origin, record) in enumerate(records, 1):
             # A file that fails before the point it reached last time must not pass for finished.
-            failed_early = number < at.records and isinstance(record, Bad) and record.ends_file
+            failed_early = number < at.records and isinstance(record, BadRecord) and record.ends_file
             if number <= at.records and not failed_early:
                 continue
             at.records += 1
-            if isinstance(record, Bad):
+            if isinstance(record, BadRecord):
                 at.skipped += 1
                 skip(record, path, skip_bad, at.skipped)
             elif isinstance(record, str) and (not record or record.isspace()):
@@ -115,7 +115,7 @@ def read_documents(
     yield Texts(texts, at, bytes_before, origins, skip_bad)
 
 
-def skip(record: Bad, path: str, allowed: bool, count: int) -> None:
+def skip(record: BadRecord, path: str, allowed: bool, count: int) -> None:
     """Stops at the `count`th bad record, or logs it if skipping is allowed."""
     message = record.message(path)
     if not allowed:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from k3train import storage
 from k3train.data.formats import images, records
 from k3train.data.formats.images import Unreadable
-from k3train.data.formats.records import Bad
+from k3train.data.formats.records import BadRecord
 
 FIELDS = ("image", "images", "video", "videos")
 # Text and images in two lists of one length, with a null in one wherever the other has an entry.
@@ -44,7 +44,7 @@ class Pending(NamedTuple):
 
     place: str
     fields: Mapping[str, Any]
-    text: str | Bad  # what the record is without them
+    text: str | BadRecord  # what the record is without them
     read: Read | None = None  # from a name to bytes. None: a file beside the record's own
 
 
@@ -57,24 +57,24 @@ def _is_parallel(fields: Mapping[str, Any]) -> bool:
 
 
 def record_of(
-    place: str, fields: Mapping[str, Any], text: str | Bad, read: Read | None = None
-) -> Pending | str | Bad:
+    place: str, fields: Mapping[str, Any], text: str | BadRecord, read: Read | None = None
+) -> Pending | str | BadRecord:
     """`text` is what its text field gave. An empty media field counts if the text has a mark for it."""
     if _is_parallel(fields):
-        if isinstance(text, Bad):
+        if isinstance(text, BadRecord):
             text = _joined(place, fields[PARALLEL_TEXTS])
             if None in fields[PARALLEL_TEXTS]:
                 return Pending(place, fields, text, read)
         elif has_media(fields):
-            return Bad(place, f"it has both a text and {PARALLEL_TEXTS!r}. Keep one of them.")
+            return BadRecord(place, f"it has both a text and {PARALLEL_TEXTS!r}. Keep one of them.")
     marked = isinstance(text, str) and any(f"<{x.rstrip('s')}>" in text for x in FIELDS if x in fields)
     return Pending(place, fields, text, read) if marked or has_media(fields) else text
 
 
-def _joined(place: str, texts: list[Any]) -> str | Bad:
+def _joined(place: str, texts: list[Any]) -> str | BadRecord:
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str | None) or records.first_invalid(text or "") is not None:
-            return Bad(place, f"entry {number} of {PARALLEL_TEXTS!r} must be Unicode text or null.")
+            return BadRecord(place, f"entry {number} of {PARALLEL_TEXTS!r} must be Unicode text or null.")
     return "".join(filter(None, texts))
 
 
@@ -173,14 +173,14 @@ def _parallel(fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
         yield text or ""
 
 
-def load(record: Pending, read: Read) -> Interleaved | str | Bad:
+def load(record: Pending, read: Read) -> Interleaved | str | BadRecord:
     fields, read = record.fields, record.read or read
-    if isinstance(record.text, Bad):
+    if isinstance(record.text, BadRecord):
         return record.text
     parallel = _is_parallel(fields) and (has_media(fields) or None in fields[PARALLEL_TEXTS])
     try:
         found = tuple(_parallel(fields, read) if parallel else _marked(record.text, fields, read))
     except Unreadable as error:
-        return Bad(record.place, str(error))
+        return BadRecord(record.place, str(error))
     texts = [part for part in found if isinstance(part, str)]
     return "".join(texts) if len(texts) == len(found) else Interleaved(found)

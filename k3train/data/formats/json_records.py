@@ -9,7 +9,7 @@ import numpy as np
 
 from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE, lines
-from k3train.data.formats.records import Bad, Found, TooLarge
+from k3train.data.formats.records import BadRecord, Found, TooLarge
 
 _CHUNK = 2**16
 # Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
@@ -43,12 +43,12 @@ def parse_json(text: str, blank: str = "") -> Any:
     return json.loads(text.strip(blank))
 
 
-def _malformed(line: int, error: Exception) -> Bad:
+def _malformed(line: int, error: Exception) -> BadRecord:
     reason = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
-    return Bad(f"line {line}", f"not valid JSON ({reason}). Correct or remove the record.")
+    return BadRecord(f"line {line}", f"not valid JSON ({reason}). Correct or remove the record.")
 
 
-def _lines(file: IO[str]) -> Iterator[Found | Bad]:
+def _lines(file: IO[str]) -> Iterator[Found | BadRecord]:
     number = 0
     try:
         for number, line in enumerate(lines(file), 1):
@@ -121,7 +121,7 @@ class _Scanner:
         return self.value(is_whole=True)
 
 
-def _values(file: IO[str]) -> Iterator[Found | Bad]:
+def _values(file: IO[str]) -> Iterator[Found | BadRecord]:
     scanner = _Scanner(file)
     try:
         while scanner.peek():
@@ -152,7 +152,7 @@ def opening(file: IO[str]) -> str:
     return head
 
 
-def read_json(file: IO[str], named_as_lines: bool) -> Iterator[Found | Bad]:
+def read_json(file: IO[str], named_as_lines: bool) -> Iterator[Found | BadRecord]:
     """The layout is found from the first line, since `.json` and `.jsonl` are both used for all of them."""
     first, is_whole, _ = opening(file).partition("\n")
     first = first.rstrip(_BLANK)

@@ -16,7 +16,7 @@ from k3train.data.formats.csv_records import read_csv
 from k3train.data.formats.decoding import DAMAGE, as_text, decompress, peek
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.json_records import opening, read_json
-from k3train.data.formats.records import Bad, Columns, Found
+from k3train.data.formats.records import BadRecord, Columns, Found
 
 FORMATS = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines"), "JSON Lines"),
@@ -45,7 +45,7 @@ def format_of(path: str) -> str:
 class Reader(abc.ABC, Generic[Item]):
     """Iterates over a file's records. A subclass says what one use of files, such as chat, makes of them.
 
-    A file that cannot be read ends with a `Bad` record. An oversized one ends it too, unless `read_on`.
+    A file that cannot be read ends with a `BadRecord` record. An oversized one ends it too, unless `read_on`.
     """
 
     def __init__(self, file: InputFile, read_on: bool = False) -> None:
@@ -53,11 +53,11 @@ class Reader(abc.ABC, Generic[Item]):
         self._raw: IO[bytes] | None = None
 
     @abc.abstractmethod
-    def choose(self, names: list[str]) -> Columns | Bad:
+    def choose(self, names: list[str]) -> Columns | BadRecord:
         """Which columns of a table to read."""
 
     @abc.abstractmethod
-    def convert(self, found: Found) -> Item | Bad:
+    def convert(self, found: Found) -> Item | BadRecord:
         """What a JSON value or a table's row gives."""
 
     @abc.abstractmethod
@@ -65,11 +65,11 @@ class Reader(abc.ABC, Generic[Item]):
         """Whether a file whose name gives no format, and whose text starts so, holds JSON records."""
 
     @abc.abstractmethod
-    def read_plain(self, text: io.TextIOWrapper) -> Iterator[Item | Bad]:
+    def read_plain(self, text: io.TextIOWrapper) -> Iterator[Item | BadRecord]:
         """What a file gives that has none of the formats."""
 
     @abc.abstractmethod
-    def read_tar(self, content: IO[bytes]) -> Iterator[Item | Bad]:
+    def read_tar(self, content: IO[bytes]) -> Iterator[Item | BadRecord]:
         """What a WebDataset gives."""
 
     def bytes_read(self) -> int:
@@ -78,7 +78,9 @@ class Reader(abc.ABC, Generic[Item]):
             return 0
         return self.file.size if self._raw.closed else self._raw.tell()
 
-    def _table(self, kind: str, content: IO[bytes], stack: contextlib.ExitStack) -> Iterator[Found | Bad]:
+    def _table(
+        self, kind: str, content: IO[bytes], stack: contextlib.ExitStack
+    ) -> Iterator[Found | BadRecord]:
         from k3train.data.formats.table_records import read_arrow, read_parquet
 
         # Parquet is read from its end, which a compressed stream cannot seek cheaply, and Arrow is mapped.
@@ -88,7 +90,7 @@ class Reader(abc.ABC, Generic[Item]):
             content.seek(0)
         return (read_parquet if kind == "Parquet" else read_arrow)(content, self.choose)
 
-    def _records(self, stack: contextlib.ExitStack) -> Iterator[Item | Bad]:
+    def _records(self, stack: contextlib.ExitStack) -> Iterator[Item | BadRecord]:
         self._raw = stack.enter_context(self.file.open())
         if not self.file.size and ARCHIVE.search(self.file.path.lower()):
             # What a failed download leaves: even an archive of nothing has a header.
@@ -110,13 +112,13 @@ class Reader(abc.ABC, Generic[Item]):
                 found = read_csv(text, "," if kind == "CSV" else "\t", self.choose)
             else:
                 found = read_json(text, named_as_lines=kind == "JSON Lines")
-        return (record if isinstance(record, Bad) else self.convert(record) for record in found)
+        return (record if isinstance(record, BadRecord) else self.convert(record) for record in found)
 
-    def __iter__(self) -> Iterator[Item | Bad]:
+    def __iter__(self) -> Iterator[Item | BadRecord]:
         try:
             with contextlib.ExitStack() as stack:
                 for record in self._records(stack):
-                    if isinstance(record, Bad) and record.oversized and not self._read_on:
+                    if isinstance(record, BadRecord) and record.oversized and not self._read_on:
                         yield record.ending_the_file()
                         return
                     yield record

@@ -24,7 +24,7 @@ class Found(NamedTuple):
     value: Any
 
 
-class Bad(NamedTuple):
+class BadRecord(NamedTuple):
     """A record that cannot be used. The reader goes on after it if the format allows."""
 
     place: str  # empty for the whole file
@@ -32,7 +32,7 @@ class Bad(NamedTuple):
     ends_file: bool = False  # nothing after it can be read
     oversized: bool = False  # even passing over it may take long
 
-    def ending_the_file(self) -> "Bad":
+    def ending_the_file(self) -> "BadRecord":
         return self._replace(ends_file=True)
 
     def message(self, path: str) -> str:
@@ -51,45 +51,45 @@ class Columns(NamedTuple):
 
 
 # From the names of a table's columns.
-Choose = Callable[[list[str]], Columns | Bad]
+Choose = Callable[[list[str]], Columns | BadRecord]
 
 
-def chosen(names: list[str], choose: Choose) -> Columns | Bad:
-    if isinstance(columns := choose(names), Bad):
+def chosen(names: list[str], choose: Choose) -> Columns | BadRecord:
+    if isinstance(columns := choose(names), BadRecord):
         return columns.ending_the_file()
     for name in columns.names:
         if names.count(name) > 1:
-            return Bad("", f"several columns are named {name!r}. Rename all but one.", ends_file=True)
+            return BadRecord("", f"several columns are named {name!r}. Rename all but one.", ends_file=True)
     return columns
 
 
-def too_long(place: str, unit: str = "characters", limit: int | None = None) -> Bad:
+def too_long(place: str, unit: str = "characters", limit: int | None = None) -> BadRecord:
     problem = f"a record of more than {limit or MAX_RECORD:,} {unit}. Split it into smaller ones."
-    return Bad(place, problem, oversized=True)
+    return BadRecord(place, problem, oversized=True)
 
 
-def damaged(place: str, error: Exception) -> Bad:
+def damaged(place: str, error: Exception) -> BadRecord:
     """Raises `error` if it is a passing fault of the storage, which says nothing about the file."""
     if storage.is_transient(error):
         raise error
     if isinstance(error, PermissionError):
-        return Bad("", "permission denied. Make the file readable.", ends_file=True)
+        return BadRecord("", "permission denied. Make the file readable.", ends_file=True)
     place = f"at or after {place}" if place else ""
-    return Bad(place, f"the file is cut short or damaged ({error}). Copy it again.", ends_file=True)
+    return BadRecord(place, f"the file is cut short or damaged ({error}). Copy it again.", ends_file=True)
 
 
-def missing_field(place: str, field: str, fields: Iterable[str]) -> Bad:
+def missing_field(place: str, field: str, fields: Iterable[str]) -> BadRecord:
     names = [repr(name[:60]) for name in fields]
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return Bad(
+    return BadRecord(
         place,
         f"no field {field!r}; it has {listed or 'none'}. Name the text's field with --text-field or "
         "data.text_field.",
     )
 
 
-def not_unicode(place: str) -> Bad:
-    return Bad(place, "bytes that are not UTF-8, or half of a surrogate pair. Save the file as UTF-8.")
+def not_unicode(place: str) -> BadRecord:
+    return BadRecord(place, "bytes that are not UTF-8, or half of a surrogate pair. Save the file as UTF-8.")
 
 
 def first_invalid(text: str) -> int | None:

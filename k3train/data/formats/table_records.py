@@ -17,7 +17,7 @@ from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE
 from k3train.data.formats.json_records import parse_json
 from k3train.data.formats.packed_sizes import Piece, arrow_batches, parquet_pages
-from k3train.data.formats.records import Bad, Choose, Columns, Found, Struct, TooLarge
+from k3train.data.formats.records import BadRecord, Choose, Columns, Found, Struct, TooLarge
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 2**23
 
@@ -89,7 +89,7 @@ class _Rows:
         self.number += 1
         return f"row {self.number - 1}"
 
-    def of(self, batch: Any, names: list[str], columns: Columns) -> Iterator[Found | Bad]:
+    def of(self, batch: Any, names: list[str], columns: Columns) -> Iterator[Found | BadRecord]:
         """Halves it until it is small enough, or until the row at fault stands alone."""
         arrays, values = [batch.column(name) for name in columns.names], None
         if self.mapped:
@@ -156,11 +156,11 @@ def _group_batches(
     return table.iter_batches(rows, [index], columns.names, use_threads=False)
 
 
-def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
+def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Found | BadRecord]:
     rows = _Rows()
     try:
         table = _open_parquet(file)
-        if isinstance(columns := records.chosen(names := table.schema_arrow.names, choose), Bad):
+        if isinstance(columns := records.chosen(names := table.schema_arrow.names, choose), BadRecord):
             yield columns
             return
         leaves = [i for i, path in enumerate(table.reader.column_paths) if path[0] in columns.names]
@@ -169,7 +169,7 @@ def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
                 count = table.metadata.row_group(index).num_rows
                 place = f"rows {rows.number} to {rows.number + count - 1}" if count > 1 else None
                 yield from itertools.repeat(
-                    Bad(place or f"row {rows.number}", batches, oversized=True), count
+                    BadRecord(place or f"row {rows.number}", batches, oversized=True), count
                 )
                 rows.number += count
             else:
@@ -187,7 +187,7 @@ def _record_batches(content: Any, has_footer: bool, fields: list[int]) -> Iterat
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
+def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | BadRecord]:
     """The stream format, which `datasets` writes, or the file format. `file` is on a disk."""
     rows = _Rows()
     try:
@@ -196,11 +196,11 @@ def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | Bad]:
         rows.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         content, has_footer = pyarrow.py_buffer(rows.mapped), rows.mapped[:6] == b"ARROW1"
         names = (pyarrow.ipc.open_file if has_footer else pyarrow.ipc.open_stream)(content).schema.names
-        if isinstance(columns := records.chosen(names, choose), Bad):
+        if isinstance(columns := records.chosen(names, choose), BadRecord):
             yield columns
             return
         if problem := _first_problem(compressed := list(arrow_batches(content)), columns):
-            yield Bad("a compressed batch", problem, ends_file=True, oversized=True)
+            yield BadRecord("a compressed batch", problem, ends_file=True, oversized=True)
             return
         # Choosing columns saves unpacking the others, but makes pyarrow copy what it would leave mapped.
         fields = sorted(map(names.index, columns.names)) if compressed else []

@@ -12,7 +12,7 @@ from k3train.data.formats.decoding import DAMAGE
 from k3train.data.formats.images import Unreadable
 from k3train.data.formats.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media, record_of
 from k3train.data.formats.json_records import parse_json
-from k3train.data.formats.records import Bad, TooLarge
+from k3train.data.formats.records import BadRecord, TooLarge
 
 # With those that Pillow cannot read, which must be refused and not passed over.
 _IMAGE = re.compile(
@@ -38,10 +38,10 @@ def _in_number_order(ending: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", ending))]
 
 
-def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
+def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | BadRecord:
     place, lower = f"sample {key}", {ending.lower(): content for ending, content in files.items()}
     if None in files.values():
-        return Bad(place, "one of its files is a link. Make the archive with tar --dereference.")
+        return BadRecord(place, "one of its files is a link. Make the archive with tar --dereference.")
     try:
         written = lower.get("json", b"{}")
         fields = {**parse_json(written.decode(json.detect_encoding(written), "surrogatepass"))}
@@ -51,10 +51,10 @@ def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
     except UnicodeDecodeError:
         return records.not_unicode(place)
     except (ValueError, TypeError, RecursionError):
-        return Bad(place, "its .json file is not a JSON object. Correct or remove it.")
+        return BadRecord(place, "its .json file is not a JSON object. Correct or remove it.")
     if not isinstance(text, str):
         problem = f"it has no .txt file, nor a .json file with the field {field!r}. A sample's files must"
-        text = Bad(place, f"{problem} follow each other, as tar --sort=name puts them.")
+        text = BadRecord(place, f"{problem} follow each other, as tar --sort=name puts them.")
     elif records.first_invalid(text) is not None:
         text = records.not_unicode(place)
 
@@ -75,7 +75,7 @@ def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | Bad:
     found = {"images": [*filter(_IMAGE.fullmatch, names)], "videos": [*filter(_VIDEO.fullmatch, names)]}
     named = {name: fields[name] for name in (*FIELDS[1:], PARALLEL_TEXTS) if name in fields}
     # A .json file often records only where its image came from, as a URL or an id.
-    placed = names_a_file([named.get(name) for name in FIELDS]) or isinstance(text, Bad)
+    placed = names_a_file([named.get(name) for name in FIELDS]) or isinstance(text, BadRecord)
     return record_of(place, named if placed or (named and not has_media(found)) else found, text, read)
 
 
@@ -91,7 +91,7 @@ def _members(archive: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarIn
 
 def _sample(
     archive: tarfile.TarFile, key: str, members: Iterable[Any], field: str, images: bool
-) -> Pending | str | Bad:
+) -> Pending | str | BadRecord:
     """An oversized one is refused from a header, with the rest unread."""
     files: dict[str, bytes | None] = {}
     size = 0
@@ -110,7 +110,7 @@ def _sample(
     return _record(key, files, field)
 
 
-def read_tar(file: IO[bytes], field: str, images: bool) -> Iterator[tuple[str, Pending | str | Bad]]:
+def read_tar(file: IO[bytes], field: str, images: bool) -> Iterator[tuple[str, Pending | str | BadRecord]]:
     """Each sample's place, and its document."""
     key = ""
     try:

@@ -8,9 +8,9 @@ import numpy as np
 from k3train.config.vision import VisionConfig
 from k3train.data.batch import Picture
 from k3train.data.formats.interleaved import OR_LEAVE, Pending, beside, load
-from k3train.data.formats.records import Bad
-from k3train.data.images.rows import Fitting, ImageRows
-from k3train.data.sources.source import MemorySource
+from k3train.data.formats.records import BadRecord
+from k3train.data.images.rows import ImagePacking, ImageRows
+from k3train.data.sources.base import MemorySource
 from k3train.data.sources.tokenizing import tokenize
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
@@ -27,14 +27,16 @@ def with_images(
     prompts, files = [], {field: names for field, names in files.items() if names}
     pictures: list[Picture] = []
     for text in texts:
-        if isinstance(document := load(Pending("", files, text), beside(".")), Bad):
+        if isinstance(document := load(Pending("", files, text), beside(".")), BadRecord):
             problem = document.problem.removesuffix(OR_LEAVE).strip()
             raise InputError(problem[0].upper() + problem[1:])
         data = tokenize([document], tokenizer)
         if data.media.frames > (most := vision.init_pos_emb_time):
             takes = "no videos" if most == 1 else f"videos of at most {most} frames"
             raise InputError(f"--video: this model takes {takes}, as its init_pos_emb_time is {most}.")
-        run = ImageRows(MemorySource(data, tokenizer.eos_id), data.media, Fitting(vision, _NO_LIMIT)).row(0)
+        run = ImageRows(
+            MemorySource(data, tokenizer.eos_id), data.media, ImagePacking(vision, _NO_LIMIT)
+        ).row(0)
         prompts.append(run.tokens[:-1].tolist())
         pictures.extend(run.pictures)
     pixels = np.concatenate([x.patches.reshape(-1, *x.patches.shape[3:]) for x in pictures])

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from k3train.config.vision import VisionConfig
-from k3train.data.batch import Picture, Run
+from k3train.data.batch import Chunk, Picture
 from k3train.data.formats import images
+from k3train.data.sources.base import DataSource, PackedSource, Piece, held_count
 from k3train.data.sources.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media, shift
-from k3train.data.sources.rows import RowSource, held_count
 from k3train.data.sources.sides import Sides
-from k3train.data.sources.source import Piece, Source
 from k3train.data.sources.spans import Spans
 from k3train.errors import InputError
 
@@ -26,7 +25,7 @@ _MOST_HELD_STRETCHES = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Fitting:
+class ImagePacking:
     """What the rows of a source with images depend on."""
 
     vision: VisionConfig
@@ -89,23 +88,23 @@ def _by_whole_documents(table: Any, first: int, stop: int) -> Iterator[np.ndarra
     yield from [held] * bool(len(held))
 
 
-def row_starts(table: Any, edges: np.ndarray, fitting: Fitting) -> np.ndarray:
+def row_starts(table: Any, edges: np.ndarray, packing: ImagePacking) -> np.ndarray:
     """`[rows + 1, 2]`: each row's first stored token and first item. `edges` are the text's.
 
     Documents are held out before they are packed, so that they are the same at any row length. With
-    `fitting.sides`, tokens are counted through one side and then the other, and the items twice over.
+    `packing.sides`, tokens are counted through one side and then the other, and the items twice over.
     """
     rows, start = [], 0
-    if not fitting.sides:
-        for start, stop in itertools.pairwise(_stretches(edges, fitting.held_out)):
+    if not packing.sides:
+        for start, stop in itertools.pairwise(_stretches(edges, packing.held_out)):
             if start < stop:
                 first, last = _count_below(table, start), _count_below(table, stop)
-                rows.append(_packed(_numbered(table, first, last), start, stop, first, fitting))
+                rows.append(_packed(_numbered(table, first, last), start, stop, first, packing))
         return np.concatenate([*rows, [[edges[-1], len(table)]]])
-    for first, side in zip((0, len(table)), fitting.sides, strict=True):
+    for first, side in zip((0, len(table)), packing.sides, strict=True):
         if side.size:
             rows.append(
-                _packed(_on_side(table, side, start, first), start, start + side.size, first, fitting)
+                _packed(_on_side(table, side, start, first), start, start + side.size, first, packing)
             )
             start += side.size
         elif not first:
@@ -141,15 +140,15 @@ def _on_side(table: Any, side: Spans, start: int, first: int) -> Parts:
             yield moved + shift(start, 0), numbers[inside] + first
 
 
-def _packed(parts: Parts, start: int, size: int, items: int, fitting: Fitting) -> np.ndarray:
+def _packed(parts: Parts, start: int, size: int, items: int, packing: ImagePacking) -> np.ndarray:
     """The rows of the tokens `start` to `size`, whose items are numbered from `items` on.
 
     It reads the table alone, and works in the positions that tokens have once placeholders are expanded.
     """
-    length, grown = fitting.seq_len, np.zeros(1, int)
+    length, grown = packing.seq_len, np.zeros(1, int)
     found = [np.array([[start, items]], np.int64)]
     for part, numbers in parts:
-        grown = grown[-1] + np.cumsum([0, *(fitting.tokens(part) - 1)])
+        grown = grown[-1] + np.cumsum([0, *(packing.tokens(part) - 1)])
         begin, end = part[:, BEGIN] + grown[:-1], part[:, END] + grown[1:]
         first = part[:, FIRST] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "left")]
         stop = part[:, STOP] + grown[part[:, FIRST].searchsorted(part[:, FIRST], "right")]
@@ -165,30 +164,30 @@ def _packed(parts: Parts, start: int, size: int, items: int, fitting: Fitting) -
     return np.concatenate([*found, np.column_stack([rest, np.full_like(rest, items)])])
 
 
-class ImageRows(RowSource):
+class ImageRows(PackedSource):
     """`starts` is what `row_starts` gives, if it has been stored. Images are decoded as each row is read."""
 
     shuffled = False  # each item gives way to one drawn at random, to show what the model takes from them
 
-    def __init__(self, text: Source, media: Media, fitting: Fitting, starts: Any = None) -> None:
-        if media.frames > (most := fitting.vision.init_pos_emb_time):
+    def __init__(self, text: DataSource, media: Media, packing: ImagePacking, starts: Any = None) -> None:
+        if media.frames > (most := packing.vision.init_pos_emb_time):
             raise InputError(
                 f"model.vision.init_pos_emb_time: is {most}, but the data has videos. Set it to "
                 f"{media.frames}."
             )
         images.pillow()
-        self._text, self._media, self._fitting, self.vision = text, media, fitting, fitting.vision
-        self._starts = row_starts(media.table, text.edges, fitting) if starts is None else starts
+        self._text, self._media, self._packing, self.vision = text, media, packing, packing.vision
+        self._starts = row_starts(media.table, text.edges, packing) if starts is None else starts
         self.documents = text.documents
-        self.fingerprint = hashlib.sha256(f"{text.fingerprint} {fitting.name}".encode()).hexdigest()[:32]
-        super().__init__(len(self._starts) - 1, fitting.seq_len)
+        self.fingerprint = hashlib.sha256(f"{text.fingerprint} {packing.name}".encode()).hexdigest()[:32]
+        super().__init__(len(self._starts) - 1, packing.seq_len)
 
     def split(self, share: float) -> tuple[Spans, Spans]:
         """By the share that it was packed for."""
-        if sides := self._fitting.sides:
+        if sides := self._packing.sides:
             stretches = [0, sides[0].size, int(self._text.edges[-1])]
         else:
-            stretches = _stretches(self._text.edges, self._fitting.held_out)
+            stretches = _stretches(self._text.edges, self._packing.held_out)
         bounds = np.array([_count_below(self._starts, token) for token in stretches]) * self.seq_len
         edges = np.union1d(self.edges, bounds)
         blocks, held = Spans(edges[:-1], edges[1:]), bounds.searchsorted(edges[:-1], "right") % 2 == 0
@@ -201,19 +200,19 @@ class ImageRows(RowSource):
             (shown,) = self._media.table[other : other + 1]
         frames = [images.decode(file)[0] for file in self._media.read(shown)] * item[FRAMES]
         return images.patches(
-            frames[: item[FRAMES]], self._fitting.size(item), self._fitting.vision.patch_size
+            frames[: item[FRAMES]], self._packing.size(item), self._packing.vision.patch_size
         )
 
     def _parts_of(self, number: int) -> tuple[list[Piece], int, int]:
         """A row's text, and a range of the table that holds its items."""
         (start, first), (stop, last) = self._starts[number : number + 2].tolist()
-        side, held = self._fitting.sides or (Spans([0], self._text.edges[-1:]),) * 2
+        side, held = self._packing.sides or (Spans([0], self._text.edges[-1:]),) * 2
         if start >= side.size:
             tokens, items, side = side.size, len(self._media.table), held
             start, stop, first, last = start - tokens, stop - tokens, first - items, last - items
         return [Piece(*part) for part in side.cut(start, stop)], first, last
 
-    def row(self, number: int) -> Run:
+    def row(self, number: int) -> Chunk:
         pieces, first, last = self._parts_of(number)
         runs = self._text.runs(pieces)
         tokens, ends = (np.concatenate(x) for x in zip(*(run[:2] for run in runs), strict=True))
@@ -227,4 +226,4 @@ class ImageRows(RowSource):
             if self.has_answers:  # They are what follows a document's last item.
                 scored[max(item[FIRST], 0) : item[END]] = False
         tokens, ends, scored = (np.repeat(x, repeats) for x in (tokens, ends, scored))
-        return Run(tokens, ends, runs[-1].following, scored, pictures)
+        return Chunk(tokens, ends, runs[-1].following, scored, pictures)

@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from k3train import storage
-from k3train.data.images.rows import Fitting, ImageRows, row_starts
+from k3train.data.images.rows import ImagePacking, ImageRows, row_starts
 from k3train.data.sources import store
 from k3train.data.sources.media import COLUMNS, Media, shift
 from k3train.errors import InputError
@@ -26,33 +26,33 @@ def _media(root: epath.Path, manifest: dict[str, Any]) -> Media:
     return Media(table, store.Joined([folder / "images" for folder in folders], sizes), manifest["frames"])
 
 
-def _index(root: epath.Path, fitting: Fitting) -> tuple[epath.Path, epath.Path]:
+def _index(root: epath.Path, packing: ImagePacking) -> tuple[epath.Path, epath.Path]:
     """The array, and the file that says that it is whole."""
-    return root / "rows" / fitting.name, root / "rows" / f"{fitting.name}.json"
+    return root / "rows" / packing.name, root / "rows" / f"{packing.name}.json"
 
 
-def write_index(root: epath.Path, manifest: dict[str, Any], fitting: Fitting) -> int:
+def write_index(root: epath.Path, manifest: dict[str, Any], packing: ImagePacking) -> int:
     """Packs the store's rows once and for all. Returns how many there are."""
-    array, note = _index(root, fitting)
+    array, note = _index(root, packing)
     if not storage.exists(note):
-        starts = row_starts(_media(root, manifest).table, store.read_edges(root), fitting)
+        starts = row_starts(_media(root, manifest).table, store.read_edges(root), packing)
         store.write_at(array, 0, starts.ravel())
         storage.write_atomically(note, json.dumps({"rows": len(starts) - 1}))
     return json.loads(storage.read_bytes(note))["rows"]
 
 
 def open_images(
-    root: epath.Path, manifest: dict[str, Any], text: store.TokenStore, fitting: Fitting
+    root: epath.Path, manifest: dict[str, Any], text: store.TokenStore, packing: ImagePacking
 ) -> ImageRows:
-    media, (array, note), starts = _media(root, manifest), _index(root, fitting), None
+    media, (array, note), starts = _media(root, manifest), _index(root, packing), None
     if storage.exists(note):
-        starts = store.Joined([array], [write_index(root, manifest, fitting) + 1], (2,))
-    elif max(len(media.table), manifest["tokens"] // fitting.seq_len) > PACKED_AT_START:
+        starts = store.Joined([array], [write_index(root, manifest, packing) + 1], (2,))
+    elif max(len(media.table), manifest["tokens"] // packing.seq_len) > PACKED_AT_START:
         raise InputError(
-            f"{root} is too large to pack into rows of {fitting.seq_len} at every start. Do it once, with "
-            f"this run's config, whose data.held_out must be {fitting.held_out}: k3train prepare {root} "
+            f"{root} is too large to pack into rows of {packing.seq_len} at every start. Do it once, with "
+            f"this run's config, whose data.held_out must be {packing.held_out}: k3train prepare {root} "
             f"--out {root} --config C"
         )
     # A copy that stopped early should fail now, not hours into the run.
     media.files[-1:]
-    return ImageRows(text, media, fitting, starts)
+    return ImageRows(text, media, packing, starts)

@@ -11,17 +11,16 @@ from rich.text import Text
 
 from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
 from k3train.config.schema import Config
-from k3train.data.loader.held_out import HeldOut
-from k3train.data.loader.mixture import Ingredient
-from k3train.data.loader.opening import Opened, Opener
+from k3train.data.loader.factory import Opened, Opener
+from k3train.data.loader.holdout import Holdout
+from k3train.data.loader.mixture import Component
 from k3train.data.loader.position import Position, SourcePosition, resume_position
-from k3train.data.loader.reserve import Reserve
-from k3train.data.loader.stream import Stream
-from k3train.data.sources.rows import RowSource
-from k3train.data.sources.source import Source
+from k3train.data.loader.stream import EvalBatches, Stream
+from k3train.data.sources.base import DataSource, PackedSource
 from k3train.data.sources.spans import Spans
 from k3train.errors import InputError
-from k3train.tokenizers.base import Tokenizer, load_tokenizer
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.load import load_tokenizer
 
 MIN_TOKENS = 16
 # Up to here, repeated text is nearly as good as new (Muennighoff et al. 2023, arXiv:2305.16264).
@@ -30,12 +29,12 @@ MANY_EPOCHS = 4
 logger = logging.getLogger(__name__)
 
 
-class Evaluated(NamedTuple):
+class EvalSet(NamedTuple):
     """Text that is scored and never trained on."""
 
     name: str
     share: Fraction  # of the overall figures: its source's weight, or 0 for a set of `data.validation`
-    source: Source
+    source: DataSource
     blocks: Spans
     is_held_out: bool  # from a source that is trained on, so that it changes with that source
 
@@ -69,9 +68,9 @@ class Corpus:
         vocab_size: int,
         tokenizer: Tokenizer | None = None,
         run: Config | None = None,
-        reserve: Reserve | None = None,
+        reserve: Holdout | None = None,
     ) -> None:
-        self._config, self._run, self._reserve = config, run, reserve or Reserve(config)
+        self._config, self._run, self._reserve = config, run, reserve or Holdout(config)
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         if vocab_size < self.tokenizer.vocab_size:
             raise InputError(
@@ -81,8 +80,8 @@ class Corpus:
         sources = config.mixture()
         # Through their decimal form, so that weights of 0.1 and 0.3 are the same mixture as 1 and 3.
         weights = [Fraction(str(source.weight)) for source in sources]
-        self.ingredients: list[Ingredient] = []
-        self.evaluated: list[Evaluated] = []
+        self.components: list[Component] = []
+        self.eval_sets: list[EvalSet] = []
         for name, source, weight in zip(names := _names(sources), sources, weights, strict=True):
             self._add_source(name, source, weight / sum(weights))
         for source in sources:
@@ -95,7 +94,7 @@ class Corpus:
         field = config.text_field or self._config.text_field
         if not (opened := self._reserve.opened.get(where := (type(config), config.path, field))):
             opened = how(Opener(self.tokenizer, field, self._run, by_content=self._reserve.version > 1))
-        if not any(isinstance(source, RowSource) for source in opened):
+        if not any(isinstance(source, PackedSource) for source in opened):
             self._reserve.opened[where] = opened
         return opened
 
@@ -105,7 +104,7 @@ class Corpus:
             raise InputError(
                 f"{config.path} has only {source.edges[-1]} tokens; a source needs {MIN_TOKENS}."
             )
-        for other in self.ingredients:
+        for other in self.components:
             if other.source.fingerprint == source.fingerprint:
                 raise InputError(
                     f"data.sources: {other.name} and {name} hold the same data. List it only once."
@@ -113,27 +112,27 @@ class Corpus:
         train, held = self._reserve.sides(name, source, has_validation=validation is not None)
         if not train.size:
             raise InputError(f"data.held_out: every document of {config.path} is the same, and held out.")
-        self.ingredients.append(Ingredient(name, share, source, train, held))
+        self.components.append(Component(name, share, source, train, held))
         if validation:
-            self.evaluated.append(Evaluated(name, share, validation, validation.split(0)[0], False))
+            self.eval_sets.append(EvalSet(name, share, validation, validation.split(0)[0], False))
         elif held.size:
-            self.evaluated.append(Evaluated(name, share, source, held, True))
+            self.eval_sets.append(EvalSet(name, share, source, held, True))
 
     def _add_validation(self, name: str, config: ValidationConfig) -> None:
         source = self._open(config, lambda opener: Opened(opener.to_score(config.path))).source
-        for item, own in zip(self.ingredients, self._config.mixture(), strict=True):
+        for item, own in zip(self.components, self._config.mixture(), strict=True):
             is_built_in = config.path.startswith("images:") and config.path == own.path
             if is_built_in or item.source.fingerprint == source.fingerprint:
                 raise InputError(f"data.validation: {config.path} holds the data that {item.name} trains on.")
-        if any(name == other.name for other in self.evaluated):
+        if any(name == other.name for other in self.eval_sets):
             raise InputError(f"data.validation: two sets are called {name!r}. Give one another name.")
-        self.evaluated.append(Evaluated(name, Fraction(0), source, source.split(0)[0], False))
+        self.eval_sets.append(EvalSet(name, Fraction(0), source, source.split(0)[0], False))
 
     @property
     def has_own_splits(self) -> bool:
         """Whether every source has a validation split in place of held-out documents."""
-        own = {item.name for item in self.evaluated if not item.is_held_out}
-        return all(item.name in own and not item.held_out.size for item in self.ingredients)
+        own = {item.name for item in self.eval_sets if not item.is_held_out}
+        return all(item.name in own and not item.held_out.size for item in self.components)
 
     def stream(
         self,
@@ -146,7 +145,7 @@ class Corpus:
     ) -> Stream:
         """The batches, from the beginning or from a `Stream.position`. `planned` allows other settings."""
         reserve, sources = self._reserve, {}
-        for item in self.ingredients:
+        for item in self.components:
             key = item.source.fingerprint
             sources[key] = SourcePosition(item.name, item.share, held_out_by=reserve.rules.get(key, ""))
         settings = self.tokenizer.identity, self._config.held_out, batch_size, seq_len, seed
@@ -155,19 +154,19 @@ class Corpus:
         )
         if resume is not None:
             start = resume_position(Position.from_json(resume), start, self._config.allow_change, planned)
-        return Stream(self.ingredients, start, self._run.model.vision if self._run else None)
+        return Stream(self.components, start, self._run.model.vision if self._run else None)
 
-    def held_out(self, *, seq_len: int, batch_size: int, batches: int) -> dict[str, HeldOut]:
+    def held_out(self, *, seq_len: int, batch_size: int, batches: int) -> dict[str, EvalBatches]:
         """The batches of each of `evaluated`."""
         return {
-            item.name: HeldOut(
+            item.name: EvalBatches(
                 item.source, item.blocks, seq_len=seq_len, batch_size=batch_size, batches=batches
             )
-            for item in self.evaluated
+            for item in self.eval_sets
         }
 
     def epochs(self, at: Position) -> dict[str, float]:
-        return {x.name: at.tokens_read(x.source.fingerprint) / x.train.size for x in self.ingredients}
+        return {x.name: at.tokens_read(x.source.fingerprint) / x.train.size for x in self.components}
 
     def describe(self, stream: Stream, batches_left: int) -> Table:
         """Each source's size and weight, and how often it will have been read by the end of the run."""
@@ -176,15 +175,15 @@ class Corpus:
         table = Table(
             "source", *(Column(text, justify="right") for text in headings), box=None, pad_edge=False
         )
-        scored = {item.name: item.blocks.size for item in self.evaluated}
-        for item in self.ingredients:
+        scored = {item.name: item.blocks.size for item in self.eval_sets}
+        for item in self.components:
             table.add_row(
                 Text(item.name),
                 *map(_size, (item.source.documents, item.train.size, scored.get(item.name, 0))),
                 f"{float(item.share):.1%}",
                 *(f"{self.epochs(at)[item.name]:,.2f}" for at in (now, end)),
             )
-        for each in self.evaluated:
+        for each in self.eval_sets:
             if not each.share:
                 table.add_row(Text(each.name), _size(each.source.documents), "0", _size(each.blocks.size))
         return table

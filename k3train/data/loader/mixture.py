@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 from fractions import Fraction
 
-from k3train.data.sources.source import Source
+from k3train.data.sources.base import DataSource
 from k3train.data.sources.spans import Spans
 
 
 @dataclasses.dataclass(frozen=True)
-class Ingredient:
+class Component:
     """An open source and its place in the mixture."""
 
     name: str
     share: Fraction
-    source: Source
+    source: DataSource
     train: Spans
     held_out: Spans
 

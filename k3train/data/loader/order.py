@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k3train.data.sources.source import Piece
+from k3train.data.sources.base import Piece
 from k3train.data.sources.spans import Spans
 
 MAX_LANES = 2**14

@@ -23,7 +23,7 @@ class SourcePosition:
     share: Fraction  # 0 for a source that has left the mixture, and may return
     history: tuple[Leg, ...] = ()
     rows: int = 0  # read in the present leg
-    held_out_by: str = ""  # as `k3train.data.loader.reserve` names it; empty if the source itself decides
+    held_out_by: str = ""  # as `k3train.data.loader.holdout` names it; empty if the source itself decides
 
 
 @dataclasses.dataclass(frozen=True)

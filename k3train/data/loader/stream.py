@@ -1,5 +1,6 @@
 """The training batches: batch n is a function of the settings and n alone."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -8,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.config.vision import VisionConfig
 from k3train.data.batch import Batch, pack_for
-from k3train.data.loader.mixture import Ingredient, Mixture
+from k3train.data.loader.mixture import Component, Mixture
 from k3train.data.loader.order import Order
 from k3train.data.loader.position import Position
-from k3train.data.sources.source import Piece, Source, read_rows
+from k3train.data.sources.base import DataSource, Piece, read_rows
+from k3train.data.sources.spans import Spans
 from k3train.data.sources.tokenizing import usable_cores
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ class Stream:
     """Global batches, of which each host reads its own rows."""
 
     def __init__(
-        self, ingredients: Sequence[Ingredient], start: Position, vision: VisionConfig | None = None
+        self, ingredients: Sequence[Component], start: Position, vision: VisionConfig | None = None
     ) -> None:
         self.batch_size, self.seq_len = start.batch_size, start.seq_len
         self.next_batch = start.next_batch  # where the checkpoint stood; 0 for a new run
@@ -54,7 +56,7 @@ class Stream:
     def batch(self, n: int, rows: slice = ALL) -> Batch:
         """The given rows of global batch `n`, counted from 0."""
 
-        def pieces(place: tuple[int, int]) -> tuple[Source, list[Piece]]:
+        def pieces(place: tuple[int, int]) -> tuple[DataSource, list[Piece]]:
             return self._ingredients[place[0]].source, self._orders[place[0]].row(place[1])
 
         if any(item.train.is_looked_up for item in self._ingredients):
@@ -90,3 +92,35 @@ class Stream:
     def position(self, n: int) -> dict[str, Any]:
         """`advanced(n)` as the JSON that a checkpoint stores and `Corpus.stream` resumes from."""
         return self.advanced(n).to_json()
+
+
+class EvalBatches:
+    """At most `batches` batches, of rows spread evenly over `blocks`. No token appears twice."""
+
+    def __init__(
+        self, source: DataSource, blocks: Spans, *, seq_len: int, batch_size: int, batches: int
+    ) -> None:
+        self._source, self._blocks, self._seq_len, self._batch_size = source, blocks, seq_len, batch_size
+        self._available = -(-blocks.size // seq_len)
+        self.rows = min(self._available, batches * batch_size)
+
+    def __len__(self) -> int:
+        return -(-self.rows // self._batch_size)
+
+    def in_batches_of(self, batch_size: int) -> "EvalBatches":
+        """The same rows."""
+        other = copy.copy(self)
+        other._batch_size = batch_size
+        return other
+
+    def _row(self, row: int) -> list[Piece]:
+        if row >= self.rows:
+            return []
+        start = row * self._available // self.rows * self._seq_len
+        return [Piece(*part) for part in self._blocks.cut(start, start + self._seq_len)]
+
+    def batch(self, i: int, rows: slice = ALL) -> Batch:
+        """The given rows of batch `i`. Rows past the end of the data are all padding."""
+        numbers = range(i * self._batch_size, (i + 1) * self._batch_size)[rows]
+        runs = read_rows([(self._source, self._row(row)) for row in numbers])
+        return pack_for(self._source.vision, runs, self._seq_len)

@@ -14,7 +14,6 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -24,31 +23,13 @@ from k3train import storage
 from k3train.console import console
 from k3train.data.formats.documents import Cursor, read_documents
 from k3train.data.formats.files import InputFile, find_files
+from k3train.data.prepare.curation_plan import MINHASH_BUCKETS, Curation, WorkUnit, as_line, part_path
 from k3train.data.sources.tokenizing import usable_cores
 from k3train.errors import InputError
 
-# In the order in which they run: the classifier is the dearest, so it sees the fewest documents.
-STAGES = ("repetition", "prose", "exact", "minhash", "classifier")
-MINHASH_BUCKETS = 14
 PART_CHARACTERS = 2**21
 # Deduplication opens a file of every part at once, so parts grow with the input.
 _PARTS = 128
-
-
-@dataclasses.dataclass(frozen=True)
-class Curation:
-    stages: tuple[str, ...]
-    classifier: str | None = None  # FILE.py:FUNCTION, from a list of texts to their scores
-    min_score: float = 0.5
-
-    def identity(self) -> dict[str, Any]:
-        """What decides the result."""
-        identity: dict[str, Any] = {"stages": [stage for stage in STAGES if stage in self.stages]}
-        if self.classifier:
-            file, _, function = self.classifier.rpartition(":")
-            code = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:32]
-            identity["classifier"] = {"code": code, "function": function, "min_score": self.min_score}
-        return identity
 
 
 class Curated(NamedTuple):
@@ -57,27 +38,9 @@ class Curated(NamedTuple):
     stages: list[dict[str, Any]]  # how many documents each stage saw and removed
 
 
-class Task(NamedTuple):
-    """One process's share of one step of a stage."""
-
-    curation: Curation
-    stage: str
-    step: str
-    rank: int
-    ranks: int
-    source: str  # the folder of parts to read
-    folder: str  # the stage's own
-
-
-def part_path(folder: epath.PathLike, rank: int) -> epath.Path:
-    return storage.as_path(folder) / "parts" / f"{rank:06d}.jsonl"
-
-
-def as_line(text: str) -> bytes:
-    return json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n"
-
-
-def _deal(files: Sequence[InputFile], text_field: str, skip_bad: bool, folder: epath.Path) -> dict[str, Any]:
+def _partition(
+    files: Sequence[InputFile], text_field: str, skip_bad: bool, folder: epath.Path
+) -> dict[str, Any]:
     record = folder / "progress.json"
     state: dict[str, Any] = {"parts": 0, "cursor": {}, "done": False}
     if storage.exists(record):
@@ -112,7 +75,7 @@ def _start_worker() -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _run(task: Task) -> dict[str, int]:
+def _run(task: WorkUnit) -> dict[str, int]:
     record = storage.as_path(task.folder) / "done" / f"{task.step}-{task.rank}.json"
     if not storage.exists(record):
         from k3train.data.prepare.curation_steps import run_step
@@ -139,7 +102,7 @@ def curate(
 ) -> Curated:
     source = work / "input"
     with console.status("Reading"):
-        dealt = _deal(files, text_field, skip_bad, source)
+        dealt = _partition(files, text_field, skip_bad, source)
     table = []
     # Forking is unsafe once TensorStore or a tokenizer has started threads.
     context = multiprocessing.get_context("spawn")
@@ -151,7 +114,7 @@ def curate(
                 folder /= hashlib.sha256(json.dumps(curation.identity()).encode()).hexdigest()[:16]
             for step, ranks in _steps(stage, dealt["parts"]):
                 tasks = [
-                    Task(curation, stage, step, i, ranks, str(source), str(folder)) for i in range(ranks)
+                    WorkUnit(curation, stage, step, i, ranks, str(source), str(folder)) for i in range(ranks)
                 ]
                 finished = as_completed([pool.submit(_run, task) for task in tasks])
                 bar = track(

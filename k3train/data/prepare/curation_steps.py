@@ -17,7 +17,7 @@ from datatrove.pipeline.filters.base_filter import BaseFilter
 from datatrove.utils.logging import logger
 from datatrove.utils.word_tokenizers import WordTokenizer
 
-from k3train.data.prepare.curation import MINHASH_BUCKETS, Task, as_line, part_path
+from k3train.data.prepare.curation_plan import MINHASH_BUCKETS, WorkUnit, as_line, part_path
 from k3train.errors import InputError
 
 logger.disable("datatrove")
@@ -73,7 +73,7 @@ def _content(doc: Document) -> bytes:
     return doc.text.encode()
 
 
-def _pipeline_step(task: Task) -> PipelineStep:
+def _pipeline_step(task: WorkUnit) -> PipelineStep:
     signatures, matches, clusters = (
         f"{task.folder}/{name}" for name in ("signatures", "matches", "clusters")
     )
@@ -97,7 +97,7 @@ def _pipeline_step(task: Task) -> PipelineStep:
     return steps[f"{task.stage} {task.step}"]()
 
 
-def run_step(task: Task) -> dict[str, int]:
+def run_step(task: WorkUnit) -> dict[str, int]:
     """How many documents the step read, and how many of those it removed."""
     read = kept = 0
 

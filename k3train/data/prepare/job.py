@@ -19,14 +19,16 @@ from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.readers import format_of
 from k3train.data.formats.splits import find_splits
-from k3train.data.prepare.curation import Curation, curate
+from k3train.data.prepare.curation import curate
+from k3train.data.prepare.curation_plan import Curation
 from k3train.data.prepare.shard import Mark, ShardWriter, read_marks, stamps_of
 from k3train.data.sources import store
+from k3train.data.sources.base import block_documents
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.sides import held_tokens
-from k3train.data.sources.source import block_documents
 from k3train.errors import InputError
-from k3train.tokenizers.base import SAVED_TOKENIZER, Tokenizer, load_tokenizer
+from k3train.tokenizers.base import Tokenizer
+from k3train.tokenizers.load import SAVED_TOKENIZER, load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -10,15 +10,14 @@ import numpy as np
 
 from k3train.chat.xtml import Malformed, Rendered, marks_of, render
 from k3train.config.schema import Config
-from k3train.data.batch import Run
+from k3train.data.batch import Chunk
 from k3train.data.formats.chat_files import Found, read_records
 from k3train.data.formats.chat_records import read_conversation
 from k3train.data.formats.files import InputFile
-from k3train.data.formats.records import Bad
+from k3train.data.formats.records import BadRecord
 from k3train.data.formats.splits import find_splits
-from k3train.data.sources.rows import RowSource, held_count
+from k3train.data.sources.base import DataSource, PackedSource, held_count
 from k3train.data.sources.sides import threshold
-from k3train.data.sources.source import Source
 from k3train.data.sources.spans import Spans
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
@@ -65,7 +64,7 @@ def _drawn(shuffled: Sequence[Rendered], share: float) -> int:
     return 0
 
 
-class Conversations(RowSource):
+class Conversations(PackedSource):
     """Conversations are held out before they are packed, so that they are the same at any row length."""
 
     has_answers = True
@@ -88,11 +87,11 @@ class Conversations(RowSource):
         self.fingerprint = hashlib.sha256(described).hexdigest()[:32]
         super().__init__(len(self._rows), seq_len)
 
-    def row(self, number: int) -> Run:
+    def row(self, number: int) -> Chunk:
         ids, scored = zip(*self._rows[number], strict=True)
         last = np.zeros(sum(map(len, ids)), bool)
         last[np.cumsum([len(each) for each in ids]) - 1] = True
-        return Run(np.concatenate(ids), last, None, np.concatenate(scored))
+        return Chunk(np.concatenate(ids), last, None, np.concatenate(scored))
 
     def split(self, share: float) -> tuple[Spans, Spans]:
         """By the share that it was packed for."""
@@ -100,7 +99,7 @@ class Conversations(RowSource):
         return Spans(starts, np.minimum(stops, self._cut)), Spans(np.maximum(starts, self._cut), stops)
 
 
-def _render(found: Found, tokenizer: Tokenizer, seq_len: int) -> Rendered | Bad:
+def _render(found: Found, tokenizer: Tokenizer, seq_len: int) -> Rendered | BadRecord:
     try:
         conversation = read_conversation(found.value)
         if (size := len(json.dumps(conversation, ensure_ascii=False, default=str))) > max(
@@ -109,14 +108,14 @@ def _render(found: Found, tokenizer: Tokenizer, seq_len: int) -> Rendered | Bad:
             problem = (
                 f"the conversation has {size:,} characters, far more than a row of {seq_len:,} tokens holds."
             )
-            return Bad(found.place, problem, ends_file=True)
+            return BadRecord(found.place, problem, ends_file=True)
         if not conversation["thinking"] and any(m.get("reasoning_content") for m in conversation["messages"]):
             raise Malformed("'thinking' is false, which would drop a message's reasoning")
         ids, scored = render(tokenizer, **conversation)
         if not scored.any():
             raise Malformed("it has no assistant message to learn from")
     except Malformed as error:
-        return Bad(found.place, f"{error}. Correct or remove the conversation.")
+        return BadRecord(found.place, f"{error}. Correct or remove the conversation.")
     return Rendered(ids.astype(tokenizer.dtype), scored)
 
 
@@ -126,13 +125,15 @@ def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Ite
     problems = longest = 0
     for file in files:
         for record in read_records(file):
-            result = record if isinstance(record, Bad) else _render(record, tokenizer, seq_len)
+            result = record if isinstance(record, BadRecord) else _render(record, tokenizer, seq_len)
             if isinstance(result, Rendered):
                 longest = max(longest, size := len(result.ids))
                 if size <= seq_len:
                     yield result
                     continue
-                result = Bad(record.place, f"the conversation has {size:,} tokens, and a row {seq_len:,}.")
+                result = BadRecord(
+                    record.place, f"the conversation has {size:,} tokens, and a row {seq_len:,}."
+                )
             if (problems := problems + 1) <= _PROBLEMS_SHOWN:
                 shown.append(result.message(file.path))
             if result.ends_file:
@@ -154,7 +155,7 @@ def open_conversations(
     run: Config,
     files: Sequence[InputFile] | None = None,
     by_count: bool = False,
-) -> Source:
+) -> DataSource:
     """`run` gives the row length and the share to hold out. `files` replaces those of the path's `train`."""
     marks_of(tokenizer)
     files = find_splits([path]).train if files is None else files

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from k3train.data.sources.source import Source, block_documents
+from k3train.data.sources.base import DataSource, block_documents
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
@@ -31,7 +31,7 @@ def _map(path: str) -> mmap.mmap:
         ) from error
 
 
-class MegatronSource(Source):
+class MegatronSource(DataSource):
     """The index says where documents end, so the data need not have a separator."""
 
     def __init__(self, prefix: str, tokenizer: Tokenizer) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from k3train.data.sources.source import Source, block_documents
+from k3train.data.sources.base import DataSource, block_documents
 from k3train.data.sources.spans import Spans
 
 Sides = tuple[Spans, Spans]
@@ -60,7 +60,7 @@ class Sieved(Spans):
     but only `cut` gives true positions.
     """
 
-    def __init__(self, source: Source, share: float, is_held: bool, sizes: np.ndarray) -> None:
+    def __init__(self, source: DataSource, share: float, is_held: bool, sizes: np.ndarray) -> None:
         super().__init__(source.edges[:-1], source.edges[:-1] + sizes)
         self._source, self._share, self._is_held = source, share, is_held
         self._firsts = block_documents(source.documents)
@@ -106,7 +106,7 @@ def _drawn(edges: np.ndarray, draws: np.ndarray, share: float, may_cut: bool) ->
     return Spans(starts, stops - held), Spans(stops - held, stops)
 
 
-def by_content(source: Source, share: float, may_cut: bool = True) -> Sides:
+def by_content(source: DataSource, share: float, may_cut: bool = True) -> Sides:
     """`may_cut`: of a source with too few documents, the end of one may be held out."""
     sizes = np.diff(source.edges)
     if len(sizes) == source.documents:
@@ -125,7 +125,7 @@ def _run_firsts(documents: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def by_number(source: Source, share: float, name: str) -> Sides:
+def by_number(source: DataSource, share: float, name: str) -> Sides:
     firsts = _run_firsts(source.documents)
     draws = draws_of([f"{name} {first}" for first in firsts.tolist()])
     bounds = np.append(firsts, source.documents)

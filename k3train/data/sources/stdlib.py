@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from k3train.data.sources import tokenizing
-from k3train.data.sources.source import MemorySource
+from k3train.data.sources.base import MemorySource
 from k3train.data.sources.spans import Spans
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer

@@ -26,7 +26,7 @@ import numpy as np
 from etils import epath, epy
 
 from k3train import storage
-from k3train.data.sources.source import Source
+from k3train.data.sources.base import DataSource
 from k3train.errors import InputError, K3Error
 from k3train.tokenizers.base import Tokenizer
 
@@ -188,7 +188,7 @@ def read_manifest(root: epath.Path) -> dict[str, Any] | None:
     return manifest
 
 
-class TokenStore(Source):
+class TokenStore(DataSource):
     """Opening reads the manifest and the block edges, whatever the number of documents."""
 
     def __init__(self, root: epath.Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:

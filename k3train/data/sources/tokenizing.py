@@ -12,7 +12,7 @@ import numpy as np
 from k3train.data.formats.document_files import Origin
 from k3train.data.formats.documents import Texts, skip, usable_cores
 from k3train.data.formats.interleaved import Interleaved
-from k3train.data.formats.records import Bad
+from k3train.data.formats.records import BadRecord
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.media import STOP, Media, encode_interleaved, join_media
 from k3train.tokenizers.base import Tokenizer, Unencodable, named
@@ -67,7 +67,7 @@ def _place(origin: Origin, text: str, at: int) -> str:
 class _Result(NamedTuple):
     batch: Texts  # without the documents that cannot be encoded
     tokenized: Tokenized
-    refused: list[tuple[Bad, str]]  # those, each with its file
+    refused: list[tuple[BadRecord, str]]  # those, each with its file
 
 
 def _tokenize_batch(batch: Texts, tokenizer: Tokenizer) -> _Result:
@@ -82,7 +82,7 @@ def _tokenize_batch(batch: Texts, tokenizer: Tokenizer) -> _Result:
             parts.append(tokenize([text], tokenizer))
         except Unencodable as error:
             place = _place(origin, error.text, error.at)
-            refused.append((Bad(place, f"{error.problem}. {error.advice}"), origin.path))
+            refused.append((BadRecord(place, f"{error.problem}. {error.advice}"), origin.path))
         else:
             texts.append(text)
             origins.append(origin)
@@ -109,7 +109,7 @@ def _warn_of_unknown(batch: Texts, tokenized: Tokenized, tokenizer: Tokenizer) -
     text = " ".join(part for part in parts if isinstance(part, str))
     span = tokenizer.first_uncovered(text)
     problem = f"the tokenizer has no token for {named(text[span])}, so its unknown token stands for it."
-    logger.warning("%s", Bad(_place(origin, text, span.start), problem).message(origin.path))
+    logger.warning("%s", BadRecord(_place(origin, text, span.start), problem).message(origin.path))
 
 
 def tokenize_batches(batches: Iterable[Texts], tokenizer: Tokenizer) -> Iterator[tuple[Texts, Tokenized]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from k3train.data.batch import Batch, Run, pack
+from k3train.data.batch import Batch, Chunk, pack
 from k3train.execution.model import Model
 from k3train.objectives.rl import teachers as partners
 from k3train.objectives.rl.policy import Responses
@@ -25,10 +25,10 @@ def _sampled(rollout: Rollout) -> list[float]:
 def _rows(groups: Sequence[Group], seq_len: int) -> Batch:
     """Only what the policy sampled is scored. A failed rollout's row is padding."""
 
-    def runs(group: Group, rollout: Rollout) -> list[Run]:
+    def runs(group: Group, rollout: Rollout) -> list[Chunk]:
         tokens = np.array(group.prompt + rollout.ids, np.int32)
         scored = np.array([False] * len(group.prompt) + [x is not None for x in rollout.log_probs])
-        return [Run(tokens, np.zeros(len(tokens), bool), None, scored)] * (rollout.status != "failed")
+        return [Chunk(tokens, np.zeros(len(tokens), bool), None, scored)] * (rollout.status != "failed")
 
     return pack([runs(group, rollout) for group in groups for rollout in group.rollouts], seq_len)
 

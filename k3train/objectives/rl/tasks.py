@@ -72,7 +72,7 @@ def check_partner(key: str, src: str, tokenizer: Tokenizer) -> None:
 
 
 class Tasks:
-    """In place of a `Curriculum`, for a run that makes its own data. Everything is checked at once."""
+    """In place of a `Loader`, for a run that makes its own data. Everything is checked at once."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, init_from: str | None) -> None:
         self.config, self.tokenizer, self.stages = config, tokenizer, [config.stage(0)]

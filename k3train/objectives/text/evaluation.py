@@ -76,7 +76,7 @@ def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) ->
         seq_len=config.train.seq_len, batch_size=config.train.batch_size, batches=config.eval.batches
     )
     weights, token_bytes = state.params | state.biases, byte_counts(corpus.tokenizer, config.model.vocab_size)
-    evaluated, sums, accuracy = {item.name: item for item in corpus.evaluated}, {}, {}
+    evaluated, sums, accuracy = {item.name: item for item in corpus.eval_sets}, {}, {}
     for name, held_out in sources.items():
         batches = (
             feed.place([held_out.batch(i, rows) for rows in feed.slices]) for i in range(len(held_out))

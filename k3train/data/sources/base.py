@@ -1,12 +1,13 @@
 """What training needs of any source: its tokens by position, cut into blocks of whole documents."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from k3train.config.vision import VisionConfig
-from k3train.data.batch import Run
+from k3train.data.batch import Chunk
 from k3train.data.sources.spans import Spans
 from k3train.data.sources.tokenizing import Tokenized
 
@@ -28,7 +29,7 @@ def block_documents(documents: int) -> np.ndarray:
     return np.arange(blocks + 1, dtype=np.int64) * documents // blocks
 
 
-class Source:
+class DataSource:
     """Documents laid end to end."""
 
     documents: int
@@ -53,14 +54,14 @@ class Source:
         """For each range of positions, its tokens and which of them end a document. Else replace `runs`."""
         raise NotImplementedError
 
-    def runs(self, pieces: Sequence[Piece]) -> list[Run]:
+    def runs(self, pieces: Sequence[Piece]) -> list[Chunk]:
         """Reads each piece with the token after it, which is its last target."""
         ranges = [(start, min(stop + 1, limit)) for start, stop, limit in pieces]
         runs = []
         for piece, (tokens, last) in zip(pieces, self.read(ranges), strict=True):
             size = piece.stop - piece.start
             goes_on = len(tokens) > size and not last[size - 1]
-            runs.append(Run(tokens[:size], last[:size], int(tokens[size]) if goes_on else None))
+            runs.append(Chunk(tokens[:size], last[:size], int(tokens[size]) if goes_on else None))
         return runs
 
     def spread(self, count: int) -> np.ndarray:
@@ -83,7 +84,7 @@ class Source:
         )
 
 
-class MemorySource(Source):
+class MemorySource(DataSource):
     """Tokens held in memory, each document followed by the separator."""
 
     def __init__(self, data: Tokenized, separator: int, draws: np.ndarray | None = None) -> None:
@@ -97,10 +98,39 @@ class MemorySource(Source):
         return [(tokens, tokens == self._separator) for tokens in parts]
 
 
-def read_rows(rows: Sequence[tuple[Source, Sequence[Piece]]]) -> list[list[Run]]:
+def read_rows(rows: Sequence[tuple[DataSource, Sequence[Piece]]]) -> list[list[Chunk]]:
     """Asks each source once for all its rows, so that a store can fetch them side by side."""
-    wanted: dict[Source, list[Piece]] = {}
+    wanted: dict[DataSource, list[Piece]] = {}
     for source, pieces in rows:
         wanted.setdefault(source, []).extend(pieces)
     runs = {source: iter(source.runs(pieces)) for source, pieces in wanted.items()}
     return [[next(runs[source]) for _ in pieces] for source, pieces in rows]
+
+
+def held_count(total: int, share: float) -> int:
+    """How many of `total` to hold out: at least one if `share` is above 0, and never all."""
+    return min(max(int(total * share), share > 0), total - 1)
+
+
+class PackedSource(DataSource, abc.ABC):
+    """Each row counts as `seq_len` positions, its padding included, so that cuts fall only between rows.
+
+    `fingerprint` must cover all that decides the rows, `seq_len` included.
+    """
+
+    def __init__(self, rows: int, seq_len: int) -> None:
+        self.seq_len, self.edges = seq_len, block_documents(rows) * seq_len
+
+    @abc.abstractmethod
+    def row(self, number: int) -> Chunk:
+        """Whole documents, of at most `seq_len` tokens in all."""
+
+    def runs(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        if any(piece.start % self.seq_len or piece.stop - piece.start != self.seq_len for piece in pieces):
+            raise ValueError(f"This source was packed for rows of {self.seq_len} tokens.")
+        return [self.row(piece.start // self.seq_len) for piece in pieces]
+
+    def split(self, share: float) -> tuple[Spans, Spans]:
+        blocks = Spans(self.edges[:-1], self.edges[1:])
+        held = self.spread(held_count(len(blocks), share))
+        return blocks.take(~held), blocks.take(held)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from k3train.config.schema import Config
-from k3train.data.batch import Run
-from k3train.data.sources.rows import RowSource
-from k3train.data.sources.source import Source
+from k3train.data.batch import Chunk
+from k3train.data.sources.base import DataSource, PackedSource
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
@@ -111,7 +110,7 @@ class Stack(_Task):
 _TASKS: dict[str, type[_Task]] = {"recall": Recall, "palindrome": Palindrome, "stack": Stack}
 
 
-class _TaskSource(RowSource):
+class _TaskSource(PackedSource):
     """A row holds as many documents as fit, and depends on its number alone."""
 
     has_answers = True
@@ -123,14 +122,14 @@ class _TaskSource(RowSource):
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()[:32]
         self.documents = ROWS * self._in_a_row
 
-    def row(self, number: int) -> Run:
+    def row(self, number: int) -> Chunk:
         # Of all its methods, Python promises only that `random` gives the same numbers in every version.
         uniform = random.Random(int(self.fingerprint, 16) + number).random
         documents = [list(self._task.document(lambda n: int(uniform() * n))) for _ in range(self._in_a_row)]
         symbols, scored = np.concatenate(documents).T
         last = np.zeros(len(symbols), bool)
         last[np.cumsum([len(document) for document in documents]) - 1] = True
-        return Run(self._ids[symbols], last, None, scored.astype(bool))
+        return Chunk(self._ids[symbols], last, None, scored.astype(bool))
 
 
 def _parse(path: str, seq_len: int) -> _Task:
@@ -154,7 +153,7 @@ def _parse(path: str, seq_len: int) -> _Task:
     return task
 
 
-def open_task(path: str, tokenizer: Tokenizer, run: Config) -> Source:
+def open_task(path: str, tokenizer: Tokenizer, run: Config) -> DataSource:
     """The task's symbols are the tokenizer's first ids that are not special."""
     try:
         task, ids = _parse(path, run.train.seq_len), np.flatnonzero(tokenizer.token_bytes)

@@ -17,8 +17,7 @@ from k3train.data.formats.files import InputFile, find_files
 from k3train.data.formats.splits import ALL, TRAIN, Choice, Splits, files_to_score, find_splits, other_splits
 from k3train.data.loader.position import VERSION, Position
 from k3train.data.sources import sides, store
-from k3train.data.sources.rows import RowSource
-from k3train.data.sources.source import Source
+from k3train.data.sources.base import DataSource, PackedSource
 from k3train.data.sources.store import FILES
 from k3train.errors import InputError
 
@@ -61,7 +60,7 @@ def _shared(files: Iterable[InputFile], others: Iterable[InputFile]) -> list[Inp
     return [file for file in files if (os.path.basename(file.path), file.size) in known]
 
 
-class Reserve:
+class Holdout:
     """`saved` is the data position of the checkpoint that the run goes on from."""
 
     def __init__(self, config: DataConfig, saved: dict[str, Any] | None = None) -> None:
@@ -78,10 +77,10 @@ class Reserve:
     def _validation(self) -> list[Origin]:
         return [_scored(each.path) for each in self._config.validation]
 
-    def _has_read(self, name: str, source: Source) -> bool:
+    def _has_read(self, name: str, source: DataSource) -> bool:
         """Whether the saved position has the source. The fingerprint of packed rows changes with seq_len."""
         names = (x.name for x in self._saved.values() if not x.held_out_by)
-        return source.fingerprint in self._saved or (isinstance(source, RowSource) and name in names)
+        return source.fingerprint in self._saved or (isinstance(source, PackedSource) and name in names)
 
     def _unbarred(self, path: str, files: list[InputFile]) -> list[InputFile]:
         """Without any copy of a file that `data.validation` names, or that went into a store it names."""
@@ -98,7 +97,9 @@ class Reserve:
         self.kept_out.update(out.values())
         return [file for file in files if file not in out]
 
-    def as_begun(self, name: str, path: str, read: Callable[[list[InputFile]], Source]) -> Source | None:
+    def as_begun(
+        self, name: str, path: str, read: Callable[[list[InputFile]], DataSource]
+    ) -> DataSource | None:
         """Every file of the path, if that is a source which a run of version 1 has already read."""
         if self.version > 1 or Choice.of(path).path != path or hub.is_hub(path):
             return None
@@ -117,7 +118,7 @@ class Reserve:
         return found
 
     def check_store(
-        self, name: str, given: str, root: epath.Path, manifest: dict[str, Any], source: Source
+        self, name: str, given: str, root: epath.Path, manifest: dict[str, Any], source: DataSource
     ) -> None:
         """A store cannot leave out a file that went into it."""
         self.origins[given] = root, root / store.VALIDATION if manifest.get("validation") else []
@@ -147,7 +148,7 @@ class Reserve:
                     "or train on both splits as one source, with #split=train+validation after its folder."
                 )
 
-    def sides(self, name: str, source: Source, has_validation: bool) -> sides.Sides:
+    def sides(self, name: str, source: DataSource, has_validation: bool) -> sides.Sides:
         """What to train on and what to hold out, of a source that does not pack its own rows."""
         if self.version == 1:
             if not self._has_read(name, source):

@@ -16,14 +16,14 @@ from k3train.data.formats.files import InputFile
 from k3train.data.formats.readers import ARCHIVE, format_of
 from k3train.data.formats.splits import ALL, TRAIN, VALIDATION, Choice, files_to_score
 from k3train.data.images import sets as image_sets
-from k3train.data.images.rows import Fitting, ImageRows
+from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.images.store import open_images
-from k3train.data.loader.reserve import Reserve
+from k3train.data.loader.holdout import Holdout
 from k3train.data.sources import store
+from k3train.data.sources.base import DataSource, MemorySource
 from k3train.data.sources.media import media_ids
 from k3train.data.sources.megatron import MegatronSource
 from k3train.data.sources.sides import by_content, draws_of
-from k3train.data.sources.source import MemorySource, Source
 from k3train.data.sources.stdlib import StandardLibrary
 from k3train.data.sources.tokenizing import Tokenized, tokenize, tokenize_batches
 from k3train.errors import InputError
@@ -36,22 +36,22 @@ _SLOW_BYTES = 2**25
 logger = logging.getLogger(__name__)
 
 
-def checked_fitting(path: str, tokenizer: Tokenizer, fitting: Fitting | None) -> Fitting:
+def checked_fitting(path: str, tokenizer: Tokenizer, packing: ImagePacking | None) -> ImagePacking:
     """For a source that has images."""
-    if fitting is None:
+    if packing is None:
         raise InputError(f"{path} has images, which need model.vision, and the objective pretrain or sft.")
-    if (ours := fitting.vision.media_placeholder_token_id) != (theirs := media_ids(tokenizer)[2]):
+    if (ours := packing.vision.media_placeholder_token_id) != (theirs := media_ids(tokenizer)[2]):
         raise InputError(
             f"model.vision.media_placeholder_token_id: is {ours}. Set it to the tokenizer's, {theirs}."
         )
-    return fitting
+    return packing
 
 
-def with_sides(fitting: Fitting, text: Source) -> Fitting:
+def with_sides(packing: ImagePacking, text: DataSource) -> ImagePacking:
     """For rows that hold out this text's documents by their content, if it has their draws."""
-    if text.draws is None or not fitting.held_out:
-        return fitting
-    return dataclasses.replace(fitting, sides=by_content(text, fitting.held_out, may_cut=False))
+    if text.draws is None or not packing.held_out:
+        return packing
+    return dataclasses.replace(packing, sides=by_content(text, packing.held_out, may_cut=False))
 
 
 def _megatron_prefix(path: str) -> str | None:
@@ -77,18 +77,18 @@ def _store_at(given: str, split: str) -> tuple[epath.Path, dict[str, Any]] | Non
 
 
 class Opened(NamedTuple):
-    source: Source
-    validation: Source | None = None  # its own split
+    source: DataSource
+    validation: DataSource | None = None  # its own split
 
 
 @dataclasses.dataclass(frozen=True)
 class Opener:
-    """`run` is the config of one stage, for the sources that pack their own rows. It implies `fitting`."""
+    """`run` is the config of one stage, for the sources that pack their own rows. It implies `packing`."""
 
     tokenizer: Tokenizer
     text_field: str
     run: Config | None = None
-    fitting: Fitting | None = None
+    packing: ImagePacking | None = None
     by_content: bool = True
 
     @property
@@ -99,11 +99,11 @@ class Opener:
         )
 
     @property
-    def _fitting(self) -> Fitting | None:
+    def _packing(self) -> ImagePacking | None:
         run = self.run
         if run and run.model.vision and run.objective in ("pretrain", "sft"):
-            return Fitting(run.model.vision, run.train.seq_len, run.data.held_out)
-        return self.fitting
+            return ImagePacking(run.model.vision, run.train.seq_len, run.data.held_out)
+        return self.packing
 
     def _holding_nothing_out(self) -> "Opener":
         if not self.run:
@@ -111,16 +111,16 @@ class Opener:
         data = dataclasses.replace(self.run.data, held_out=0.0)
         return dataclasses.replace(self, run=dataclasses.replace(self.run, data=data))
 
-    def _fitting_for(self, path: str, text: Source) -> Fitting:
-        fitting = checked_fitting(path, self.tokenizer, self._fitting)
-        return with_sides(fitting, text) if self.by_content else fitting
+    def _fitting_for(self, path: str, text: DataSource) -> ImagePacking:
+        packing = checked_fitting(path, self.tokenizer, self._packing)
+        return with_sides(packing, text) if self.by_content else packing
 
-    def _in_memory(self, path: str, data: Tokenized, draws: np.ndarray | None) -> Source:
+    def _in_memory(self, path: str, data: Tokenized, draws: np.ndarray | None) -> DataSource:
         assert draws is None or len(draws) == len(data.ends)
         text = MemorySource(data, self.tokenizer.eos_id, draws)
         return ImageRows(text, data.media, self._fitting_for(path, text)) if data.media.frames else text
 
-    def _documents(self, path: str, files: Sequence[InputFile]) -> Source:
+    def _documents(self, path: str, files: Sequence[InputFile]) -> DataSource:
         too_large = InputError(
             f"{path} is more than {MAX_RAW_BYTES / 2**30:g} GiB, too much to tokenise at every start. Make a "
             f"token store with `k3train prepare {path} --out DIR`, and train on that."
@@ -129,10 +129,10 @@ class Opener:
             raise too_large
         if size > _SLOW_BYTES:
             logger.info("Tokenising %s. `k3train prepare` would do this once, not at every start.", path)
-        if self._fitting is None and _holds_too_much(files, self.text_field):
+        if self._packing is None and _holds_too_much(files, self.text_field):
             raise too_large
         parts, draws, characters = [], [], 0
-        batches = read_documents(files, self.text_field, images=self._fitting is not None)
+        batches = read_documents(files, self.text_field, images=self._packing is not None)
         for batch, tokenized in tokenize_batches(batches, self.tokenizer):
             parts.append(tokenized)
             draws.append(draws_of(batch.texts))
@@ -142,22 +142,22 @@ class Opener:
             raise InputError(f"{path} holds no text.")
         return self._in_memory(path, Tokenized.join(parts), np.concatenate(draws))
 
-    def _files(self, path: str, files: Sequence[InputFile]) -> Source:
+    def _files(self, path: str, files: Sequence[InputFile]) -> DataSource:
         if self.run and self._is_chat:
             from k3train.data.sources.conversations import open_conversations
 
             return open_conversations(path, self.tokenizer, self.run, files, by_count=not self.by_content)
         return self._documents(path, files)
 
-    def _store(self, root: epath.Path, manifest: dict[str, Any]) -> Source:
+    def _store(self, root: epath.Path, manifest: dict[str, Any]) -> DataSource:
         text = store.TokenStore(root, manifest, self.tokenizer)
         if manifest.get("images"):
             return open_images(root, manifest, text, self._fitting_for(str(root), text))
         return text
 
-    def _made_here(self, path: str | None) -> Source | None:
+    def _made_here(self, path: str | None) -> DataSource | None:
         if path and path.startswith(image_sets.PREFIX):
-            checked_fitting(path, self.tokenizer, self._fitting)
+            checked_fitting(path, self.tokenizer, self._packing)
             documents, is_digits = list(image_sets.documents_of(path)), path == image_sets.DIGITS
             # The digits never change, but their PNG files do with Pillow's version.
             draws = None if is_digits else draws_of(documents)
@@ -165,7 +165,7 @@ class Opener:
             source.has_answers = is_digits
             return source
         if self.run and path and path.startswith("task:"):
-            from k3train.data.sources.tasks import open_task
+            from k3train.data.sources.synthetic import open_task
 
             return open_task(path, self.tokenizer, self.run)
         if path is None and self._is_chat:
@@ -183,7 +183,7 @@ class Opener:
                 "conversations themselves; or, to train on plain documents, set data.format=text."
             )
 
-    def _megatron(self, path: str) -> Source | None:
+    def _megatron(self, path: str) -> DataSource | None:
         if hub.is_hub(path) or not (prefix := _megatron_prefix(str(storage.as_path(path)))):
             return None
         self._refuse_as_chat(path)
@@ -193,7 +193,7 @@ class Opener:
             )
         return MegatronSource(prefix, self.tokenizer)
 
-    def to_score(self, path: str | None) -> Source:
+    def to_score(self, path: str | None) -> DataSource:
         """Whole. Of a data set with several splits, `validation`."""
         whole = self._holding_nothing_out()
         if source := whole._made_here(path):
@@ -204,7 +204,7 @@ class Opener:
             return whole._store(*found)
         return self._megatron(path) or whole._files(path, files_to_score(path))
 
-    def to_train_on(self, name: str, path: str | None, reserve: Reserve) -> Opened:
+    def to_train_on(self, name: str, path: str | None, reserve: Holdout) -> Opened:
         if source := self._made_here(path):
             return Opened(source)
         assert path is not None
@@ -232,12 +232,12 @@ def _holds_too_much(files: Sequence[InputFile], text_field: str) -> bool:
     return False
 
 
-def open_source(
+def open_for_eval(
     path: str | None,
     tokenizer: Tokenizer,
     text_field: str,
     run: Config | None = None,
-    fitting: Fitting | None = None,
-) -> Source:
+    packing: ImagePacking | None = None,
+) -> DataSource:
     """A source to score."""
-    return Opener(tokenizer, text_field, run, fitting).to_score(path)
+    return Opener(tokenizer, text_field, run, packing).to_score(path)
