@@ -17,13 +17,16 @@ os.environ.pop("TRITON_INTERPRET", None)
 import jax
 import jax.numpy as jnp
 import triton
+from jax.tree_util import Partial
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from k3train.model.mla import expand_latent
+from k3train.ops.attention.api import Mask
 from k3train.ops.attention.triton import triton_attention
+from k3train.ops.grouped_matmul.tiles import sort_into_tiles
 from k3train.ops.grouped_matmul.triton import triton_grouped_matmul
-from k3train.ops.grouped_matmul.xla import sort_into_tiles
+from k3train.ops.kda.api import Operands
 from k3train.ops.kda.triton import triton_kda, triton_kda_step
 from k3train.ops.triton_call import Launch, compute_capability, launches
 
@@ -55,7 +58,7 @@ def with_gradients(function: Callable) -> Callable:
 
 
 def attention(q: Any, latent: Any, weights: Any, ids: Any) -> Any:
-    return triton_attention(q, latent, expand_latent, weights, ids, ids)
+    return triton_attention(q, latent, Partial(expand_latent, weights), Mask(ids, ids))
 
 
 def experts(held: int, tile: int, width: int, out: int) -> tuple[Callable, tuple[Any, ...]]:
@@ -67,11 +70,13 @@ def experts(held: int, tile: int, width: int, out: int) -> tuple[Callable, tuple
 
 def kda_arguments(rows: int, length: int, heads: int) -> tuple[Any, ...]:
     x, starts = bf16(rows, length, heads, 128), jax.ShapeDtypeStruct((rows, length), bool)
-    return x, x, x, f32(*x.shape), f32(rows, length, heads), starts, f32(rows, heads, 128, 128)
+    return Operands._make((x, x, x, f32(*x.shape), f32(rows, length, heads), starts)), f32(
+        rows, heads, 128, 128
+    )
 
 
-def kda_from_summary(*arguments: Any) -> Any:
-    return triton_kda(*arguments[:-1], lambda m, z: m @ arguments[-1] + z)
+def kda_from_summary(operands: Operands, state: Any) -> Any:
+    return triton_kda(operands, lambda m, z: m @ state + z)
 
 
 # Name: a function, and its abstract arguments.

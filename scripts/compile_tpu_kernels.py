@@ -16,14 +16,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.tree_util import Partial
 
 from k3train.checks.compile import tpus
 from k3train.config.files import load_config
 from k3train.core.hardware import GIB
 from k3train.model.mla import expand_latent
+from k3train.ops.attention.api import Mask
 from k3train.ops.attention.pallas import splash_attention
 from k3train.ops.grouped_matmul.pallas import COMPILER_OPTIONS, ragged_matmul
-from k3train.ops.grouped_matmul.xla import sort_into_tiles
+from k3train.ops.grouped_matmul.tiles import sort_into_tiles
+from k3train.ops.kda.api import Operands
 from k3train.ops.kda.pallas import pallas_kda
 from k3train.parallel.context import incoming_state
 
@@ -60,7 +63,7 @@ def kda(sharded: bool) -> Case:
         *tokens, beta, state, starts = arrays
         # As the projections give them.
         q, k, v, g = (x.reshape(1, TOKENS, heads, size) for x in tokens)
-        o, final = pallas_kda(q, k, v, g, beta, starts, incoming_state if sharded else state)
+        o, final = pallas_kda(Operands(q, k, v, g, beta, starts), incoming_state if sharded else state)
         return o.reshape(1, TOKENS, -1), final
 
     wide = [
@@ -77,7 +80,7 @@ def attention(keys: int) -> Case:
 
     def op(q: Array, latent: Array, weights: Any, query_ids: Array, key_ids: Array) -> Any:
         offset = jax.lax.axis_index("context") * TOKENS if keys > TOKENS else 0
-        return splash_attention(q, latent, expand_latent, weights, query_ids, key_ids, offset)
+        return splash_attention(q, latent, Partial(expand_latent, weights), Mask(query_ids, key_ids, offset))
 
     weights = array(rank, heads, own), array(rank, heads, MODEL.v_head_dim)
     floats = array(1, TOKENS, heads, own + shared), array(1, keys, rank + shared), weights

@@ -12,7 +12,10 @@ import pytest
 
 from k3train.config.files import load_config
 from k3train.ops import trials
+from k3train.ops.attention.trial import Attention
 from k3train.ops.backends import backend
+from k3train.ops.grouped_matmul.trial import Experts
+from k3train.ops.kda.trial import Kda
 
 SCRIPTS = pathlib.Path(__file__).parents[1] / "scripts"
 sys.path.append(str(SCRIPTS))
@@ -107,11 +110,11 @@ def test_a_trainer_that_ends_by_itself_is_a_failure(tmp_path):
 
 def test_the_full_size_cases_have_k3s_sizes_and_trace():
     cases = kernels.cases(full=True)
-    assert cases["kda"] == trials.Kda(1, 512, 96, 128, 128)
-    assert cases["attention"] == trials.Attention(1, 2048, 2048, 96, 192, 128, 512)
+    assert cases["kda"] == Kda(1, 512, 96, 128, 128)
+    assert cases["attention"] == Attention(1, 2048, 2048, 96, 192, 128, 512)
     assert (cases["experts"].width, cases["experts"].inner) == (3584, 3072)
     for trial in cases.values():
-        function = backend(trial.op, kernels.reference(trial))
+        function = backend(trial.backends, kernels.reference(trial))
         assert jax.eval_shape(lambda t=trial, f=function: t.apply(f, *trials.make_inputs(t, "float32")))
 
 
@@ -121,7 +124,7 @@ def test_a_kernel_is_held_to_float32(monkeypatch, scale):
         return lambda *inputs: backend(op, "xla")(*inputs) * (1 if impl == "xla" else scale)
 
     monkeypatch.setattr(trials, "backend", scaled)
-    problems = list(kernels.check("experts", trials.Experts(40, 3, 8, 16, 16), "triton", {}))
+    problems = list(kernels.check("experts", Experts(40, 3, 8, 16, 16), "triton", {}))
     assert ["is off by" in problem for problem in problems] == [True] * (scale != 1)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from k3train.ops.blocks import trips_p
 from k3train.trainer.cluster.collectives import KINDS
 
 _COMPILED = re.compile(
@@ -17,10 +18,11 @@ _COMPILED = re.compile(
 
 
 def _trips(equation: Any) -> float | None:
+    """How often an equation runs its body. A `while` must say so itself."""
     if equation.primitive.name != "while":
         return equation.params["length"] if equation.primitive.name == "scan" else 1
-    named = re.findall(r"trips=([\d.]+)", str(equation.source_info.name_stack))
-    return float(named[-1]) if named else None
+    body = equation.params["body_jaxpr"].eqns
+    return next((each.params["trips"] for each in body if each.primitive is trips_p), None)
 
 
 def _total(jaxpr: Any, cost: Callable[[Any], dict[str, float]]) -> collections.Counter:

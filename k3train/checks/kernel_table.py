@@ -14,8 +14,9 @@ import numpy as np
 from k3train.config.schema import Config
 from k3train.execution.kernels import trials_of
 from k3train.model.setup import Setup
-from k3train.ops.backends import FAST, backends_of, why_not
-from k3train.ops.trials import Kda, Outcome, Trial, best_seconds, make_inputs, run_trial, worst_error
+from k3train.ops.backends import FAST, why_not
+from k3train.ops.kda.trial import Kda
+from k3train.ops.trials import Outcome, Trial, best_seconds, make_inputs, run_trial, worst_error
 from k3train.planning.peak import measure_peak
 
 FLA = "flash-linear-attention"
@@ -70,7 +71,9 @@ def _rows(trial: Trial, platform: str, dtype: str, peak: float, bandwidth: float
         exact = run_trial(trial, "xla", "float32", repeats=5 if dtype == "float32" else 1)
     except jax.errors.JaxRuntimeError as error:
         log.warning(f"{trial.op} has no errors to show: xla fails in float32: {str(error).strip()[:300]}")
-    for impl in backends_of(trial.op) + [FLA] * (trial.op == "kda"):
+    # The other ops' references would not fit at these sizes, or are their `xla`.
+    impls = [*trial.backends, FLA] if trial.op == "kda" else [x for x in trial.backends if x != "reference"]
+    for impl in impls:
         row: dict[str, Any] = {"op": trial.op, "sizes": dataclasses.asdict(trial), "backend": impl}
         if reason := _skipped(trial, impl, platform, dtype):
             yield row | {"skipped": reason}

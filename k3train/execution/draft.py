@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from k3train.core.stats import Stats, merge_along
 from k3train.execution.remat import rematerialized
 from k3train.model.mla import MLA, expand_latent, latent_logits, latent_values, peak_stats
 from k3train.model.mtp import MTP, residual
 from k3train.model.setup import Tokens
+from k3train.ops.attention.api import Mask
 from k3train.ops.attention.xla import Others, blockwise_attention
 from k3train.parallel import context
 from k3train.parallel.weights import gather_weights
@@ -39,10 +41,9 @@ def _attention(
     others = Others(*(x.reshape(rows, length, *x.shape[2:]) for x in found))
 
     keys, key_ids = (context.whole_row(x, mesh) for x in (latents_BTJL[:, :, 0], ids_BT))
-    first = context.first_position(length, mesh)
-    o_BTHV, peak_BTH = blockwise_attention(
-        q_BTHK, keys, expand_latent, weights, ids_BT, key_ids, first, min(length, _BLOCK), others
-    )
+    mask = Mask(ids_BT, key_ids, context.first_position(length, mesh))
+    expand, block = Partial(expand_latent, weights), min(length, _BLOCK)
+    o_BTHV, peak_BTH = blockwise_attention(q_BTHK, keys, expand, mask, block, others)
     stats = peak_stats(jnp.maximum(peak_BTH, logits.max(-1).reshape(peak_BTH.shape)), tokens)
     return a_BTD + mla.output(o_BTHV, x_BTD), latents_BTJL, jax.lax.stop_gradient(stats)
 

@@ -12,31 +12,34 @@ from k3train.config.schema import Config
 from k3train.core.mesh import ROW_AXES, device_count
 from k3train.errors import InputError
 from k3train.model.setup import Setup
-from k3train.ops import trials
+from k3train.ops.attention.trial import Attention
 from k3train.ops.auto import choose
 from k3train.ops.backends import why_not
+from k3train.ops.grouped_matmul.trial import Experts
+from k3train.ops.kda.trial import Kda, KdaStep
+from k3train.ops.trials import Trial
 from k3train.parallel.expert import held_experts, tile_size
 
 OPS = ("kda", "attention", "experts")
 _COMMON_LENGTH, _MOST_EXPERTS = 2048, 32
 
 
-def trials_of(cfg: ModelConfig, mesh: MeshConfig, rows: int, seq_len: int) -> dict[str, trials.Trial]:
+def trials_of(cfg: ModelConfig, mesh: MeshConfig, rows: int, seq_len: int) -> dict[str, Trial]:
     """By op, for one device that has `rows` rows at a time, or its piece of them."""
     length, size = seq_len // mesh.context, cfg.kda_head_dim
-    pairs, found = rows * length * cfg.num_experts_per_token, dict[str, trials.Trial]()
+    pairs, found = rows * length * cfg.num_experts_per_token, dict[str, Trial]()
     if cfg.layers_of("kda"):
-        found["kda"] = trials.Kda(rows, length, cfg.kda_num_heads, size, size, mesh.context > 1)
-        found["kda_step"] = trials.KdaStep(rows, 1, cfg.kda_num_heads, size, size)
+        found["kda"] = Kda(rows, length, cfg.kda_num_heads, size, size, mesh.context > 1)
+        found["kda_step"] = KdaStep(rows, 1, cfg.kda_num_heads, size, size)
     if cfg.layers_of("mla"):
         heads = cfg.num_attention_heads, cfg.qk_nope_head_dim + cfg.qk_rope_head_dim, cfg.v_head_dim
-        found["attention"] = trials.Attention(rows, length, seq_len, *heads, cfg.kv_lora_rank)
+        found["attention"] = Attention(rows, length, seq_len, *heads, cfg.kv_lora_rank)
     if cfg.layers_of("moe"):
         own, widths = (
             cfg.num_experts // mesh.expert,
             (cfg.routed_expert_hidden_size, cfg.moe_intermediate_size),
         )
-        found["experts"] = trials.Experts(pairs, held_experts(own, mesh), tile_size(pairs, own), *widths)
+        found["experts"] = Experts(pairs, held_experts(own, mesh), tile_size(pairs, own), *widths)
     return found
 
 
@@ -47,23 +50,23 @@ def check_backends(setup: Setup) -> None:
             raise InputError(f"compute.{op}: {impl} {problem}")
 
 
-def _variants(trial: trials.Trial) -> list[trials.Trial]:
+def _variants(trial: Trial) -> list[Trial]:
     """Other calls of the same op, which use other kernels and so must be right too."""
-    if isinstance(trial, trials.Experts):
+    if isinstance(trial, Experts):
         return [dataclasses.replace(trial, width=trial.inner, inner=trial.width)]
-    return [dataclasses.replace(trial, summary=False)] if isinstance(trial, trials.Kda) else []
+    return [dataclasses.replace(trial, summary=False)] if isinstance(trial, Kda) else []
 
 
-def _tower(cfg: ModelConfig) -> list[trials.Trial]:
+def _tower(cfg: ModelConfig) -> list[Trial]:
     """The vision tower shares MLA's backend, at another head size and with keys that every query sees."""
     if not (vision := cfg.vision):
         return []
     heads, size = vision.vt_num_attention_heads, vision.qkv_hidden_size // vision.vt_num_attention_heads
-    return [trials.Attention(1, _COMMON_LENGTH // 2, _COMMON_LENGTH, heads, size, size, size)]
+    return [Attention(1, _COMMON_LENGTH // 2, _COMMON_LENGTH, heads, size, size, size)]
 
 
 def _resolved(
-    cfg: ModelConfig, compute: ComputeConfig, ops: dict[str, trials.Trial], device: Any, together: bool
+    cfg: ModelConfig, compute: ComputeConfig, ops: dict[str, Trial], device: Any, together: bool
 ) -> ComputeConfig:
     """`compute` with a backend in place of each `auto`."""
     check_backends(setup := Setup(compute, platform=device.platform))
@@ -92,7 +95,7 @@ def for_loading(
 ) -> ComputeConfig:
     """The sizes of its calls are not known yet, so the backends are tried on one row of a common length."""
     ops = trials_of(cfg, layout, 1, _COMMON_LENGTH * layout.context)
-    if isinstance(experts := ops.get("experts"), trials.Experts) and experts.experts > _MOST_EXPERTS:
+    if isinstance(experts := ops.get("experts"), Experts) and experts.experts > _MOST_EXPERTS:
         rows = experts.rows * _MOST_EXPERTS // experts.experts
         ops["experts"] = dataclasses.replace(experts, rows=rows, experts=_MOST_EXPERTS)
     if mesh is None:

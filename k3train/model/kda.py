@@ -14,8 +14,8 @@ from k3train.core.stats import Carried, Stats, Sum
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Tokens
-from k3train.ops.backends import backend
 from k3train.ops.convolution import short_conv
+from k3train.ops.kda.api import Operands, kda, kda_step
 from k3train.ops.matmul import einsum, project, project_together
 from k3train.parallel import context
 
@@ -52,10 +52,11 @@ class Replay(NamedTuple):
         *qkv, g_BTHK, beta_BTH = self.inputs
         impl, length = tokens.setup.compute.kda, g_BTHK.shape[1]
         stepwise = length == 1 or (tokens.setup.tentative and impl != "triton")
-        op = backend("kda_step", impl if impl == "triton" else "xla") if stepwise else backend("kda", impl)
+        op = kda_step if stepwise else kda
         real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
         gates = g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
-        o_BTHK, final = op(*qkv, *gates, jnp.zeros_like(tokens.real_BT), self.state_BHKV)
+        operands = Operands._make((*qkv, *gates, jnp.zeros_like(tokens.real_BT)))
+        o_BTHK, final = op(operands, self.state_BHKV, impl=impl)
         last_BW = real_BT1.sum(1) + jnp.arange(self.qkv_BSHK.shape[1] - length)
         return o_BTHK, Memory(final, jnp.take_along_axis(self.qkv_BSHK, last_BW[..., None, None], axis=1))
 
@@ -95,7 +96,7 @@ class KDA(nnx.Module):
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, mesh, past, dtype = self.cfg, tokens.setup.mesh, tokens.past, x_BTD.dtype
         reach, ids_BT = cfg.short_conv_kernel_size - 1, tokens.segment_ids_BT
-        kda = backend("kda", tokens.setup.compute.kda)
+        impl = tokens.setup.compute.kda
         qkv = project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
         if past:
             qkv = jnp.concatenate([past.memory.tail_BWHK, qkv], axis=1)
@@ -122,7 +123,7 @@ class KDA(nnx.Module):
             starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
             empty = self.empty_memory(len(x_BTD), 0, dtype).state_BHKV
             state = context.incoming_state if mesh.context > 1 else empty
-            o_BTHK, _ = kda(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT, state)
+            o_BTHK, _ = kda(Operands(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT), state, impl=impl)
 
         o_BTI = rms_norm(o_BTHK, self.o_norm[...], cfg.rms_norm_eps).reshape(f_BTI.shape)
         return project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...]), stats

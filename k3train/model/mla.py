@@ -1,11 +1,13 @@
 """The gated Multi-head Latent Attention sub-layer, with no position encoding."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
@@ -14,7 +16,7 @@ from k3train.core.stats import Carried, Max, Stats
 from k3train.model.attn_res import DepthMix
 from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Past, Tokens
-from k3train.ops.backends import backend
+from k3train.ops.attention.api import Mask, attention
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
 
@@ -74,7 +76,7 @@ def _decode(
     keys = jnp.concatenate([past.memory, latent_BTL], axis=1)
     ids_BS = jnp.concatenate([jnp.arange(capacity) < past.length_B[:, None], real_BT], axis=1).astype(int)
     ids_BT = ids_BS[:, capacity:]
-    return attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, capacity)[0], memory
+    return attend(q_BTHK, keys, Partial(expand_latent, weights), Mask(ids_BT, ids_BS, capacity))[0], memory
 
 
 def peak_stats(peak_BTH: Array, tokens: Tokens) -> Stats:
@@ -118,12 +120,12 @@ class MLA(nnx.Module):
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
-        attend = backend("attention", tokens.setup.compute.attention)
+        attend = functools.partial(attention, impl=tokens.setup.compute.attention)
         q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
         if tokens.past:
             o_BTHV, memory = _decode(attend, weights, q_BTHK, latent_BTL, tokens.real_BT, tokens.past)
             return self.output(o_BTHV, x_BTD), {"memory": Carried(memory)}
         keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
         first = context.first_position(x_BTD.shape[1], mesh)
-        o_BTHV, peak_BTH = attend(q_BTHK, keys, expand_latent, weights, ids_BT, ids_BS, first)
+        o_BTHV, peak_BTH = attend(q_BTHK, keys, Partial(expand_latent, weights), Mask(ids_BT, ids_BS, first))
         return self.output(o_BTHV, x_BTD), peak_stats(peak_BTH, tokens)

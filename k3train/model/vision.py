@@ -4,8 +4,6 @@ Patches come in quads `Q`: the 2 x 2 of one frame that go into one token. Each q
 frames, height and width in patches, and the token's number in the item. Nothing else says where a patch is.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -16,7 +14,7 @@ from k3train.core.params import ParamSpec, matrix, param, stack, vector
 from k3train.execution.remat import rematerialized
 from k3train.model.layers import cheap, rms_norm
 from k3train.model.setup import Setup
-from k3train.ops.backends import backend
+from k3train.ops.attention.api import Mask, attention
 from k3train.ops.matmul import project
 
 # The release builds the tower's norms with PyTorch's default.
@@ -50,19 +48,15 @@ def _rotate(x_Q4HK: Array, grids_Q4: Array) -> Array:
     return turned.reshape(x_Q4HK.shape).astype(x_Q4HK.dtype)
 
 
-def _as_they_are(_: Any, keys_and_values: tuple[Array, Array]) -> tuple[Array, Array]:
-    return keys_and_values
-
-
 def _attend(q: Array, k: Array, v: Array, items_Q: Array, setup: Setup, tile: int) -> Array:
     """Each patch sees all those of its item. XLA's backend takes `tile` quads at a time."""
     q_BTHK, k_BSHK, v_BSHV = (x.reshape(1, -1, *x.shape[2:]) for x in (q, k, v))
     ids_BT, impl = items_Q.repeat(4)[None], setup.compute.attention
     block = 4 * tile if impl in ("auto", "xla") else None
     # Queries that are placed after every key see them all.
-    after = ids_BT.shape[1]
-    o_BTHV, _ = backend("attention", impl)(
-        q_BTHK, (k_BSHK, v_BSHV), _as_they_are, (), ids_BT, ids_BT, after, block
+    after, as_they_are = ids_BT.shape[1], jax.tree_util.Partial(tuple)
+    o_BTHV, _ = attention(
+        q_BTHK, (k_BSHK, v_BSHV), as_they_are, Mask(ids_BT, ids_BT, after), block, impl=impl
     )
     return o_BTHV.reshape(len(q), 4, -1).astype(q.dtype)
 

@@ -18,8 +18,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from k3train.errors import K3Error
-from k3train.ops.backends import FAST, backends_of, why_not
-from k3train.ops.trials import Trial, run_trial, smaller, worst_error
+from k3train.ops.backends import FAST, why_not
+from k3train.ops.trials import Trial, run_trial, worst_error
 from k3train.storage import cache_folder
 
 # The relative error, in norm, that any one output or gradient may have against the XLA path's. Interpreted
@@ -75,7 +75,7 @@ def _measure(trial: Trial, impl: str, dtype: str, device: Any) -> Figures:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            got, want = (run_trial(smaller(trial), each, dtype).results for each in (impl, "xla"))
+            got, want = (run_trial(trial.smaller(), each, dtype).results for each in (impl, "xla"))
             return Figures(worst_error(got, want), fast.seconds, math.inf, not fast.repeatable)
     return Figures(worst_error(fast.results, plain.results), fast.seconds, plain.seconds, not fast.repeatable)
 
@@ -129,7 +129,7 @@ def choose(trial: Trial, dtype: str, device: Any, together: bool = False, timed:
         timed: If not, a kernel need only be right.
     """
     impl = FAST.get(device.platform, "")
-    if impl.removesuffix("_interpret") not in backends_of(trial.op):
+    if impl.removesuffix("_interpret") not in trial.backends:
         return "xla"
     worst, problem = _own_figures(trial, impl, dtype, device)
     if together:

@@ -1,43 +1,27 @@
-"""Each op's backends by name. They share the signature of its `xla` one, and are imported on first use."""
+"""Finds an op's backend by name, and says whether it can run here."""
 
 import functools
-import importlib
-from collections.abc import Callable
+import importlib.util
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
 
-_BACKENDS = {
-    "kda": {
-        "reference": "kda.reference:recurrent_kda",
-        "xla": "kda.xla:chunked_kda",
-        "triton": "kda.triton:triton_kda",
-        "pallas": "kda.pallas:pallas_kda",
-    },
-    "kda_step": {"xla": "kda.reference:recurrent_kda", "triton": "kda.triton:triton_kda_step"},
-    "attention": {
-        "xla": "attention.xla:blockwise_attention",
-        "triton": "attention.triton:triton_attention",
-        "pallas": "attention.pallas:splash_attention",
-    },
-    "experts": {
-        "xla": "grouped_matmul.xla:grouped_matmul",
-        "triton": "grouped_matmul.triton:triton_grouped_matmul",
-        "pallas": "grouped_matmul.pallas:ragged_matmul",
-    },
-}
+from k3train.errors import InputError
+
+# An op's backends by name, as `module:function`. They take the op's arguments, and are imported on first use.
+Backends = Mapping[str, str]
 # The backend that each platform has beside XLA's.
 FAST = {"gpu": "triton", "tpu": "pallas"}
+_NO_TRITON = "needs Linux and the `triton` extra: pip install 'k3train[triton]'"
 
 
-def backends_of(op: str) -> list[str]:
-    return list(_BACKENDS[op])
-
-
-def backend(op: str, impl: str) -> Callable:
+def backend(backends: Backends, impl: str) -> Callable:
     """An `auto` that nothing has resolved is `xla`."""
-    name = {"auto": "xla", "pallas_interpret": "pallas"}.get(impl, impl)
-    module, function = _BACKENDS[op][name].split(":")
-    found = getattr(importlib.import_module(f"k3train.ops.{module}"), function)
-    # The experts' ragged matmul is XLA's own, and so runs anywhere as it is.
-    interpreted = impl == "pallas_interpret" and op != "experts"
+    if impl == "triton" and not importlib.util.find_spec("triton"):
+        raise InputError(f"triton {_NO_TRITON}")
+    found = pkgutil.resolve_name(backends[{"auto": "xla", "pallas_interpret": "pallas"}.get(impl, impl)])
+    # A TPU kernel that is XLA's own, such as the ragged matmul, runs anywhere as it is.
+    interpreted = impl == "pallas_interpret" and "interpret" in inspect.signature(found).parameters
     return functools.partial(found, interpret=True) if interpreted else found
 
 
@@ -52,7 +36,7 @@ def why_not(impl: str, platform: str, dtype: str) -> str | None:
         if platform == "gpu":
             importlib.import_module("jax_triton")
     except Exception as error:  # A mismatch of versions can raise anything.
-        return f"needs Linux and the `triton` extra: pip install 'k3train[triton]' ({error})"
+        return f"{_NO_TRITON} ({error})"
     if platform == "gpu":
         return "cannot use a GPU while TRITON_INTERPRET is set" if interpreted else None
     if platform != "cpu" or not interpreted:

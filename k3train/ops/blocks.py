@@ -7,6 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+# The identity, which lowers to nothing. By it a traced loop's body says how often it runs.
+trips_p = core.Primitive("trips")
+trips_p.def_impl(lambda x, trips: x)
+trips_p.def_abstract_eval(lambda x, trips: x)
+mlir.register_lowering(trips_p, lambda _, x, trips: [x])
+batching.primitive_batchers[trips_p] = lambda xs, axes, trips: (trips_p.bind(*xs, trips=trips), axes[0])
 
 
 def padded(x: Array, *multiples: int) -> Array:
@@ -39,7 +48,11 @@ def with_block(x: Array, index: Array, block: Array, axis: int = 0) -> Array:
     )
 
 
+def with_trips(counter: Array, trips: float) -> Array:
+    """The `counter` of a loop whose length depends on the data. Costs count its body `trips` times."""
+    return trips_p.bind(counter, trips=round(trips, 6))
+
+
 def block_loop(start: Array | int, stop: Array, body: Callable, carry: Any, nominal_trips: float) -> Any:
-    """A `fori_loop` whose bounds depend on the data. Its scope tells the FLOP count how long it runs."""
-    with jax.named_scope(f"trips={nominal_trips:f}"):
-        return jax.lax.fori_loop(start, stop, body, carry)
+    """A `fori_loop` whose bounds depend on the data."""
+    return jax.lax.fori_loop(start, stop, lambda i, carry: body(with_trips(i, nominal_trips), carry), carry)

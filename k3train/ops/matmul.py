@@ -40,27 +40,26 @@ def _transposed(a: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _batched(a: Array, b: Array, form: str, dtype: DTypeLike) -> Array:
+def wide_matmul(a: Array, b: Array, dtype: DTypeLike = jnp.float32, form: str = "nn") -> Array:
+    """`matmul`, whose gradients are not rounded to `dtype`. JAX's own would multiply float32 by bfloat16."""
     a = _transposed(a) if form == "tn" else a
     return einsum("...ik,...jk->...ij" if form == "nt" else "...ik,...kj->...ij", a, b, dtype)
 
 
-def _batched_backward(
-    form: str, dtype: DTypeLike, saved: tuple[Array, Array], dy: Array
-) -> tuple[Array, ...]:
+def _backward(dtype: DTypeLike, form: str, saved: tuple[Array, Array], dy: Array) -> tuple[Array, ...]:
     a, b = saved
     if form == "nn":
-        da, db = _batched(dy, b, "nt", dtype), _batched(a, dy, "tn", dtype)
+        da, db = wide_matmul(dy, b, dtype, "nt"), wide_matmul(a, dy, dtype, "tn")
     elif form == "nt":
-        da, db = _batched(dy, b, "nn", dtype), _batched(dy, a, "tn", dtype)
+        da, db = wide_matmul(dy, b, dtype, "nn"), wide_matmul(dy, a, dtype, "tn")
     else:
-        da, db = _batched(b, dy, "nt", dtype), _batched(a, dy, "nn", dtype)
+        da, db = wide_matmul(b, dy, dtype, "nt"), wide_matmul(a, dy, dtype, "nn")
     return da.astype(a.dtype), db.astype(b.dtype)
 
 
-_batched.defvjp(lambda a, b, *how: (_batched(a, b, *how), (a, b)), _batched_backward)
+wide_matmul.defvjp(lambda a, b, *how: (wide_matmul(a, b, *how), (a, b)), _backward)
 
 
 def matmul(a: Array, b: Array, dtype: DTypeLike = jnp.float32, form: str = "nn") -> Array:
     """`einsum` for stacks of small matrices: `a b`, or with `form` "nt" `a b^T`, and with "tn" `a^T b`."""
-    return _batched(a.astype(dtype), b.astype(dtype), form, dtype)
+    return wide_matmul(a.astype(dtype), b.astype(dtype), dtype, form)

@@ -128,23 +128,6 @@ class _Tensor:
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _itself
 
 
-def _mend_interpreter() -> None:
-    """Triton 3.6's cannot loop to a bound known at run time under NumPy 2.5, where `int([1])` is an error."""
-    from triton.runtime import interpreter
-
-    patch = interpreter._patch_lang_tensor
-
-    def mended(tensor: Any, scope: Any) -> None:
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = mended
-
-
-if triton.__version__.startswith("3.6") and triton.knobs.runtime.interpret:
-    _mend_interpreter()
-
-
 def _garbage(like: jax.ShapeDtypeStruct) -> np.ndarray:
     """What a kernel leaves unwritten must show, for on a GPU it is not zero."""
     integer = jnp.issubdtype(like.dtype, jnp.integer)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
-from k3train.ops.backends import backend
+from k3train.ops.grouped_matmul.api import grouped_matmul
 from k3train.ops.grouped_matmul.tile_loop import Network, run_by_tile
-from k3train.ops.grouped_matmul.xla import move_rows, number_by_expert, row_at, sort_into_tiles
+from k3train.ops.grouped_matmul.tiles import move_rows, number_by_expert, row_at, sort_into_tiles
 from k3train.parallel import moonep
 from k3train.parallel.exchange import Slices, exchange, packed_slices
 
@@ -39,7 +39,7 @@ def _run_local(
 ) -> Array:
     tiles = sort_into_tiles(experts_SK, held, tile)
     x_NTL = move_rows(x_SL, tiles.row_of_slot_NT // experts_SK.shape[1], tiles.slot_SK)
-    y_NTL = network(x_NTL, weights, lambda x, w: backend("experts", impl)(x, w, tiles))
+    y_NTL = network(x_NTL, weights, lambda x, w: grouped_matmul(x, w, tiles, impl=impl))
     return move_rows(y_NTL.reshape(-1, y_NTL.shape[-1]), tiles.slot_SK, tiles.row_of_slot_NT.reshape(-1, 1))
 
 

@@ -19,6 +19,7 @@ from jax import Array
 
 from k3train.config.execution import MeshConfig
 from k3train.core.mesh import AXES, active, device_count
+from k3train.ops.blocks import with_trips
 from k3train.parallel.exchange import Slices, emulated_ragged_all_to_all, packed_slices
 
 _NEVER = 2**31 - 1
@@ -72,6 +73,7 @@ def _for_each_pass(sizes: tuple[int, ...], ends_N: Array, update: Callable, carr
 
     def one_pass(size: int, state: tuple) -> tuple:
         start, passes, carry = state
+        start = with_trips(start, 0)  # FLOPs are counted for a batch of text.
         stop, at = jnp.searchsorted(ends_N, start + size, "right").astype(jnp.int32), start + jnp.arange(size)
         return stop, passes + 1, update(carry, jnp.where(at < stop, at, len(ends_N)))
 
@@ -84,8 +86,7 @@ def _for_each_pass(sizes: tuple[int, ...], ends_N: Array, update: Callable, carr
         def goes_on(state: tuple, size: int = size, last: Array = last) -> Array:
             return (state[0] < last) & (_take(left_N, state[0]) <= size)
 
-        with jax.named_scope("trips=0"):  # FLOPs are counted for a batch of text.
-            state = jax.lax.while_loop(goes_on, functools.partial(one_pass, size), state)
+        state = jax.lax.while_loop(goes_on, functools.partial(one_pass, size), state)
     return state[2], state[1]
 
 

@@ -15,8 +15,9 @@ from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
 from k3train.execution.kernels import trials_of
 from k3train.ops import auto
-from k3train.ops.backends import FAST, backends_of, why_not
-from k3train.ops.trials import Kda, Trial, run_trial, worst_error
+from k3train.ops.backends import FAST, why_not
+from k3train.ops.kda.trial import Kda
+from k3train.ops.trials import Trial, run_trial, worst_error
 from k3train.runtime.devices import configure_runtime
 
 DTYPE = "bfloat16"
@@ -38,14 +39,14 @@ def cases(full: bool) -> dict[str, Trial]:
         # Few heads: the kernel cuts such a row into pieces.
         "kda, long row": dataclasses.replace(kda, length=4 * length, heads=4 if full else 1),
         "kda, context shard": dataclasses.replace(kda, summary=True),
-        "kda, decode step": dataclasses.replace(short["kda_step"], rows=4),
+        "kda, decode step": dataclasses.replace(cast(Kda, short["kda_step"]), rows=4),
         "attention": long["attention"],
         "experts": long["experts"],
     }
 
 
 def reference(trial: Trial) -> str:
-    """The per-token recurrence where it applies: it takes no summary, and is the decode step's `xla`."""
+    """The per-token recurrence for a whole row of KDA. It is also the decode step's `xla`."""
     return "reference" if type(trial) is Kda and not trial.summary else "xla"
 
 
@@ -71,7 +72,7 @@ def run(job: Job, figures: Figures) -> Iterator[str]:
     if impl == "triton" and (fault := auto.triton_fault("kda", jax.devices()[0])):
         figures["known_fault"] = f"triton {fault}"
     for name, trial in cases(job.full).items():
-        if impl not in backends_of(trial.op):
+        if impl not in trial.backends:
             continue
         log.info(f"Trying {name}.")
         rows[name] = {"sizes": dataclasses.asdict(trial), "reference": reference(trial)}

@@ -13,13 +13,14 @@ from k3train.errors import InputError
 from k3train.execution import kernels
 from k3train.ops import auto, trials
 from k3train.ops.backends import backend
-from k3train.ops.grouped_matmul.xla import grouped_matmul
+from k3train.ops.grouped_matmul.trial import Experts
+from k3train.ops.grouped_matmul.xla import looped_matmul
 from k3train.trainer.program import Program
 from tests.toys import config
 
 pytest_plugins = ["tests.trainer.fixtures"]
 
-TRIAL = trials.Experts(rows=40, experts=3, tile=8, width=4, inner=6)
+TRIAL = Experts(rows=40, experts=3, tile=8, width=4, inner=6)
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def choose(monkeypatch, tmp_path):
 
 
 def wrong_gradient(x, w, tiles):
-    return grouped_matmul(x, 1.01 * w - jax.lax.stop_gradient(0.01 * w), tiles)
+    return looped_matmul(x, 1.01 * w - jax.lax.stop_gradient(0.01 * w), tiles)
 
 
 def broken(*inputs):
@@ -55,10 +56,10 @@ def broken(*inputs):
 @pytest.mark.parametrize(
     ("kernel", "seconds", "chosen", "reason"),
     [
-        (grouped_matmul, 0.5, "pallas_interpret", "takes 500.00 ms and xla 1000.00 ms"),
-        (grouped_matmul, 2, "xla", "takes 2000.00 ms"),
+        (looped_matmul, 0.5, "pallas_interpret", "takes 500.00 ms and xla 1000.00 ms"),
+        (looped_matmul, 2, "xla", "takes 2000.00 ms"),
         (wrong_gradient, 0.5, "xla", "is WRONG: off by 1.0e-02"),
-        (lambda *inputs: grouped_matmul(*inputs).at[0, 0, 0].set(np.nan), 0.5, "xla", "is WRONG: off by inf"),
+        (lambda *inputs: looped_matmul(*inputs).at[0, 0, 0].set(np.nan), 0.5, "xla", "is WRONG: off by inf"),
         (broken, 0.5, "xla", "could not be tried: RuntimeError: out of shared memory"),
     ],
 )
@@ -69,11 +70,11 @@ def test_it_keeps_the_faster_correct_backend_and_says_why(choose, said, kernel, 
 
 def test_answers_are_cached_by_size_and_failures_are_not(choose, tmp_path):
     assert choose(broken) == "xla"
-    assert choose(grouped_matmul) == choose(broken) == "pallas_interpret"
-    assert choose(broken, trial=trials.Experts(48, 3, 8, 4, 6)) == "xla"
+    assert choose(looped_matmul) == choose(broken) == "pallas_interpret"
+    assert choose(broken, trial=Experts(48, 3, 8, 4, 6)) == "xla"
     [file] = tmp_path.rglob("*.json")
     file.write_text("{")
-    assert choose(grouped_matmul, seconds=2) == "xla"
+    assert choose(looped_matmul, seconds=2) == "xla"
 
 
 @pytest.mark.parametrize(
@@ -88,23 +89,21 @@ def test_answers_are_cached_by_size_and_failures_are_not(choose, tmp_path):
 )
 def test_the_worst_host_decides(choose, monkeypatch, other, chosen):
     monkeypatch.setattr(auto.multihost_utils, "process_allgather", lambda own: np.stack([own, other]))
-    assert choose(grouped_matmul, together=True) == chosen
+    assert choose(looped_matmul, together=True) == chosen
 
 
-@pytest.mark.parametrize(
-    ("kernel", "chosen"), [(grouped_matmul, "pallas_interpret"), (wrong_gradient, "xla")]
-)
+@pytest.mark.parametrize(("kernel", "chosen"), [(looped_matmul, "pallas_interpret"), (wrong_gradient, "xla")])
 def test_where_xla_has_no_room_they_are_compared_on_less(choose, kernel, chosen):
     assert choose(kernel, seconds=9, xla_fits=False) == chosen
 
 
 def test_kernels_can_be_switched_off(choose, monkeypatch):
     monkeypatch.setenv("K3TRAIN_KERNELS", "off")
-    assert choose(grouped_matmul) == "xla"
+    assert choose(looped_matmul) == "xla"
 
 
 def test_it_works_inside_a_trace(choose):
-    assert jax.jit(lambda x: x + (choose(grouped_matmul) != "xla"))(1) == 2
+    assert jax.jit(lambda x: x + (choose(looped_matmul) != "xla"))(1) == 2
 
 
 def test_trials_have_the_sizes_of_the_step(monkeypatch):
@@ -112,23 +111,26 @@ def test_trials_have_the_sizes_of_the_step(monkeypatch):
     cfg = config(mesh__data=2, mesh__expert=2, mesh__context=2, train__microbatches=2, train__seq_len=96)
     tried, seen = [], {}
 
-    def spy(op, impl):
+    def spy(backends, impl):
         def call(*inputs):
-            seen[op] = [inputs[0].shape, inputs[{"kda": 2, "attention": 5, "experts": 1}[op]].shape]
-            return backend(op, "xla")(*inputs)
+            first, *rest = jax.tree.leaves(inputs)
+            op = backends["xla"].split(".")[2]
+            # Beside the first: the values, the keys' ids, or the weights.
+            seen[op] = [first.shape, rest[{"kda": 1, "attention": -2, "grouped_matmul": 0}[op]].shape]
+            return backend(backends, "xla")(*inputs)
 
         return call
 
     monkeypatch.setattr(kernels, "choose", lambda trial, *_: tried.append(trial) or "xla")
     program = Program(cfg, jax.devices()[:8])
     kernels.for_training(cfg, program.mesh)
-    for module in ("model.kda", "model.mla", "parallel.expert"):
-        monkeypatch.setattr(f"k3train.{module}.backend", spy)
+    for module in ("kda", "attention", "grouped_matmul"):
+        monkeypatch.setattr(f"k3train.ops.{module}.api.backend", spy)
     program.trace()
     in_step, seen = seen, {}
     for trial in tried:
         inputs = jax.eval_shape(functools.partial(trials.make_inputs, trial, "float32"))
-        jax.eval_shape(functools.partial(trial.apply, spy(trial.op, "xla")), *inputs)
+        jax.eval_shape(functools.partial(trial.apply, spy(trial.backends, "xla")), *inputs)
     assert seen == in_step and len(seen) == 3 and tried[0].summary
 
 

@@ -1,9 +1,12 @@
 """Every backend of every op against a plain reference, in values and gradients.
 
+The first test finds the ops by their folders. The rest are each op's hard cases, on all of its backends.
 On an accelerator its kernels run natively. On a CPU all are interpreted, Triton's in float32 only.
 """
 
 import functools
+import importlib
+import pathlib
 import subprocess
 import sys
 
@@ -12,13 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from jax.tree_util import Partial
 
 from k3train.ops import backends
+from k3train.ops.attention.api import Mask
+from k3train.ops.attention.reference import square_attention
 from k3train.ops.backends import FAST
-from k3train.ops.grouped_matmul.xla import sort_into_tiles
+from k3train.ops.grouped_matmul.tiles import sort_into_tiles
+from k3train.ops.kda.api import Operands
 from k3train.ops.kda.reference import recurrent_kda
+from k3train.ops.trials import make_inputs
 from k3train.parallel.context import incoming_state
-from tests.ops.test_attention import expand, square_attention
 from tests.ops.test_kda import NAMES, inputs
 from tests.plain_model import recurrence
 from tests.toys import segments
@@ -27,8 +34,17 @@ from tests.vectors import error, vectors
 ON_CPU = jax.default_backend() == "cpu"
 IMPLS = ("xla", "pallas_interpret", "triton") if ON_CPU else ("xla", FAST[jax.default_backend()])
 ROWS = P(None, "context")
-# The same function each time, so that tests share what they compile.
-find = functools.cache(backends.backend)
+EXAMPLES = [
+    trial
+    for file in sorted(pathlib.Path(backends.__file__).parent.glob("*/trial.py"))
+    for trial in importlib.import_module(f"k3train.ops.{file.parent.name}.trial").EXAMPLES
+]
+
+
+@functools.cache
+def find(op, impl):
+    """The same function each time, so that tests share what they compile."""
+    return backends.backend(next(trial for trial in EXAMPLES if trial.op == op).backends, impl)
 
 
 @pytest.fixture
@@ -83,6 +99,39 @@ def as_a_layer(function):
     return run
 
 
+@functools.cache
+def with_gradients(trial, function, dtype):
+    @jax.jit
+    def both(inputs, fixed):
+        if not inputs:
+            return trial.apply(function, inputs, fixed)
+        outputs, pull_back = jax.vjp(lambda inputs: trial.apply(function, inputs, fixed), inputs)
+        return outputs, pull_back(jax.tree.map(lambda x: normal(x.shape, dtype=x.dtype)[0], outputs))
+
+    return both(*made_up(trial, dtype))
+
+
+made_up = functools.cache(make_inputs)
+
+
+def every_backend_of(trial):
+    for name in sorted(trial.backends.keys() - {"reference"}):
+        impl = "pallas_interpret" if name == "pallas" and ON_CPU else name
+        yield pytest.param(trial, (trial.op, impl), id=f"{trial}-{impl}")
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, long(jnp.bfloat16)])
+@pytest.mark.parametrize(
+    ("trial", "backend"),
+    [case for trial in EXAMPLES for case in every_backend_of(trial)],
+    indirect=["backend"],
+)
+def test_every_backend_of_every_op_equals_its_reference(trial, backend, dtype):
+    got, want = (with_gradients(trial, op, dtype) for op in (backend, find(trial.op, "reference")))
+    assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
+    assert_close(got, want, 1e-5 if dtype == jnp.float32 else 0.02)
+
+
 def starts(ids):
     return np.diff(ids, prepend=ids[:, :1]) != 0
 
@@ -90,7 +139,7 @@ def starts(ids):
 @functools.partial(jax.jit, static_argnums=0)
 def kda_with_gradients(backend, args, starts_BT, cotangents):
     def op(args):
-        return backend(*(args[name] for name in NAMES), starts_BT, args["initial_state"])
+        return backend(Operands(*(args[name] for name in NAMES), starts_BT), args["initial_state"])
 
     outputs, pull_back = jax.vjp(op, args)
     return outputs, pull_back(cotangents)[0]
@@ -173,7 +222,7 @@ def test_kda_of_one_token_repeated_in_bfloat16(backend, dtype):
     args = {name: np.repeat(x, 256, axis=1) for name, x in inputs(1).items()}
     args |= {"g": np.full_like(args["g"], -1e-3), "beta": np.full_like(args["beta"], 0.99), "q": args["k"]}
     args |= {name: args[name].astype(dtype) for name in "qkv"}
-    o, state = jax.jit(backend)(*args.values(), np.zeros((1, 256), bool), jnp.zeros((1, 2, 16, 16)))
+    o, state = jax.jit(backend)(Operands(*args.values(), np.zeros((1, 256), bool)), jnp.zeros((1, 2, 16, 16)))
     assert o.dtype == jnp.bfloat16 and state.dtype == jnp.float32
     assert_close((o[0], state[0]), recurrence(*(np.float64(args[name][0]) for name in NAMES)), 0.02)
 
@@ -182,7 +231,7 @@ def test_kda_of_one_token_repeated_in_bfloat16(backend, dtype):
 @pytest.mark.parametrize(
     ("dtype", "length", "heads", "key_size", "value_size"),
     [
-        (jnp.bfloat16, 70, 9, 24, 8),
+        long(jnp.bfloat16, 70, 9, 24, 8),
         long(jnp.bfloat16, 200, 8, 128, 128),
         long(jnp.float32, 130, 2, 128, 128),
         long(jnp.float32, 1, 1, 8, 8),
@@ -204,12 +253,12 @@ def test_kda_equals_the_recurrence_at_any_shape(backend, dtype, length, heads, k
 @every("kda", slow=True)
 @pytest.mark.parametrize("shards", [2, long(4)])
 def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
-    def local(*tokens):
-        o, final = as_a_layer(lambda *tokens: backend(*tokens, incoming_state))(*tokens)
+    def local(operands):
+        o, final = as_a_layer(lambda operands: backend(operands, incoming_state))(operands)
         return o, final[None]
 
-    def in_shards(*arguments):
-        o, finals = sharded(local, shards, ROWS, (ROWS, P("context")))(*arguments[:-1])
+    def in_shards(operands, _):
+        o, finals = sharded(local, shards, ROWS, (ROWS, P("context")))(operands)
         return o, finals[-1]
 
     args, cotangents = kda_problem(280)
@@ -220,6 +269,23 @@ def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
         problem = args | {"initial_state": 0 * cotangents[1]}, np.arange(280)[None] == first, cotangents
         got, want = (kda_with_gradients(op, *problem) for op in (in_shards, recurrent_kda))
         assert_close((got[0], [got[1][n] for n in NAMES]), (want[0], [want[1][n] for n in NAMES]), 2e-5)
+
+
+def expand(weights, latent):
+    return tuple(jnp.einsum("bsl,lhc->bshc", latent, w) for w in weights)
+
+
+def on_one_row(backend, block=None):
+    """For queries that are the row's own tokens from `offset` on."""
+
+    def attend(q, latent, weights, ids, offset):
+        own = jax.lax.dynamic_slice_in_dim(ids, offset, q.shape[1], axis=1)
+        return backend(q, latent, Partial(expand, weights), Mask(own, ids, offset), block)
+
+    return attend
+
+
+square = on_one_row(square_attention)
 
 
 def attention_with_gradients(op, q, latent, weights, cotangent):
@@ -242,6 +308,7 @@ def attention_problem(length, keys, dtype=np.float32):
         (jnp.float32, 0, 150, 150, 128),
         (jnp.bfloat16, 130, 45, 300, None),
         long(jnp.float32, 0, 45, 45, 8),
+        long(jnp.float32, 15, 15, 45, 4),
         long(jnp.float32, 137, 137, 411, None),
         long(jnp.float32, 299, 1, 300, None),
         long(jnp.float32, 0, 2600, 2600, None),
@@ -254,10 +321,10 @@ def test_attention_equals_the_square_matrix(backend, dtype, offset, length, keys
     floats, ids = attention_problem(length, keys, dtype)
 
     def tested(q, latent, weights):
-        return backend(q, latent, expand, weights, ids[:, offset:][:, :length], ids, offset, block)
+        return on_one_row(backend, block)(q, latent, weights, ids, offset)
 
     def plain(*floats):
-        return square_attention(*jax.tree.map(jnp.float32, floats), ids, offset)
+        return square(*jax.tree.map(jnp.float32, floats), ids, offset)
 
     got, want = (jax.jit(attention_with_gradients, static_argnums=0)(op, *floats) for op in (tested, plain))
     assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
@@ -269,8 +336,10 @@ def test_attention_gives_a_negative_largest_logit_and_zero_for_a_query_that_sees
     (q, latent, weights, _), ids = attention_problem(45, 45)
     q, latent, weights = -np.abs(q), np.abs(latent), jax.tree.map(np.abs, weights)
     unseen = np.arange(45) == 30
-    out, peak = jax.jit(lambda: backend(q, latent, expand, weights, np.where(unseen, 9, ids), ids))()
-    want = jax.jit(lambda: square_attention(q, latent, weights, ids, 0)[1])()
+    out, peak = jax.jit(
+        lambda: backend(q, latent, Partial(expand, weights), Mask(np.where(unseen, 9, ids), ids))
+    )()
+    want = jax.jit(lambda: square(q, latent, weights, ids, 0)[1])()
     assert peak.max() < 0 and error(peak[:, ~unseen], want[:, ~unseen]) < 1e-5
     assert not out[:, unseen].any() and (peak[:, unseen] < -1e29).all()
 
@@ -282,14 +351,13 @@ def test_attention_shards_match_the_whole_row(backend, shards):
 
     def local(q, latent, weights, ids):
         keys, key_ids = (jax.lax.all_gather(x, "context", axis=1, tiled=True) for x in (latent, ids))
-        return backend(
-            q, keys, expand, weights, ids, key_ids, jax.lax.axis_index("context") * q.shape[1], 128
-        )
+        mask = Mask(ids, key_ids, jax.lax.axis_index("context") * q.shape[1])
+        return backend(q, keys, Partial(expand, weights), mask, 128)
 
     in_shards = sharded(as_a_layer(local), shards, (ROWS, ROWS, P(), ROWS), ROWS)
     got, want = (
         jax.jit(attention_with_gradients, static_argnums=0)(op, *floats)
-        for op in (lambda *x: in_shards(*x, ids), lambda *x: square_attention(*x, ids, 0))
+        for op in (lambda *x: in_shards(*x, ids), lambda *x: square(*x, ids, 0))
     )
     assert_close(got, want, 1e-5)
 

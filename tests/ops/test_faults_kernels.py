@@ -12,12 +12,13 @@ import pytest
 from k3train.execution import kernels
 from k3train.ops import auto, trials
 from k3train.ops.backends import backend
-from k3train.ops.grouped_matmul.xla import grouped_matmul
+from k3train.ops.grouped_matmul.trial import Experts
+from k3train.ops.grouped_matmul.xla import looped_matmul
 from tests.toys import config
 
 pytest_plugins = ["tests.trainer.fixtures"]
 
-TRIAL = trials.Experts(rows=40, experts=3, tile=8, width=16, inner=16)
+TRIAL = Experts(rows=40, experts=3, tile=8, width=16, inner=16)
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def with_gradient(change):
     """The grouped matmul, with `change` applied to its weights' gradient."""
     marked = jax.custom_vjp(lambda w: w)
     marked.defvjp(lambda w: (w, None), lambda _, dw: (change(dw),))
-    return lambda x, w, tiles: grouped_matmul(x, marked(w), tiles)
+    return lambda x, w, tiles: looped_matmul(x, marked(w), tiles)
 
 
 def racy(every):

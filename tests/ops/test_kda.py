@@ -7,6 +7,7 @@ import pytest
 
 from k3train.model.kda import log_decay
 from k3train.ops import chunk_kda
+from k3train.ops.kda.api import Operands
 from k3train.ops.kda.chunk import block_inverse
 from k3train.ops.kda.xla import chunked_kda
 from tests.plain_model import recurrence
@@ -27,14 +28,13 @@ def in_chunks_of(chunk):
     def op(q, k, v, g, beta, initial_state=None, segment_ids=None):
         ids = jnp.ones(q.shape[:2]) if segment_ids is None else segment_ids
         state = jnp.zeros((len(q), *q.shape[2:], v.shape[-1])) if initial_state is None else initial_state
-        return chunked_kda(q, k, v, g, beta, jnp.diff(ids, prepend=ids[:, :1]) != 0, state, chunk)
+        return chunked_kda(Operands(q, k, v, g, beta, jnp.diff(ids, prepend=ids[:, :1]) != 0), state, chunk)
 
     return op
 
 
 OPS = {
     "reference": functools.partial(chunk_kda, impl="reference"),
-    "xla": functools.partial(chunk_kda, impl="xla"),
     "chunk 64": in_chunks_of(64),
 }
 

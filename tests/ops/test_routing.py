@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from k3train.core.stats import Sum, all_reduce, merge, merge_along
 from k3train.ops import routing
-from k3train.ops.grouped_matmul.xla import sort_into_tiles
+from k3train.ops.grouped_matmul.tiles import sort_into_tiles
 from tests.vectors import vectors
 
 

@@ -1,3 +1,5 @@
+"""What `test_backends.py` leaves of the Triton attention kernels: tilings, and what they skip."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.ops.attention.slabs import Mask
-from tests.ops.test_attention import expand, square_attention
+from k3train.ops.attention.api import Mask
+from k3train.ops.attention.slabs import seen_tiles
+from tests.ops.test_backends import on_one_row, square
 from tests.toys import segments
 from tests.vectors import error
 
@@ -28,14 +31,6 @@ def inputs(ids, length, heads=2, key_size=6, value_size=5):
     return (q, latent, (w_k / 2, w_v)), rng.standard_normal((rows, length, heads, value_size), np.float32)
 
 
-def like_the_reference(backend, block=None):
-    def attend(q, latent, weights, ids, offset):
-        own = jax.lax.dynamic_slice_in_dim(ids, offset, q.shape[1], axis=1)
-        return backend(q, latent, expand, weights, own, ids, offset, block)
-
-    return attend
-
-
 def everything(attend, arrays, cotangent, ids, offset):
     """The output, the largest logits, and the gradients of queries, latents and both weights."""
     out, pull_back, peak = jax.vjp(lambda *x: attend(*x, ids, offset), *arrays, has_aux=True)
@@ -44,7 +39,7 @@ def everything(attend, arrays, cotangent, ids, offset):
 
 def assert_matches(attend, arrays, cotangent, ids, offset=0):
     got = jax.jit(everything, static_argnums=0)(attend, arrays, cotangent, ids, offset)
-    want = jax.jit(everything, static_argnums=(0, 4))(square_attention, arrays, cotangent, ids, offset)
+    want = jax.jit(everything, static_argnums=(0, 4))(square, arrays, cotangent, ids, offset)
     for a, b in zip(got, want, strict=True):
         assert error(a, b) < 1e-5
 
@@ -52,20 +47,17 @@ def assert_matches(attend, arrays, cotangent, ids, offset=0):
 @pytest.mark.parametrize(
     ("ids", "offset", "length", "block"),
     [
-        pytest.param(segments([1, 2, 20, 3, 74], [63, 2, 20], length=100), 0, 100, None, id="packed"),
-        pytest.param(segments([70, 130], length=200), 101, 67, 50, id="a shard, in slabs"),
         pytest.param(np.repeat([[1, 0, 1]], [70, 40, 70], axis=1), 110, 70, None, id="a cache with a gap"),
         pytest.param(segments([1], length=1), 0, 1, None, id="one token"),
     ],
 )
 def test_values_and_gradients_equal_the_square_matrix(backend, ids, offset, length, block):
-    assert_matches(like_the_reference(backend, block), *inputs(ids, length), ids, offset)
+    assert_matches(on_one_row(backend, block), *inputs(ids, length), ids, offset)
 
 
-@pytest.mark.parametrize("sizes", [(192, 128), (40, 24)])
-def test_any_head_size(backend, sizes):
+def test_k3s_head_sizes(backend):
     ids = segments([19], length=19)
-    assert_matches(like_the_reference(backend), *inputs(ids, 19, 1, *sizes), ids)
+    assert_matches(on_one_row(backend), *inputs(ids, 19, 1, 192, 128), ids)
 
 
 def test_large_and_negative_logits(backend):
@@ -73,7 +65,7 @@ def test_large_and_negative_logits(backend):
     ids = segments([40], length=40)
     (q, latent, (w_k, w_v)), cotangent = inputs(ids, 40)
     q, latent, w_k = np.abs(q) * np.float32([[4], [-4]]), np.abs(latent), np.abs(w_k)
-    assert_matches(like_the_reference(backend, 32), (q, latent, (w_k, w_v)), cotangent, ids)
+    assert_matches(on_one_row(backend, 32), (q, latent, (w_k, w_v)), cotangent, ids)
 
 
 def test_what_no_query_sees_is_never_read(backend):
@@ -84,8 +76,8 @@ def test_what_no_query_sees_is_never_read(backend):
     poisoned = np.full_like(latent, np.nan)
     poisoned[seen] = latent[seen]
     run = jax.jit(everything, static_argnums=0)
-    got = run(like_the_reference(backend, 256), (q, poisoned, weights), cotangent, ids, 384)
-    want = everything(square_attention, (q, latent[seen], weights), cotangent, ids[seen], 0)
+    got = run(on_one_row(backend, 256), (q, poisoned, weights), cotangent, ids, 384)
+    want = everything(square, (q, latent[seen], weights), cotangent, ids[seen], 0)
     assert not np.asarray(got[3])[:, :384].any() and not np.asarray(got[3])[:, 512:].any()
     for a, b in zip((*got[:3], got[3][seen]), want[:4], strict=True):
         assert error(a, b) < 1e-5
@@ -97,7 +89,7 @@ def test_the_tiles_that_bfloat16_uses(backend, capability, monkeypatch):
         tilings = attention._tilings(jnp.dtype(jnp.bfloat16), 320)
     monkeypatch.setattr(attention, "_tilings", lambda *_: tilings)
     ids = segments([70, 410], length=500)
-    assert_matches(like_the_reference(backend), *inputs(ids, 500, heads=1), ids)
+    assert_matches(on_one_row(backend), *inputs(ids, 500, heads=1), ids)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 20)), min_size=1), st.integers(-30, 50))
@@ -115,7 +107,7 @@ def test_the_visits_cover_every_visible_pair_and_skip_the_mask_only_where_it_is_
 
 @jax.jit
 def planned(mask):
-    return attention._visits(*mask.tiles(4, 6))
+    return attention._visits(*seen_tiles(mask, 4, 6))
 
 
 def test_padding_does_not_make_a_tile_visit_earlier_documents():

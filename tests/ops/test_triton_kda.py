@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from k3train.ops.kda.api import Operands
 from k3train.ops.kda.reference import recurrent_kda
 from k3train.ops.kda.xla import chunked_kda
 from tests.plain_model import recurrence
@@ -50,7 +51,7 @@ def starts_of(*documents):
 @functools.partial(jax.jit, static_argnums=0)
 def with_gradients(backend, args, starts, cotangents):
     def run(args):
-        return backend(*(args[name] for name in NAMES), starts, args["state"])
+        return backend(Operands(*(args[name] for name in NAMES), starts), args["state"])
 
     (o, final), pull_back = jax.vjp(run, args)
     return {"o": o, "final": final} | pull_back(cotangents)[0]
@@ -83,7 +84,7 @@ def test_matches_the_reference_vectors(case, backend):
 @every_backend
 @pytest.mark.parametrize(
     "length, key_size, value_size",
-    [(1, 3, 5), (20, 40, 12), long(70, 128, 128), long(17, 24, 256), long(33, 256, 16)],
+    [(1, 3, 5), long(20, 40, 12), long(70, 128, 128), long(17, 24, 256), long(33, 256, 16)],
 )
 def test_any_length_and_head_size(length, key_size, value_size, backend):
     args, cotangents = inputs(length, 1, 2, key_size, value_size)
@@ -120,10 +121,10 @@ def test_rows_are_cut_only_when_long_and_too_few_to_fill_the_chip():
     assert count_pieces(lanes=1, chunks=128) == 16
 
 
-@every_backend
+@other_layouts
 def test_the_state_may_be_any_function_of_the_summary(backend):
     def through_summary(op):
-        return lambda *args: op(*args[:-1], lambda m, z: m.mT @ args[-1] + jnp.sin(z))
+        return lambda operands, state: op(operands, lambda m, z: m.mT @ state + jnp.sin(z))
 
     args, cotangents = inputs(70, key_size=12, value_size=20)
     assert_matches(
@@ -131,16 +132,15 @@ def test_the_state_may_be_any_function_of_the_summary(backend):
     )
 
 
-@pytest.mark.parametrize("key_size, value_size", [(16, 16), (12, 40)])
-def test_the_decode_step(key_size, value_size):
-    args, _ = inputs(1, 3, 2, key_size, value_size, decay=1)
-    args = *(args[name] for name in NAMES), np.array([[False], [True], [False]]), args["state"]
+def test_the_decode_step_restarts_a_row():
+    args, _ = inputs(1, 3, 2, decay=1)
+    args = Operands(*(args[name] for name in NAMES), np.array([[False], [True], [False]])), args["state"]
     for got, want in zip(jax.jit(triton_kda_step)(*args), recurrent_kda(*args), strict=True):
         assert error(got, want) < 1e-6
 
 
 def test_bad_arguments_are_named():
-    args = *(inputs(2)[0][name] for name in NAMES), starts_of([2]), inputs(2)[0]["state"]
+    args = Operands(*(inputs(2)[0][name] for name in NAMES), starts_of([2])), inputs(2)[0]["state"]
     with pytest.raises(ValueError, match="takes one token a row, got 2"):
         triton_kda_step(*args)
     with pytest.raises(ValueError, match="chunk must be 16, 32 or 64, got 48"):
@@ -187,7 +187,9 @@ def test_one_token_repeated_in_bfloat16(backend, bfloat16):
     args = {name: np.repeat(inputs(1)[0][name], 256, axis=1) for name in NAMES}
     args |= {"g": np.full_like(args["g"], -1e-3), "beta": np.full_like(args["beta"], 0.99)}
     args = in_bfloat16(args | {"q": args["k"]})
-    o, state = jax.jit(backend)(*args.values(), starts_of([256]), np.zeros((1, 1, 16, 16), np.float32))
+    o, state = jax.jit(backend)(
+        Operands(*args.values(), starts_of([256])), np.zeros((1, 1, 16, 16), np.float32)
+    )
     want_o, want_state = recurrence(*(np.float64(args[name][0]) for name in NAMES))
     assert o.dtype == jnp.bfloat16 and state.dtype == jnp.float32
     assert error(o[0], want_o) < 0.02

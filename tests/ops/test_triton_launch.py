@@ -70,12 +70,16 @@ def test_what_cannot_run_is_refused():
 
 
 def test_only_the_kernels_need_the_extra():
-    code = (
-        "import sys; sys.modules['triton'] = None; import k3train.ops; print('ok'); import k3train.ops.triton"
-    )
+    code = """if True:
+        import sys; sys.modules["triton"] = None
+        import jax.numpy as jnp, k3train.ops
+        x = jnp.ones((1, 1, 1, 1))
+        print("ok")
+        k3train.ops.chunk_kda(x, x, x, -x, x[0], impl="triton")
+    """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "ok\n"
-    assert "k3train[triton]" in result.stderr
+    assert "InputError" in result.stderr and "k3train[triton]" in result.stderr
 
 
 @pytest.mark.long

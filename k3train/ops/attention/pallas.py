@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+from jax.tree_util import Partial
 
-from k3train.ops.attention.slabs import NO_LOGIT, Kernels, Mask, slab_attention
-from k3train.ops.attention.xla import Expand
+from k3train.ops.attention.api import NO_LOGIT, Mask
+from k3train.ops.attention.slabs import Kernels, seen_tiles, slab_attention
 
 _LANES = 128
 # The backward kernel writes a whole gradient of the queries for each tile of a slab's keys.
@@ -47,7 +48,7 @@ def _scaled(k_BSHK: Array) -> Array:
 
 def _tables(mask: Mask, tile: int, inner: int) -> Any:
     """The tiles that any row needs, for a kernel whose inner loop is over queries (0) or keys (1)."""
-    needed = mask.tiles(tile, tile)[0].any(0)
+    needed = seen_tiles(mask, tile, tile)[0].any(0)
     index = jax.lax.broadcasted_iota(jnp.int32, needed.shape, inner)
     last = jnp.where(needed, index, 0).max(inner, keepdims=True)
     # A skipped step names a tile that is needed anyway, so that it fetches nothing extra.
@@ -148,27 +149,12 @@ def _backward(
 
 
 def splash_attention(
-    q_BTHK: Array,
-    keys: Any,
-    expand: Expand,
-    weights: Any,
-    query_ids_BT: Array,
-    key_ids_BS: Array,
-    query_offset: Array | int = 0,
-    block: int | None = None,
-    *,
-    interpret: bool = False,
+    q_BTHK: Array, keys: Any, expand: Partial, mask: Mask, block: int | None = None, interpret: bool = False
 ) -> tuple[Array, Array]:
-    """`blockwise_attention` as TPU kernels, which with `interpret` run on any device.
-
-    About `block` keys are expanded at a time, rounded up to a multiple of 128.
-    """
+    """`attention` as TPU kernels, which with `interpret` run on any device."""
     largest = 1024 if q_BTHK.dtype == jnp.bfloat16 else 512  # What fits a v5p's 16 MiB of VMEM.
     tile = pl.cdiv(min(q_BTHK.shape[1], largest, block or largest), _LANES) * _LANES
     kernels = Kernels(
         functools.partial(_forward, tile, interpret), functools.partial(_backward, tile, interpret), tile
     )
-    slab = block or _SLAB_TILES * largest
-    return slab_attention(
-        kernels, q_BTHK, keys, expand, weights, query_ids_BT, key_ids_BS, query_offset, slab
-    )
+    return slab_attention(kernels, q_BTHK, keys, expand, mask, block or _SLAB_TILES * largest)

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax import Array
+from jax.tree_util import Partial
 from triton.language import constexpr, tensor
 
-from k3train.ops.attention.slabs import NO_LOGIT, Kernels, Mask, slab_attention
-from k3train.ops.attention.xla import Expand
+from k3train.ops.attention.api import NO_LOGIT, Mask
+from k3train.ops.attention.slabs import Kernels, seen_tiles, slab_attention
 from k3train.ops.triton_call import launch, target_capability
 
 _LOG2_E = constexpr(1.4426950408889634)
@@ -222,12 +223,12 @@ def _run(
     kernel: Any, tiling: _Tiling, q: Array, k: Array, v: Array, mask: Mask, *more: Array, out: Any
 ) -> Any:
     (rows, length, heads, key_size), (_, total, _, value_size) = q.shape, v.shape
-    tiles = mask.tiles(tiling.queries, tiling.keys)
+    tiles = seen_tiles(mask, tiling.queries, tiling.keys)
     visits = _visits(*(x.swapaxes(1, 2) if kernel is _key_gradient_kernel else x for x in tiles))
     sizes: dict[str, Any] = {"T": length, "S": total, "H": heads, "K": key_size, "V": value_size}
     return launch(
         kernel,
-        *(q, k, v, *mask, visits, *more),
+        *(q, k, v, *map(jnp.asarray, mask), visits, *more),
         out_shape=out,
         grid=(visits.shape[1], heads, rows),
         num_warps=tiling.warps,
@@ -246,36 +247,19 @@ def _forward(tilings: tuple[_Tiling, ...], q: Array, k: Array, v: Array, mask: M
     return _run(_forward_kernel, tilings[0], q, k, v, mask, out=out)
 
 
-def _backward(
-    tilings: tuple[_Tiling, ...],
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Mask,
-    d_out: Array,
-    log_mass: Array,
-    shift: Array,
-) -> Any:
+def _backward(tilings: tuple[_Tiling, ...], q: Array, k: Array, v: Array, mask: Mask, *rest: Array) -> Any:
+    d_out, log_mass, shift = rest
     inputs = q, k, v, mask, d_out, log_mass * _LOG2_E.value, shift
     dq = _run(_query_gradient_kernel, tilings[1], *inputs, out=jax.ShapeDtypeStruct(q.shape, jnp.float32))
     return dq, *_run(_key_gradient_kernel, tilings[2], *inputs, out=(k, v))
 
 
 def triton_attention(
-    q_BTHK: Array,
-    keys: Any,
-    expand: Expand,
-    weights: Any,
-    query_ids_BT: Array,
-    key_ids_BS: Array,
-    query_offset: Array | int = 0,
-    block: int | None = None,
+    q_BTHK: Array, keys: Any, expand: Partial, mask: Mask, block: int | None = None
 ) -> tuple[Array, Array]:
-    """`blockwise_attention` for NVIDIA GPUs. About `block` keys are expanded at a time."""
-    k_BSHK, v_BSHV = jax.eval_shape(expand, weights, keys)
+    """`attention` for NVIDIA GPUs."""
+    k_BSHK, v_BSHV = jax.eval_shape(expand, keys)
     tilings = _tilings(q_BTHK.dtype, sum(_widths(k_BSHK.shape[-1], v_BSHV.shape[-1]).values()))
     multiple = max(max(tiling.queries, tiling.keys) for tiling in tilings)
     kernels = Kernels(functools.partial(_forward, tilings), functools.partial(_backward, tilings), multiple)
-    return slab_attention(
-        kernels, q_BTHK, keys, expand, weights, query_ids_BT, key_ids_BS, query_offset, block
-    )
+    return slab_attention(kernels, q_BTHK, keys, expand, mask, block)

@@ -1,7 +1,4 @@
-"""Causal attention within documents, a block at a time: no T x T matrix exists, forward or backward.
-
-Keys arrive in any compact form, such as MLA's latent, and are expanded one block at a time.
-"""
+"""Attention a block at a time: no T x T matrix exists, forward or backward."""
 
 import functools
 import math
@@ -11,25 +8,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
+from k3train.ops.attention.api import NO_LOGIT, Mask
 from k3train.ops.blocks import block_loop, join_blocks, split_blocks
 from k3train.ops.buffers import zeros_with
 from k3train.ops.matmul import einsum
 
-# (weights, a block of the compact keys) -> keys [B, S, H, K] and values [B, S, H, V]
-Expand = Callable[[Any, Any], tuple[Array, Array]]
-
-_MASKED = -1e30
+_MASKED = 2 * NO_LOGIT
 
 
 class Others(NamedTuple):
-    """Each query's attention to some further keys alone: its output, and its logits' log-sum-exp."""
+    """Attention to some further keys alone: the output `[B, T, H, V]`, and the log-sum-exp `[B, T, H]`."""
 
     out: Array
     log_mass: Array
 
 
-class _Mask(NamedTuple):
+class _Blocks(NamedTuple):
+    """A `Mask`, cut into blocks."""
+
     query_ids_NBT: Array
     key_ids_NBS: Array
     query_offset: Array
@@ -51,16 +49,16 @@ class _Mask(NamedTuple):
         return block_loop(start, stop, update, carry, count * (1 + 1 / len(self.key_ids_NBS)) / 2)
 
 
-def _heads_first(expand: Expand, weights: Any, keys: Any) -> tuple[Array, Array]:
-    k_BSHK, v_BSHV = expand(weights, keys)
+def _heads_first(expand: Partial, keys: Any) -> tuple[Array, Array]:
+    k_BSHK, v_BSHV = expand(keys)
     return k_BSHK.swapaxes(1, 2), v_BSHV.swapaxes(1, 2)
 
 
-def _forward(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mask, others: Any) -> Any:
+def _forward(q_NBHTK: Array, keys: Any, expand: Partial, mask: _Blocks, others: Any) -> Any:
     dtype, scale = q_NBHTK.dtype, q_NBHTK.shape[-1] ** -0.5
 
     def read_keys(carry: Any, block: tuple[Array, Any]) -> tuple[Any, None]:
-        j, (k_BHSK, v_BHSV) = block[0], _heads_first(expand, weights, block[1])
+        j, (k_BHSK, v_BHSV) = block[0], _heads_first(expand, block[1])
 
         def update(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             out, peak, mass = (x[i] for x in carry)
@@ -76,11 +74,11 @@ def _forward(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mas
 
         return mask.for_readers(j, update, carry), None
 
-    value_size = jax.eval_shape(expand, weights, jax.tree.map(lambda x: x[0], keys))[1].shape[-1]
+    value_size = jax.eval_shape(expand, jax.tree.map(lambda x: x[0], keys))[1].shape[-1]
     rows = q_NBHTK.shape[:-1]
     q_NBHTK, out = zeros_with(q_NBHTK, (*rows, value_size), jnp.float32)
     # The running peak starts above the mask's value, so that a masked logit always gets weight 0.
-    start = out, jnp.full(rows, _MASKED / 2, jnp.float32), jnp.zeros(rows, jnp.float32)
+    start = out, jnp.full(rows, NO_LOGIT, jnp.float32), jnp.zeros(rows, jnp.float32)
     (out, peak, mass), _ = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
     mass = jnp.maximum(mass, 1)  # Only rows added to fill a block see no key.
     out /= mass[..., None]
@@ -89,17 +87,17 @@ def _forward(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mas
         share = jax.nn.sigmoid(others.log_mass - log_mass)[..., None]
         out = (1 - share) * out + share * others.out
         log_mass, joined = jnp.logaddexp(log_mass, others.log_mass), (share, others.out - out)
-    return (out, peak), (q_NBHTK, keys, weights, mask, out, log_mass, joined)
+    return (out, peak), (q_NBHTK, keys, expand, mask, out, log_mass, joined)
 
 
-def _backward(expand: Expand, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    q_NBHTK, keys, weights, mask, out, log_mass, joined = saved
+def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+    q_NBHTK, keys, expand, mask, out, log_mass, joined = saved
     dtype, scale = q_NBHTK.dtype, q_NBHTK.shape[-1] ** -0.5
     d_out, shift = cotangents[0].astype(dtype), (cotangents[0] * out).sum(-1)
 
     def read_keys(carry: tuple[Array, Any], block: tuple[Array, Any]) -> tuple[tuple[Array, Any], Any]:
         j = block[0]
-        (k_BHSK, v_BHSV), pull_back = jax.vjp(functools.partial(_heads_first, expand), weights, block[1])
+        (k_BHSK, v_BHSV), pull_back = jax.vjp(_heads_first, expand, block[1])
 
         def update(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             dq, dk, dv = carry
@@ -116,52 +114,39 @@ def _backward(expand: Expand, saved: Any, cotangents: tuple[Array, Array]) -> tu
 
         start = carry[0], jnp.zeros(k_BHSK.shape, jnp.float32), jnp.zeros(v_BHSV.shape, jnp.float32)
         dq, dk, dv = mask.for_readers(j, update, start)
-        d_weights, d_keys = pull_back((dk.astype(k_BHSK.dtype), dv.astype(v_BHSV.dtype)))
-        return (dq, jax.tree.map(jnp.add, carry[1], d_weights)), d_keys
+        d_expand, d_keys = pull_back((dk.astype(k_BHSK.dtype), dv.astype(v_BHSV.dtype)))
+        return (dq, jax.tree.map(jnp.add, carry[1], d_expand)), d_keys
 
     d_out, dq = zeros_with(d_out, q_NBHTK.shape, jnp.float32)
-    start = dq, jax.tree.map(jnp.zeros_like, weights)
-    (dq, d_weights), d_keys = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
+    start = dq, jax.tree.map(jnp.zeros_like, expand)
+    (dq, d_expand), d_keys = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
     d_others = None
     if joined is not None:  # Given the whole softmax's output and mass, the gradients above need no change.
         share, pull = joined
         d_theirs = share * cotangents[0]
         d_others = Others(d_theirs, (d_theirs * pull).sum(-1))
-    return dq.astype(dtype), d_keys, d_weights, None, d_others
+    return dq.astype(dtype), d_keys, d_expand, None, d_others
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(expand: Expand, q_NBHTK: Array, keys: Any, weights: Any, mask: _Mask, others: Any) -> Any:
-    return _forward(expand, q_NBHTK, keys, weights, mask, others)[0]
+@jax.custom_vjp
+def _attend(q_NBHTK: Array, keys: Any, expand: Partial, mask: _Blocks, others: Any) -> Any:
+    return _forward(q_NBHTK, keys, expand, mask, others)[0]
 
 
 _attend.defvjp(_forward, _backward)
 
 
 def blockwise_attention(
-    q_BTHK: Array,
-    keys: Any,
-    expand: Expand,
-    weights: Any,
-    query_ids_BT: Array,
-    key_ids_BS: Array,
-    query_offset: Array | int = 0,
-    block: int | None = None,
-    others: Others | None = None,
+    q_BTHK: Array, keys: Any, expand: Partial, mask: Mask, block: int | None = None, others: Any = None
 ) -> tuple[Array, Array]:
-    """The float32 output `[B, T, H, V]`, and each query's largest scaled logit `[B, T, H]` (no gradient).
-
-    `keys` is a tree of `[B, S, ...]` arrays. Query `t` is at position `query_offset + t` among them, and
-    sees those up to itself that have its segment id. `others`, of shapes `[B, T, H, V]` and `[B, T, H]`,
-    join the same softmax, but not the largest logit.
-    """
+    """`attention`, in one softmax with any `Others`. The largest logit is not of those."""
     length = q_BTHK.shape[1]
     if not block:  # Even ones, so that little of the last is padding.
         count = math.ceil(length / (128 if length <= 512 else 256 if length <= 2048 else 512))
         block = length if count == 1 else 16 * math.ceil(length / count / 16)
     cut = functools.partial(split_blocks, size=block, axis=1)
-    mask = _Mask(cut(query_ids_BT), cut(key_ids_BS), jnp.asarray(query_offset))
+    blocks = _Blocks(cut(mask.query_ids_BT), cut(mask.key_ids_BS), jnp.asarray(mask.query_offset))
     q_NBHTK, others = jax.tree.map(lambda x: cut(x).swapaxes(2, 3), (q_BTHK, others))
-    out, peak = _attend(expand, q_NBHTK, jax.tree.map(cut, keys), weights, mask, others)
+    out, peak = _attend(q_NBHTK, jax.tree.map(cut, keys), expand, blocks, others)
     peak = jax.lax.stop_gradient(peak)
     return join_blocks(out.swapaxes(2, 3), length, axis=1), join_blocks(peak.swapaxes(2, 3), length, axis=1)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from k3train.ops.grouped_matmul.xla import Tiles
+from k3train.ops.grouped_matmul.tiles import Tiles
 
 # Without this, XLA gives a v6e a masked convolution, whose weight gradient overflows VMEM at K3's shapes.
 COMPILER_OPTIONS = {"xla_tpu_enable_ragged_dot_kernel": "true"}

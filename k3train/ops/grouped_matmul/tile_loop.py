@@ -10,7 +10,7 @@ from jax import Array
 
 from k3train.ops.blocks import block_at, block_loop, with_block
 from k3train.ops.buffers import zeros_with
-from k3train.ops.grouped_matmul.xla import Tiles, take_rows
+from k3train.ops.grouped_matmul.tiles import Tiles, take_rows
 from k3train.ops.matmul import matmul
 
 # (rows, the experts' matrices, a function that multiplies rows by one of those) -> its last product

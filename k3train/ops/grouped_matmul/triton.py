@@ -9,7 +9,7 @@ import triton.language as tl
 from jax import Array
 from triton.language import constexpr, tensor
 
-from k3train.ops.grouped_matmul.xla import Tiles
+from k3train.ops.grouped_matmul.tiles import Tiles
 from k3train.ops.triton_call import launch
 
 

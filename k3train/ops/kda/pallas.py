@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from k3train.ops.blocks import padded
+from k3train.ops.kda.api import Operands, State
 from k3train.ops.kda.pallas_chunk import CHUNK, Chunk, advance
 
 _LANES = 128
@@ -141,18 +142,9 @@ def _run(
 _run.defvjp(_forward, _backward)
 
 
-def pallas_kda(
-    q_BTHK: Array,
-    k_BTHK: Array,
-    v_BTHV: Array,
-    g_BTHK: Array,
-    beta_BTH: Array,
-    starts_BT: Array,
-    state: Array | Callable[[Array, Array], Array],
-    *,
-    interpret: bool = False,
-) -> tuple[Array, Array]:
-    """`chunked_kda` as TPU kernels. With `interpret`, they run on any device."""
+def pallas_kda(operands: Operands, state: State, *, interpret: bool = False) -> tuple[Array, Array]:
+    """`kda` as TPU kernels. With `interpret`, they run on any device."""
+    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands
     (rows, length, heads, key_size), value_size = q_BTHK.shape, v_BTHV.shape[-1]
     options = _Options(key_size**-0.5, interpret)
     # Zero padding, of tokens or of channels, leaves the state alone.

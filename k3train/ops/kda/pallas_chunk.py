@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.ops.kda.chunk import TILE
-from k3train.ops.matmul import einsum
+from k3train.ops.matmul import wide_matmul
 
 CHUNK = 4 * TILE
 _SUBLANES = 8
@@ -27,25 +27,6 @@ class Chunk(NamedTuple):
     v_HCV: Array
     g_HCK: Array
     beta_H1C: Array
-
-
-def _product(a_HRS: Array, b_HST: Array, dtype: DTypeLike, flip_b: bool = False) -> Array:
-    return einsum("hrs,hts->hrt" if flip_b else "hrs,hst->hrt", a_HRS, b_HST, dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _matmul(a_HRS: Array, b_HST: Array, dtype: DTypeLike, flip_b: bool = False) -> Array:
-    """JAX's own gradient would multiply float32 by bfloat16, and round the result."""
-    return _product(a_HRS, b_HST, dtype, flip_b)
-
-
-def _matmul_backward(dtype: DTypeLike, flip_b: bool, saved: tuple[Array, Array], d: Array) -> tuple:
-    a, b = saved
-    db = _product(d.mT, a, dtype) if flip_b else _product(a.mT, d, dtype)
-    return _product(d, b, dtype, not flip_b), db
-
-
-_matmul.defvjp(lambda a, b, *options: (_product(a, b, *options), (a, b)), _matmul_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -77,7 +58,7 @@ def _block_inverse(a_HCC: Array) -> Array:
         # A matmul costs by the row, and the diagonal blocks share no column: lay them side by side.
         count = CHUNK // max(2**level, _SUBLANES)
         blocks = functools.reduce(jnp.add, jnp.split(x, count, axis=1))
-        blocks = _product(_product(blocks, corners(a_HCC, level), jnp.float32), x, jnp.float32)
+        blocks = wide_matmul(wide_matmul(blocks, corners(a_HCC, level)), x)
         x -= corners(jnp.concatenate([blocks] * count, axis=1), level)
     return x
 
@@ -85,17 +66,17 @@ def _block_inverse(a_HCC: Array) -> Array:
 @jax.custom_vjp
 def _solve(a_HCC: Array, inverse_HCC: Array, b_HCV: Array) -> Array:
     """`(I + a)^-1 b`, given that inverse. With similar keys its rows nearly cancel, hence float32."""
-    return _product(inverse_HCC, b_HCV, jnp.float32)
+    return wide_matmul(inverse_HCC, b_HCV)
 
 
 def _solve_forward(a_HCC: Array, inverse_HCC: Array, b_HCV: Array) -> tuple[Array, tuple[Array, Array]]:
-    x_HCV = _product(inverse_HCC, b_HCV, jnp.float32)
+    x_HCV = wide_matmul(inverse_HCC, b_HCV)
     return x_HCV, (inverse_HCC, x_HCV)
 
 
 def _solve_backward(saved: tuple[Array, Array], dx_HCV: Array) -> tuple[Array, None, Array]:
-    db_HCV = _product(saved[0].mT, dx_HCV, jnp.float32)
-    return -_product(db_HCV, saved[1], jnp.float32, flip_b=True), None, db_HCV
+    db_HCV = wide_matmul(saved[0].mT, dx_HCV)
+    return -wide_matmul(db_HCV, saved[1], form="nt"), None, db_HCV
 
 
 _solve.defvjp(_solve_forward, _solve_backward)
@@ -118,7 +99,8 @@ def _decayed_products(
             keys.append(_decayed(k_tiles[seen], -exponent, dtype))
         keys += [jnp.zeros_like(keys[0])] * (CHUNK // TILE - len(keys))
         stacked = jnp.concatenate([_decayed(x[tile], exponent, dtype) for x in row_tiles], axis=1)
-        products.append(jnp.split(_matmul(stacked, jnp.concatenate(keys, axis=1), dtype, True), len(rows), 1))
+        product = wide_matmul(stacked, jnp.concatenate(keys, axis=1), dtype, "nt")
+        products.append(jnp.split(product, len(rows), 1))
     return [jnp.concatenate(tiles, axis=1) for tiles in zip(*products, strict=True)]
 
 
@@ -140,7 +122,7 @@ def advance(
     def last(x_HCK: Array) -> Array:
         return jnp.where(_index(k.shape[1:], 0) == CHUNK - 1, x_HCK, 0).sum(1, keepdims=True)
 
-    total = _matmul(jnp.broadcast_to(visible.astype(g.dtype), (len(g), CHUNK, CHUNK)), g, jnp.float32)
+    total = wide_matmul(jnp.broadcast_to(visible.astype(g.dtype), (len(g), CHUNK, CHUNK)), g)
     readers = [k] if q is None else [k, q]
     a_kk, *a_qk = _decayed_products(readers, k, total, document, dtype)
     a_kk = beta * jnp.where(visible & (row > column), a_kk, 0)
@@ -150,10 +132,10 @@ def advance(
 
     # What the incoming state holds for each key, and for each query.
     decayed = jnp.concatenate([x * from_start for x in readers], axis=1)
-    held, *read = jnp.split(_matmul(decayed, state_HVK, dtype, True), len(readers), axis=1)
+    held, *read = jnp.split(wide_matmul(decayed, state_HVK, dtype, "nt"), len(readers), axis=1)
     written = _solve(a_kk, inverse_HCC, beta * (v - held))
     o = None
     if q is not None:
         own = jnp.where(row == column, (q * k).sum(-1, keepdims=True), 0)
-        o = read[0] + _matmul(jnp.where(visible & (row > column), a_qk[0], own), written, dtype)
-    return (o, last(from_start) * state_HVK + _matmul(written.mT, k * to_end, dtype)), inverse_HCC
+        o = read[0] + wide_matmul(jnp.where(visible & (row > column), a_qk[0], own), written, dtype)
+    return (o, last(from_start) * state_HVK + wide_matmul(written.mT, k * to_end, dtype)), inverse_HCC

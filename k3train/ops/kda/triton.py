@@ -4,7 +4,6 @@ P counts the pieces of all rows, N the chunks of all pieces, and W the columns o
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from jax import ShapeDtypeStruct as Shape
 from jax.typing import DTypeLike
 
 from k3train.ops.blocks import padded
+from k3train.ops.kda.api import Operands, State
 from k3train.ops.kda.chunk import TILE
 from k3train.ops.kda.triton_chunks import kda_key_gradients, kda_prepare, kda_value_gradients
 from k3train.ops.kda.triton_states import kda_advance, kda_retreat, kda_step
@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    """What the state passes read of each chunk, in the notation of `kda_chunks.py`."""
+    """What the state passes read of each chunk, in the notation of `triton_chunks.py`."""
 
     queries_NHCK: Array
     """`q e^G`, scaled."""
@@ -79,28 +79,31 @@ def _documents(starts_NC: Array, dtype: DTypeLike) -> tuple[Array, Array]:
     return first_NC, jnp.where(related_N1CC, signs_5CC, 0).astype(dtype)
 
 
+def _launch(kernel: Any, x: Inputs, inputs: tuple[Array, ...], **settings: Any) -> Any:
+    """By default, a program for each head of each chunk. A kernel gets the sizes that it names."""
+    count, chunk, heads, key_size = x.q_NCHK.shape
+    sizes = {
+        "C": chunk,
+        "H": heads,
+        "K": key_size,
+        "V": x.v_NCHV.shape[-1],
+        "LEVELS": CHUNKS.index(chunk) + 1,
+    }
+    named = {name: size for name, size in sizes.items() if name in kernel.arg_names}
+    return launch(kernel, *inputs, **{"grid": count * heads, "num_warps": chunk // TILE, **named, **settings})
+
+
 def _prepare(x: Inputs, first_NC: Array, spans_N5CC: Array, scale: float) -> Chunks:
     (count, chunk, heads, key_size), dtype = x.q_NCHK.shape, x.v_NCHV.dtype
     keys = Shape((count, heads, chunk, key_size), dtype)
-    outputs = launch(
-        kda_prepare,
-        *(x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC),
-        out_shape=(
-            *(keys, keys, keys),
-            Shape((count, heads, key_size), jnp.float32),
-            Shape((count, heads, chunk, chunk), dtype),
-            Shape((count, heads, 2, chunk, chunk), dtype),
-        ),
-        grid=count * heads,
-        num_warps=chunk // TILE,
-        SCALE=scale,
-        LEVELS=CHUNKS.index(chunk) + 1,
-        C=chunk,
-        H=heads,
-        K=key_size,
-        BLOCK_K=min(key_size, 32),
+    outputs = (
+        *(keys, keys, keys),
+        Shape((count, heads, key_size), jnp.float32),
+        Shape((count, heads, chunk, chunk), dtype),
+        Shape((count, heads, 2, chunk, chunk), dtype),
     )
-    return Chunks(*outputs)
+    inputs = x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC
+    return Chunks(*_launch(kda_prepare, x, inputs, out_shape=outputs, SCALE=scale, BLOCK_K=min(key_size, 32)))
 
 
 def _block(width: int, most: int) -> int:
@@ -108,53 +111,33 @@ def _block(width: int, most: int) -> int:
     return min(width & -width, most)
 
 
-def _pass_settings(x: Inputs, state_PHKW: Array) -> dict[str, Any]:
-    (count, chunk, heads, key_size), (pieces, *_, width) = x.q_NCHK.shape, state_PHKW.shape
-    block = _block(width, 128 if key_size * x.v_NCHV.dtype.itemsize <= 256 else 64)
-    sizes = {"N": count // pieces, "C": chunk, "H": heads, "K": key_size, "W": width, "BLOCK_W": block}
-    return {"grid": pieces * heads * width // block, "num_warps": max(4, block // 16), **sizes}
+def _state_pass(kernel: Any, x: Inputs, inputs: tuple[Array, ...], kept: list[str], **flags: Any) -> Any:
+    """`inputs` end with each piece's state. `kept` spells the further results' axes, with none for a stub."""
+    (count, chunk, heads, key_size), (pieces, *_, width) = x.q_NCHK.shape, inputs[-1].shape
+    sizes, dtype = {"N": count, "C": chunk, "H": heads, "K": key_size, "W": width}, x.v_NCHV.dtype
+    outputs = inputs[-1], *(Shape([sizes[axis] for axis in axes] or [1], dtype) for axes in kept)
+    block = _block(width, 128 if key_size * dtype.itemsize <= 256 else 64)
+    programs = {"grid": pieces * heads * width // block, "num_warps": max(4, block // 16), "BLOCK_W": block}
+    return _launch(kernel, x, inputs, out_shape=outputs, N=count // pieces, W=width, **programs, **flags)
 
 
 def _advance(
     x: Inputs, chunks: Chunks, initial_PHKW: Array, outputs: bool = False, record: bool = False
 ) -> tuple[Array, Array, Array, Array]:
     """Each piece's final state; the output; each chunk's state and what it wrote. Unwanted ones are stubs."""
-    (count, chunk, heads, key_size), width, dtype = x.q_NCHK.shape, initial_PHKW.shape[-1], x.v_NCHV.dtype
-    return launch(
-        kda_advance,
-        *(*chunks, x.beta_NHC, x.v_NCHV, initial_PHKW),
-        out_shape=(
-            initial_PHKW,
-            Shape((count, chunk, heads, width) if outputs else (1,), dtype),
-            Shape((count, heads, width, key_size) if record else (1,), dtype),
-            Shape((count, heads, chunk, width) if record else (1,), dtype),
-        ),
-        OUTPUTS=outputs,
-        RECORD=record,
-        V=x.v_NCHV.shape[-1],
-        STAGES=3,
-        **_pass_settings(x, initial_PHKW),
-    )
+    inputs = *chunks, x.beta_NHC, x.v_NCHV, initial_PHKW
+    kept = ["NCHW" * outputs, "NHWK" * record, "NHCW" * record]
+    return _state_pass(kda_advance, x, inputs, kept, OUTPUTS=outputs, RECORD=record, STAGES=3)
 
 
 def _retreat(
     x: Inputs, chunks: Chunks, do_NCHW: Array | None, d_final_PHKW: Array, record: bool = False
 ) -> tuple[Array, Array, Array]:
     """The gradients of each piece's initial state, of each chunk's final state, and of its errors."""
-    (count, chunk, heads, key_size), width, dtype = x.q_NCHK.shape, d_final_PHKW.shape[-1], x.v_NCHV.dtype
-    return launch(
-        kda_retreat,
-        *(*chunks, x.beta_NHC, x.v_NCHV if do_NCHW is None else do_NCHW, d_final_PHKW),
-        out_shape=(
-            d_final_PHKW,
-            Shape((count, heads, width, key_size) if record else (1,), dtype),
-            Shape((count, chunk, heads, width) if record else (1,), dtype),
-        ),
-        OUTPUTS=do_NCHW is not None,
-        STAGES=2 if chunk == 4 * TILE else 3,  # With `do`, three of the largest chunks do not fit.
-        RECORD=record,
-        **_pass_settings(x, d_final_PHKW),
-    )
+    outputs, kept = do_NCHW is not None, ["NHWK" * record, "NCHW" * record]
+    inputs = *chunks, x.beta_NHC, x.v_NCHV if do_NCHW is None else do_NCHW, d_final_PHKW
+    stages = 2 if x.q_NCHK.shape[1] == 4 * TILE else 3  # With `do`, three of the largest chunks do not fit.
+    return _state_pass(kda_retreat, x, inputs, kept, OUTPUTS=outputs, RECORD=record, STAGES=stages)
 
 
 def _chain(m_PHKK: Array, z_PHKW: Array, state_BHKW: Array, reverse: bool = False) -> tuple[Array, Array]:
@@ -203,38 +186,23 @@ def _gradients(
 
     block, outputs = min(key_size, max(TILE, chunk // 2)), do_NCHW is not None
     do_NCHW = x.v_NCHV if do_NCHW is None else do_NCHW
-    dv, d_beta, da = launch(
-        kda_value_gradients,
-        *(x.v_NCHV, x.beta_NHC, first_NC, written, d_errors_NCHW, do_NCHW),
-        out_shape=(x.v_NCHV, x.beta_NHC, chunks.inverse_NH2CC),
-        grid=count * heads,
-        num_warps=chunk // TILE,
-        OUTPUTS=outputs,
-        C=chunk,
-        H=heads,
-        V=x.v_NCHV.shape[-1],
-        W=width,
-        BLOCK_W=_block(width, 2 * chunk),
-    )
-    dq, dk, dg, d_betas = launch(
+    shared = {"OUTPUTS": outputs, "W": width, "BLOCK_W": _block(width, 2 * chunk)}
+    inputs = x.v_NCHV, x.beta_NHC, first_NC, written, d_errors_NCHW, do_NCHW
+    like = x.v_NCHV, x.beta_NHC, chunks.inverse_NH2CC
+    dv, d_beta, da = _launch(kda_value_gradients, x, inputs, out_shape=like, **shared)
+    of_tokens = x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC
+    dq, dk, dg, d_betas = _launch(
         kda_key_gradients,
-        *(x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC),
-        *(states, d_states, written, d_errors_NCHW, do_NCHW, da),
+        x,
+        (*of_tokens, states, d_states, written, d_errors_NCHW, do_NCHW, da),
         out_shape=(
             x.q_NCHK if outputs else Shape((1,), jnp.float32),
             *(x.k_NCHK, x.g_NCHK, Shape((count, heads, key_size // block, chunk), jnp.float32)),
         ),
         grid=count * heads * key_size // block,
-        num_warps=chunk // TILE,
-        OUTPUTS=outputs,
         SCALE=scale,
-        LEVELS=CHUNKS.index(chunk) + 1,
-        C=chunk,
-        H=heads,
-        K=key_size,
-        W=width,
         BLOCK_K=block,
-        BLOCK_W=_block(width, 2 * chunk),
+        **shared,
     )
     dx = Inputs(dq if outputs else jnp.zeros_like(x.q_NCHK), dk, dv, dg, d_beta + d_betas.sum(2))
     return dx, d_entering_PHKW[:: len(d_entering_PHKW) // rows]
@@ -286,21 +254,14 @@ def count_pieces(lanes: int, chunks: int) -> int:
 
 
 def triton_kda(
-    q_BTHK: Array,
-    k_BTHK: Array,
-    v_BTHV: Array,
-    g_BTHK: Array,
-    beta_BTH: Array,
-    starts_BT: Array,
-    state: Array | Callable[[Array, Array], Array],
-    chunk: int | None = None,
-    pieces: int | None = None,
+    operands: Operands, state: State, chunk: int | None = None, pieces: int | None = None
 ) -> tuple[Array, Array]:
-    """`chunked_kda`, by Triton kernels.
+    """`kda`, by Triton kernels.
 
     `chunk` is 16, 32 or 64 tokens. A row is cut into `pieces` that run side by side, each from the state
     that the summaries of the earlier ones give. The shapes choose both by default.
     """
+    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands
     (rows, length, heads, key_size), value_size = q_BTHK.shape, v_BTHV.shape[-1]
     keys, values, scale = _padded_size(key_size), _padded_size(value_size), key_size**-0.5
     chunk = chunk or min(_largest_chunk(keys * v_BTHV.dtype.itemsize), _padded_size(length))
@@ -334,24 +295,16 @@ def triton_kda(
     return o_BTHV, final[..., :key_size, :value_size]
 
 
-def triton_kda_step(
-    q_BTHK: Array,
-    k_BTHK: Array,
-    v_BTHV: Array,
-    g_BTHK: Array,
-    beta_BTH: Array,
-    starts_BT: Array,
-    state: Array,
-) -> tuple[Array, Array]:
-    """`recurrent_kda` for one token, as in decoding. It has no gradient."""
-    (rows, length, heads, key_size), value_size = q_BTHK.shape, v_BTHV.shape[-1]
+def triton_kda_step(operands: Operands, state: Array) -> tuple[Array, Array]:
+    """`kda_step`, by one Triton kernel."""
+    (rows, length, heads, key_size), value_size = operands.q_BTHK.shape, operands.v_BTHV.shape[-1]
     if length != 1:
         raise ValueError(f"the decode step takes one token a row, got {length}")
     state, block = state.astype(jnp.float32), min(_padded_size(value_size), 32)
     return launch(
         kda_step,
-        *(q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT.astype(jnp.int32), state),
-        out_shape=(v_BTHV, state),
+        *(*operands[:-1], operands.starts_BT.astype(jnp.int32), state),
+        out_shape=(operands.v_BTHV, state),
         grid=(rows * heads, -(-value_size // block)),
         aliases={6: 1},
         H=heads,

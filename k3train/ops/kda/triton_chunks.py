@@ -8,7 +8,7 @@ With `G` the sum of `g` from the chunk's start, a chunk that is given the state 
 
 `A` is a matmul once each exponent is cut in two at a pivot. The chunk is halved down to tiles of 16 tokens,
 and a pair's pivot is the middle of the smallest span that holds both. Across halves both factors are at most
-1; within a tile they stay within e**40. `first` and `spans` are from `kda._documents`.
+1; within a tile they stay within e**40. `first` and `spans` are from `triton._documents`.
 """
 
 import math
@@ -64,7 +64,7 @@ def _pairs(level: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _inverse(a: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`kda_chunk.block_inverse`, with the diagonal tiles inverted as a batch of small matrices."""
+    """`chunk.block_inverse`, with the diagonal tiles inverted as a batch of small matrices."""
     C: tl.constexpr = a.shape[0]
     tile, inner, token = tl.arange(0, C // TILE), tl.arange(0, TILE), tl.arange(0, C)
     diagonal = tile[:, None, None, None] == tile[None, None, :, None]
@@ -102,7 +102,7 @@ def kda_prepare(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One head of one chunk: its `kda.Chunks`."""
+    """One head of one chunk: its `triton.Chunks`."""
     dtype: tl.constexpr = scores_out.dtype.element_ty
     tile = tl.program_id(0)
     chunk, head = tile // H, tile % H

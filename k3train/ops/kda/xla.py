@@ -1,7 +1,6 @@
 """KDA in chunkwise form: a loop over runs of chunks, which carries the state on and its gradient back."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from jax.typing import DTypeLike
 from k3train.ops.blocks import padded
 from k3train.ops.buffers import zeros_with
 from k3train.ops.kda import chunk as kda_chunk
+from k3train.ops.kda.api import Operands, State
 from k3train.ops.kda.chunk import TILE
 from k3train.ops.matmul import einsum, matmul
 
@@ -86,20 +86,9 @@ def _in_runs(
 _in_runs.defvjp(_forward, _backward)
 
 
-def chunked_kda(
-    q_BTHK: Array,
-    k_BTHK: Array,
-    v_BTHV: Array,
-    g_BTHK: Array,
-    beta_BTH: Array,
-    starts_BT: Array,
-    state: Array | Callable[[Array, Array], Array],
-    chunk: int | None = None,
-) -> tuple[Array, Array]:
-    """The output and the final state. The state restarts before each token where `starts_BT` is set.
-
-    `state` is the incoming state, or a function that finds it from these tokens' summary `(M, Z)`.
-    """
+def chunked_kda(operands: Operands, state: State, chunk: int | None = None) -> tuple[Array, Array]:
+    """`kda`, `chunk` tokens at a time."""
+    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands
     dtype, (rows, length, heads, key_size) = v_BTHV.dtype, q_BTHK.shape
     chunk = chunk or (TILE if key_size <= 64 else 4 * TILE)
     chunks = -(-length // chunk)

@@ -1,0 +1,75 @@
+"""Sorts rows by expert into whole tiles.
+
+`rows // tile + experts` tiles hold any routing, so shapes are static and no row is dropped.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Tiles(NamedTuple):
+    """Where each row sits among the tiles' slots. An index past the end means "none"."""
+
+    slot_SK: Array
+    row_of_slot_NT: Array
+    expert_N: Array
+    used: Array
+    """Tiles from this one on are empty."""
+
+
+def number_by_expert(experts_SK: Array, experts: int) -> tuple[Array, Array]:
+    """How many earlier rows have each row's expert, and each expert's total: the core of a counting sort.
+
+    Rows are the entries of `experts_SK`, in order. A comparison sort takes far longer to compile for TPUs.
+    """
+    counts_SE = (experts_SK[..., None] == jnp.arange(experts)).sum(1, dtype=jnp.int32)
+    earlier_SK = jnp.take_along_axis(jnp.cumsum(counts_SE, 0) - counts_SE, experts_SK, axis=1, mode="clip")
+    twins_SKK = (experts_SK[..., None] == experts_SK[:, None]) & jnp.tri(
+        experts_SK.shape[1], k=-1, dtype=bool
+    )
+    return earlier_SK + twins_SKK.sum(-1, dtype=jnp.int32), counts_SE.sum(0)
+
+
+def row_at(places_SK: Array, length: int) -> Array:
+    """Inverts a placement of rows. A place that no row takes gets the number of rows."""
+    rows = jnp.arange(places_SK.size, dtype=jnp.int32)
+    return jnp.full(length, len(rows), jnp.int32).at[places_SK.ravel()].set(rows, mode="drop")
+
+
+def sort_into_tiles(experts_SK: Array, experts: int, tile: int) -> Tiles:
+    """Rows with the id `experts` belong to no one and get no slot."""
+    count = (experts_SK.size + min(experts_SK.size, experts) * (tile - 1)) // tile
+    number_SK, sizes = number_by_expert(experts_SK, experts)
+    needed = -(-sizes // tile)
+    ends = jnp.cumsum(needed)
+    slot_SK = jnp.where(experts_SK < experts, (ends - needed)[experts_SK] * tile + number_SK, count * tile)
+    return Tiles(
+        slot_SK=slot_SK,
+        row_of_slot_NT=row_at(slot_SK, count * tile).reshape(count, tile),
+        expert_N=jnp.minimum((ends <= jnp.arange(count)[:, None]).sum(-1), experts - 1),
+        used=ends[-1],
+    )
+
+
+def take_rows(x: Array, index: Array) -> Array:
+    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@jax.custom_vjp
+def move_rows(x: Array, source: Array, copies: Array) -> Array:
+    """`x[source]`, zero where `source` is past the end.
+
+    `copies[i]` lists where row `i` lands, which makes the gradient a gather too, not a slow scatter.
+    """
+    return take_rows(x, source)
+
+
+def _move_rows_backward(copies: Array, d_moved: Array) -> tuple[Array, None, None]:
+    gathered = take_rows(d_moved.reshape(-1, d_moved.shape[-1]), copies)
+    return gathered.sum(1, dtype=jnp.float32).astype(d_moved.dtype), None, None
+
+
+move_rows.defvjp(lambda x, source, copies: (take_rows(x, source), copies), _move_rows_backward)
