@@ -50,7 +50,7 @@ def with_block(x: Array, index: Array, block: Array, axis: int = 0) -> Array:
 
 def with_trips(counter: Array, trips: float) -> Array:
     """The `counter` of a loop whose length depends on the data. Costs count its body `trips` times."""
-    return trips_p.bind(counter, trips=round(trips, 6))
+    return trips_p.bind(counter, trips=round(trips, 6))  # Equal ratios then give equal counts.
 
 
 def block_loop(start: Array | int, stop: Array, body: Callable, carry: Any, nominal_trips: float) -> Any:

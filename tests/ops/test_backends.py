@@ -58,10 +58,10 @@ def backend(request):
     return find(op, impl)
 
 
-def every(op, slow=False):
-    """`slow` is for a test that takes Triton's interpreter a minute or more."""
-    marks = {"triton": [pytest.mark.long] * (slow and ON_CPU)}
-    cases = [pytest.param((op, impl), id=impl, marks=marks.get(impl, ())) for impl in IMPLS]
+def every(op, slow=()):
+    """`slow` names the backends that take too long in their interpreter for the default set."""
+    marks = {impl: [pytest.mark.long] * (impl in slow and ON_CPU) for impl in IMPLS}
+    cases = [pytest.param((op, impl), id=impl, marks=marks[impl]) for impl in IMPLS]
     return pytest.mark.parametrize("backend", cases, indirect=True)
 
 
@@ -99,6 +99,9 @@ def as_a_layer(function):
     return run
 
 
+made_up = functools.cache(make_inputs)
+
+
 @functools.cache
 def with_gradients(trial, function, dtype):
     @jax.jit
@@ -109,9 +112,6 @@ def with_gradients(trial, function, dtype):
         return outputs, pull_back(jax.tree.map(lambda x: normal(x.shape, dtype=x.dtype)[0], outputs))
 
     return both(*made_up(trial, dtype))
-
-
-made_up = functools.cache(make_inputs)
 
 
 def every_backend_of(trial):
@@ -175,7 +175,7 @@ def test_kda_gradients_at_the_decay_floor(backend, scale, documents):
         assert error(got[name], want[name]) < (1e-3 if name == "g" else 5e-5), name
 
 
-@every("kda", slow=True)
+@every("kda", slow=["triton"])
 @pytest.mark.parametrize("edge", [1, 2, 3, 23, 24, 63, 64, 65, 126])
 def test_kda_carries_nothing_from_one_document_into_the_next(backend, edge):
     (args, (d_out, d_state)), other = kda_problem(128), inputs(128, seed=2)
@@ -250,7 +250,7 @@ def test_kda_equals_the_recurrence_at_any_shape(backend, dtype, length, heads, k
     assert_close(got, want, 5e-5 if dtype == jnp.float32 else 0.02)
 
 
-@every("kda", slow=True)
+@every("kda", slow=IMPLS[1:])
 @pytest.mark.parametrize("shards", [2, long(4)])
 def test_kda_shards_match_the_whole_row_wherever_documents_end(backend, shards):
     def local(operands):
@@ -344,7 +344,7 @@ def test_attention_gives_a_negative_largest_logit_and_zero_for_a_query_that_sees
     assert not out[:, unseen].any() and (peak[:, unseen] < -1e29).all()
 
 
-@every("attention", slow=True)
+@every("attention", slow=IMPLS[1:])
 @pytest.mark.parametrize("shards", [2, long(4)])
 def test_attention_shards_match_the_whole_row(backend, shards):
     floats, ids = attention_problem(280, 280)

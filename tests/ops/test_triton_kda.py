@@ -16,7 +16,7 @@ from tests.vectors import error, vectors
 
 triton = pytest.importorskip("triton")
 
-from k3train.ops import triton_call as launch  # noqa: E402
+from k3train.ops import triton_call  # noqa: E402
 from k3train.ops.kda import triton as kda  # noqa: E402
 from k3train.ops.kda.triton import count_pieces, triton_kda, triton_kda_step  # noqa: E402
 
@@ -166,9 +166,11 @@ def bfloat16(monkeypatch):
         return TensorHandle(x.data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
 
     def interpret(*arrays, **settings):
-        traced = jax.make_jaxpr(lambda *xs: launch.launch(arrays[0], *xs, **settings))(*arrays[1:])
-        (call,) = launch.launches(traced.jaxpr)
-        outputs = jax.pure_callback(functools.partial(launch._interpret, call), call.outputs, *arrays[1:])
+        traced = jax.make_jaxpr(lambda *xs: triton_call.launch(arrays[0], *xs, **settings))(*arrays[1:])
+        (call,) = triton_call.launches(traced.jaxpr)
+        outputs = jax.pure_callback(
+            functools.partial(triton_call._interpret, call), call.outputs, *arrays[1:]
+        )
         return jax.tree.structure(settings["out_shape"]).unflatten(outputs)
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", round_to_nearest)

@@ -16,10 +16,10 @@ import math
 import triton
 import triton.language as tl
 
-from k3train.ops.kda import chunk as kda_chunk
+import k3train.ops.kda.chunk
 from k3train.ops.kda.triton_tiles import dot, dot_precise, dot_split, in_tiles, in_tokens, rounded, split
 
-TILE = tl.constexpr(kda_chunk.TILE)
+TILE = tl.constexpr(k3train.ops.kda.chunk.TILE)
 SPANS = tl.constexpr(5)  # Matrices for each chunk: two edges and three levels.
 LOG2_E = tl.constexpr(math.log2(math.e))
 

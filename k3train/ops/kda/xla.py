@@ -10,16 +10,15 @@ from jax.typing import DTypeLike
 
 from k3train.ops.blocks import padded
 from k3train.ops.buffers import zeros_with
-from k3train.ops.kda import chunk as kda_chunk
 from k3train.ops.kda.api import Operands, State
-from k3train.ops.kda.chunk import TILE
+from k3train.ops.kda.chunk import TILE, Saved, backward, forward
 from k3train.ops.matmul import einsum, matmul
 
 _MOST_CHUNKS_IN_A_RUN = 16
 
 
 class _Runs(NamedTuple):
-    """Cuts `[B, T, H, K]` into runs of chunks, as `kda_chunk` takes them: `[chunks * B * H, C, K]`."""
+    """Cuts `[B, T, H, K]` into runs of chunks, as `chunk.py` takes them: `[chunks * B * H, C, K]`."""
 
     chunks: int
     chunk: int
@@ -48,7 +47,7 @@ def _forward(
 
     def step(carry: tuple[Array, Array], start: Array) -> Any:
         pieces = (runs.take(x, start) for x in (q, k, v, g, beta, document))
-        state, o, saved = kda_chunk.forward(carry[1], *pieces)
+        state, o, saved = forward(carry[1], *pieces)
         return (runs.put(carry[0], start, o), state), saved
 
     v, o = zeros_with(v, v.shape, out_type)
@@ -60,10 +59,10 @@ def _backward(runs: _Runs, _: DTypeLike, kept: Any, cotangents: tuple[Array, Arr
     (inputs, saved), (do, d_state) = kept, cotangents
     q, k, beta, _ = inputs
 
-    def step(carry: tuple[list[Array], Array], run: tuple[Array, kda_chunk.Saved]) -> Any:
+    def step(carry: tuple[list[Array], Array], run: tuple[Array, Saved]) -> Any:
         start, saved = run
         d_out, q, k, beta, document = (runs.take(x, start) for x in (do, *inputs))
-        d_state, found = kda_chunk.backward(carry[1], d_out, q, k, beta, document, saved)
+        d_state, found = backward(carry[1], d_out, q, k, beta, document, saved)
         return ([runs.put(x, start, piece) for x, piece in zip(carry[0], found, strict=True)], d_state), None
 
     zeros = []
