@@ -7,13 +7,16 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and data workers start without JAX.
 _EXPORTS = {
+    "Sublayer": "k3train.model.sublayer",
+    "build": "k3train.execution.build",
     "generate": "k3train.inference.generation",
     "get_config": "k3train.config.files",
     "hf_tensors": "k3train.checkpoint.hf.layout",
     "load": "k3train.checkpoint.load",
     "train": "k3train.trainer.loop",
+    "update_router_biases": "k3train.optim.recipe",
 }
-__all__ = [*_EXPORTS, "ops", "optim"]
+__all__ = [*_EXPORTS, "layers", "ops", "optim"]
 
 
 def __getattr__(name: str) -> Any:

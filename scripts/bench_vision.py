@@ -10,8 +10,9 @@ import numpy as np
 from k3train.config.vision import VisionConfig
 from k3train.core.params import fill, initialize
 from k3train.data.batch import Chunk, Picture, pack_for
-from k3train.execution.images import Vision
+from k3train.execution.images import with_images
 from k3train.model.setup import Setup
+from k3train.model.vision import Vision
 from k3train.runtime.devices import configure_runtime
 
 TOWER = VisionConfig(14, 128, 4, 2, 128, 512, 16, 16, 1, max_patches=1024)
@@ -27,7 +28,9 @@ def batch_of(cfg: VisionConfig, rows: int, each: int) -> tuple[np.ndarray, np.nd
 
 
 def loss(vision: Vision, pixels: jax.Array, grids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, stats = vision(np.zeros(WIDTH, np.float32), pixels, grids, Setup(), vision.cfg.max_patches)
+    x, stats = with_images(
+        vision, np.zeros(WIDTH, np.float32), pixels, grids, Setup(), vision.cfg.max_patches
+    )
     return x[..., 0].sum(), stats["vision.passes"].value
 
 

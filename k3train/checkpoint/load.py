@@ -9,13 +9,11 @@ from jax.typing import DTypeLike
 
 from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import ModelSource, open_source
-from k3train.config.execution import ComputeConfig, MeshConfig
-from k3train.core.mesh import with_all_axes
+from k3train.config.execution import ComputeConfig
 from k3train.core.params import fill, shardings, values
 from k3train.errors import InputError
-from k3train.execution.kernels import for_loading
+from k3train.execution.build import unfilled
 from k3train.execution.model import Model
-from k3train.model.setup import Setup
 
 
 def read_weights(source: ModelSource, model: Model) -> dict[str, jax.Array]:
@@ -54,13 +52,5 @@ def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh |
 
 
 def _load(source: ModelSource, compute: ComputeConfig, mesh: Mesh | None) -> Model:
-    cfg, qat = source.model_config(), source.qat()
-    layout, device = MeshConfig(data=1), jax.local_devices()[0]
-    if mesh is not None:
-        mesh = with_all_axes(mesh)
-        layout, device = MeshConfig(**mesh.shape), mesh.local_devices[0]
-        if problems := list(layout.problems_with(cfg)):
-            raise InputError("; ".join(problems))
-    compute = for_loading(cfg, compute, layout, mesh)
-    model = Model(cfg, Setup(compute, layout, device.platform, qat=qat), mesh)
+    model = unfilled(source.model_config(), compute, source.qat(), mesh)
     return fill(model, read_weights(source, model))

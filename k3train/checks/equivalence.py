@@ -1,6 +1,7 @@
 """Five steps on a mesh against the same five on one device."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -108,6 +109,7 @@ def compare(got: Trajectory, want: Trajectory) -> list[Check]:
 def routing_flips(got: Trajectory, want: Trajectory) -> list[int]:
     """For each step, the fewest changed choices that explain the difference in the experts' loads."""
     return [
-        int(np.abs(a.get("stack.moe.load", 0) - b.get("stack.moe.load", 0)).sum()) // 2
+        sum(int(np.abs(a[name] - b[name]).sum()) for name in a if re.fullmatch(r"stack\.\w+\.load", name))
+        // 2
         for a, b in zip(got.reports, want.reports, strict=True)
     ]

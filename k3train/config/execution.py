@@ -38,7 +38,7 @@ class MeshConfig:
     def problems_with(self, model: ModelConfig) -> Iterator[str]:
         if model.num_experts % self.expert:
             yield f"mesh.expert: {self.expert} must divide model.num_experts ({model.num_experts})"
-        layers = len(model.layers_of("moe")) or model.num_hidden_layers
+        layers = model.num_hidden_layers - model.first_k_dense_replace or model.num_hidden_layers
         if self.stage > 1 and self.stage * self.interleave > layers:
             yield (
                 f"mesh.stage: {self.stage} x mesh.interleave ({self.interleave}) is more than the {layers} "

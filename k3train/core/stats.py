@@ -27,13 +27,17 @@ class Max:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Carried:
-    """What a decoding layer hands to its own next call. It is never merged."""
+class Loss:
+    """A sub-layer's own loss for each token. Its mean over the real tokens is added to the objective."""
 
     value: Any
 
 
-Stats = dict[str, Sum | Max | Carried]
+Stats = dict[str, Sum | Max | Loss]
+
+
+def is_loss(name: str) -> bool:
+    return name.endswith("_loss")
 
 
 def _apply(on_sum: Callable, on_max: Callable, *trees: Any) -> Any:

@@ -9,17 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax import Array
 
 from k3train.config.vision import VisionConfig
 from k3train.core.stats import Max, Stats, Sum
+from k3train.execution.remat import rematerialized
 from k3train.model.layers import cheap
 from k3train.model.setup import Setup
-from k3train.model.vision import Projector, Tower, coordinates
+from k3train.model.vision import Projector, Tower, Vision, coordinates
 from k3train.parallel.spread import Spread, sums_by_token
 from k3train.parallel.weights import gather_weights
+
+_FIRST_FILLER = 2**30
 
 
 def spread_of(setup: Setup, rows: int, length: int, frames: int, most_patches: int) -> Spread:
@@ -28,42 +29,64 @@ def spread_of(setup: Setup, rows: int, length: int, frames: int, most_patches: i
     return Spread.of(setup.mesh, setup.platform, rows * length, largest)
 
 
-class Vision(nnx.Module):
-    def __init__(self, cfg: VisionConfig, text_width: int) -> None:
-        self.cfg, self.tower, self.projector = cfg, Tower(cfg), Projector(cfg, text_width)
+def _run_tower(
+    tower: Tower,
+    pixels_QI: Array,
+    grids_Q4: Array,
+    frame_Q: Array,
+    items_Q: Array,
+    *,
+    setup: Setup,
+    tile: int,
+) -> Array:
+    """Item ids rise along the quads, and then are 0 for filler."""
+    # Attention skips the blocks whose ranges of ids do not meet, so filler gets rising ids too.
+    items_Q = jnp.where(items_Q > 0, items_Q, _FIRST_FILLER + jnp.arange(len(items_Q)))
+    run = rematerialized(lambda x, block, *where: block(x, *where, setup, tile), setup.compute)
+    x_Q4D, _ = jax.lax.scan(
+        lambda x, block: (run(x, block, grids_Q4, items_Q), None),
+        tower.embed(pixels_QI, grids_Q4, frame_Q, setup),
+        tower.blocks,
+        unroll=not setup.compute.scan_layers,
+    )
+    return tower.merge(x_Q4D)
 
-    def merged(
-        self, pixels_BTI: Array, grids_BT4: Array, setup: Setup, most_patches: int
-    ) -> tuple[Array, Array]:
-        """The tower's output for each token, averaged over the frames; and the passes that it took."""
-        (rows, length, _), (frames_BT, height, width, token) = grids_BT4.shape, jnp.unstack(grids_BT4, axis=2)
-        quads_BTFI = pixels_BTI.reshape(rows, length, -1, self.cfg.quad_size)
-        slots, shapes_BT3 = quads_BTFI.shape[2], jnp.stack([frames_BT, height * width // 4, token], axis=-1)
-        spread = spread_of(setup, rows, length, slots, most_patches)
 
-        def work(tower: Tower, *quads: Any) -> Array:
-            return tower(*quads, setup=setup, tile=spread.block)
+def merged(
+    vision: Vision, pixels_BTI: Array, grids_BT4: Array, setup: Setup, most_patches: int
+) -> tuple[Array, Array]:
+    """The tower's output for each token, averaged over the frames; and the passes that it took."""
+    (rows, length, _), (frames_BT, height, width, token) = grids_BT4.shape, jnp.unstack(grids_BT4, axis=2)
+    quads_BTFI = pixels_BTI.reshape(rows, length, -1, vision.cfg.quad_size)
+    slots, shapes_BT3 = quads_BTFI.shape[2], jnp.stack([frames_BT, height * width // 4, token], axis=-1)
+    spread = spread_of(setup, rows, length, slots, most_patches)
 
-        tower = gather_weights(self.tower, setup.mesh, setup.dtype)
-        sums, passes = sums_by_token(spread, work, tower, quads_BTFI, grids_BT4, shapes_BT3)
-        # The loader never makes an item that the buffers cannot hold. Any other must not pass unnoticed.
-        fits_BT = (frames_BT <= slots) & (frames_BT * height * width <= 4 * spread.largest)
-        scale_BT = jnp.where(fits_BT, 1 / jnp.maximum(frames_BT, 1), jnp.nan)
-        return (sums * scale_BT[..., None]).astype(setup.dtype), passes
+    def work(tower: Tower, *quads: Any) -> Array:
+        return _run_tower(tower, *quads, setup=setup, tile=spread.block)
 
-    def __call__(
-        self, text_BTD: Array, pixels_BTI: Array, grids_BT4: Array, setup: Setup, most_patches: int
-    ) -> tuple[Array, Stats]:
-        @cheap
-        def projected(projector: Projector, merged_BTI: Array) -> Array:
-            return gather_weights(projector, setup.mesh, setup.dtype)(merged_BTI)
+    tower = gather_weights(vision.tower, setup.mesh, setup.dtype)
+    sums, passes = sums_by_token(spread, work, tower, quads_BTFI, grids_BT4, shapes_BT3)
+    # The loader never makes an item that the buffers cannot hold. Any other must not pass unnoticed.
+    fits_BT = (frames_BT <= slots) & (frames_BT * height * width <= 4 * spread.largest)
+    scale_BT = jnp.where(fits_BT, 1 / jnp.maximum(frames_BT, 1), jnp.nan)
+    return (sums * scale_BT[..., None]).astype(setup.dtype), passes
 
-        merged_BTI, passes = self.merged(pixels_BTI, grids_BT4, setup, most_patches)
-        x_BTD = jnp.where(grids_BT4[..., :1] > 0, projected(self.projector, merged_BTI), text_BTD)
-        return x_BTD, {
-            "vision.quads": Sum(grids_BT4[..., 0].sum()),
-            "vision.passes": Max(passes.astype(jnp.float32)),
-        }
+
+def with_images(
+    vision: Vision, text_BTD: Array, pixels_BTI: Array, grids_BT4: Array, setup: Setup, most_patches: int
+) -> tuple[Array, Stats]:
+    """The embedding of text, with that of the images in place of their placeholders."""
+
+    @cheap
+    def projected(projector: Projector, merged_BTI: Array) -> Array:
+        return gather_weights(projector, setup.mesh, setup.dtype)(merged_BTI)
+
+    merged_BTI, passes = merged(vision, pixels_BTI, grids_BT4, setup, most_patches)
+    x_BTD = jnp.where(grids_BT4[..., :1] > 0, projected(vision.projector, merged_BTI), text_BTD)
+    return x_BTD, {
+        "vision.quads": Sum(grids_BT4[..., 0].sum()),
+        "vision.passes": Max(passes.astype(jnp.float32)),
+    }
 
 
 def placeholder_numbers(
@@ -89,35 +112,3 @@ def at_positions(
     rows, columns = coordinates(grids_BT4)
     index_BTF4 = frame_BTF[..., None] + (rows * grids_BT4[..., 2:3] + columns)[:, :, None]
     return pixel_values.at[index_BTF4].get(mode="clip").reshape(*number_BT.shape, -1), grids_BT4
-
-
-def checked_images(cfg: VisionConfig | None, ids: np.ndarray | None, pixels: Any, grids: Any) -> tuple:
-    """`pixel_values` and `grid_thws` as arrays, or nothing. Their contents are checked if they are known."""
-    if pixels is None and grids is None:
-        return ()
-    if cfg is None:
-        raise ValueError("pixel_values: this model has no vision tower")
-    if pixels is None or grids is None:
-        raise ValueError("pixel_values and grid_thws must be given together")
-    known, side = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(grids)), cfg.patch_size
-    pixels, grids = jnp.asarray(pixels), np.asarray(grids) if known else jnp.asarray(grids)
-    is_pixel = pixels.dtype == jnp.uint8 or jnp.issubdtype(pixels.dtype, jnp.floating)
-    if pixels.shape[1:] != (3, side, side) or len(pixels) < 4 or not is_pixel:
-        raise ValueError(
-            f"pixel_values must be floats or bytes [patches, 3, {side}, {side}], got {pixels.dtype} "
-            f"{pixels.shape}"
-        )
-    if grids.shape[1:] != (3,) or not grids.size or not jnp.issubdtype(grids.dtype, jnp.integer):
-        raise ValueError(f"grid_thws must be integers [items, 3], got {grids.dtype} {grids.shape}")
-    if known:
-        if grids.min() < 1 or (grids[:, 1:] % 2).any() or grids[:, 0].max() > cfg.init_pos_emb_time:
-            raise ValueError(f"grid_thws must have 1 to {cfg.init_pos_emb_time} frames, and even sides")
-        if (patches := grids.prod(1).sum()) != len(pixels):
-            raise ValueError(f"grid_thws makes {patches} patches, but pixel_values has {len(pixels)}")
-        tokens = grids[:, 1:].prod(1).sum() // 4
-        if ids is not None and (placeholders := (ids == cfg.media_placeholder_token_id).sum()) != tokens:
-            raise ValueError(
-                f"grid_thws makes {tokens} tokens, but the ids hold {placeholders} placeholders (id "
-                f"{cfg.media_placeholder_token_id}). Each image token needs its own."
-            )
-    return pixels, grids.astype(jnp.int32)

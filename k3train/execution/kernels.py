@@ -11,14 +11,14 @@ from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
 from k3train.core.mesh import ROW_AXES, device_count
 from k3train.errors import InputError
+from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.ops.attention.trial import Attention
 from k3train.ops.auto import choose
 from k3train.ops.backends import why_not
 from k3train.ops.grouped_matmul.trial import Experts
-from k3train.ops.kda.trial import Kda, KdaStep
+from k3train.ops.kda.trial import Kda
 from k3train.ops.trials import Trial
-from k3train.parallel.expert import held_experts, tile_size
 
 OPS = ("kda", "attention", "experts")
 _COMMON_LENGTH, _MOST_EXPERTS = 2048, 32
@@ -26,21 +26,8 @@ _COMMON_LENGTH, _MOST_EXPERTS = 2048, 32
 
 def trials_of(cfg: ModelConfig, mesh: MeshConfig, rows: int, seq_len: int) -> dict[str, Trial]:
     """By op, for one device that has `rows` rows at a time, or its piece of them."""
-    length, size = seq_len // mesh.context, cfg.kda_head_dim
-    pairs, found = rows * length * cfg.num_experts_per_token, dict[str, Trial]()
-    if cfg.layers_of("kda"):
-        found["kda"] = Kda(rows, length, cfg.kda_num_heads, size, size, mesh.context > 1)
-        found["kda_step"] = KdaStep(rows, 1, cfg.kda_num_heads, size, size)
-    if cfg.layers_of("mla"):
-        heads = cfg.num_attention_heads, cfg.qk_nope_head_dim + cfg.qk_rope_head_dim, cfg.v_head_dim
-        found["attention"] = Attention(rows, length, seq_len, *heads, cfg.kv_lora_rank)
-    if cfg.layers_of("moe"):
-        own, widths = (
-            cfg.num_experts // mesh.expert,
-            (cfg.routed_expert_hidden_size, cfg.moe_intermediate_size),
-        )
-        found["experts"] = Experts(pairs, held_experts(own, mesh), tile_size(pairs, own), *widths)
-    return found
+    modules = (module for module, _ in K3(cfg).sublayers())
+    return {op: trial for x in modules for op, trial in x.trials(Setup(mesh=mesh), rows, seq_len).items()}
 
 
 def check_backends(setup: Setup) -> None:

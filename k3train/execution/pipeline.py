@@ -16,19 +16,20 @@ from k3train.core.params import ParamSpec, map_params
 from k3train.core.stats import keep_if, merge_along
 from k3train.execution.remat import offloading
 from k3train.execution.scans import ByKind, concatenate, plan_blocks, run_plan, share_out
-from k3train.execution.stack import Depth, run_block, run_layers
+from k3train.execution.stack import Carry, run_block, run_layers
 from k3train.execution.stage_plan import plan_stages
+from k3train.model.attn_res import Depth
 from k3train.model.setup import Tokens
 from k3train.parallel.exchange import all_to_all
 from k3train.parallel.pipeline import Schedule, run_pipeline
 
 
 def _by_stage(table: np.ndarray, mesh: MeshConfig) -> np.ndarray:
-    """`[chunks, slots]` as `[stages, slots, laps]`."""
+    """`[chunks, slots]` as `[stages, slots, interleave]`."""
     return table.reshape(mesh.interleave, mesh.stage, -1).transpose(1, 2, 0)
 
 
-def deal_layers(cfg: ModelConfig, modules: ByKind, mesh: MeshConfig) -> dict[str, ByKind]:
+def to_stages(cfg: ModelConfig, modules: ByKind, mesh: MeshConfig) -> dict[str, ByKind]:
     """From a slice of every layer, which is how weights are stored, to all of this stage's layers."""
     plan, stage = plan_stages(cfg, mesh.stage * mesh.interleave), jax.lax.axis_index("stage")
 
@@ -52,29 +53,29 @@ def deal_layers(cfg: ModelConfig, modules: ByKind, mesh: MeshConfig) -> dict[str
 
 
 def _in_layer_order(cfg: ModelConfig, kind: str, mesh: MeshConfig, stats: Any) -> Any:
-    """This stage's `[laps, slots]` statistics as `[layers]`, empty for other stages' layers."""
+    """This stage's `[interleave, slots]` statistics as `[layers]`, empty for other stages' layers."""
     table = _by_stage(plan_stages(cfg, mesh.stage * mesh.interleave).layers_of(kind), mesh)
     found = np.argwhere(table >= 0)
-    owner, slot, lap = found[np.argsort(table[table >= 0])].T
+    owner, slot, virtual = found[np.argsort(table[table >= 0])].T
     return jax.vmap(keep_if)(
-        owner == jax.lax.axis_index("stage"), jax.tree.map(lambda x: x[lap, slot], stats)
+        owner == jax.lax.axis_index("stage"), jax.tree.map(lambda x: x[virtual, slot], stats)
     )
 
 
 def run_stages(
-    cfg: ModelConfig, dealt: dict[str, ByKind], x_BTD: Array, tokens: Tokens, leave: Callable[[Depth], Array]
+    cfg: ModelConfig, staged: dict[str, ByKind], x_BTD: Array, tokens: Tokens, leave: Callable[[Depth], Array]
 ) -> tuple[Array, ByKind]:
     """`leave` of the last layer's state, for this stage's own rows."""
     setup, mesh = tokens.setup, tokens.setup.mesh
     plan, schedule = plan_stages(cfg, mesh.stage * mesh.interleave), Schedule(mesh, setup.microbatches)
     leading = {
         kind: (module, jnp.array([layer for layer in cfg.layers_of(kind) if layer < plan.leading]))
-        for kind, module in dealt["leading"].items()
+        for kind, module in staged["leading"].items()
     }
     stage = jax.lax.axis_index("stage")
     chunks = {
         kind: (module, jnp.asarray(_by_stage(plan.layers_of(kind), mesh))[stage])
-        for kind, module in dealt["chunks"].items()
+        for kind, module in staged["chunks"].items()
     }
     segments = plan_blocks(plan.segments, setup.compute.scan_layers)
     shares = share_out(segments, chunks)
@@ -84,7 +85,8 @@ def run_stages(
         kept = dataclasses.replace(
             setup, compute=dataclasses.replace(setup.compute, offload_activations=False)
         )
-        return run_layers(cfg, cfg.layers[: plan.leading], leading, rows[0], Tokens(rows[1], kept))
+        carry, stats = run_layers(cfg, cfg.layers[: plan.leading], leading, rows[0], Tokens(rows[1], kept))
+        return carry.depth, stats
 
     own = tuple(x.reshape(schedule.per_stage, -1, *x.shape[1:]) for x in (x_BTD, tokens.segment_ids_BT))
     begun, leading_stats = jax.lax.map(begin, own)
@@ -94,10 +96,13 @@ def run_stages(
         return jax.tree.map(lambda x: x[microbatch], waiting).with_slots(cfg.num_blocks)
 
     @offloading(setup.compute, own[0].shape[1:])
-    def run_chunk(depth: Depth, microbatch: Array, lap: Array, busy: Array) -> tuple[Depth, ByKind]:
+    def run_chunk(depth: Depth, microbatch: Array, virtual: Array, busy: Array) -> tuple[Depth, ByKind]:
         # An idle tick runs on padding tokens, which no statistic counts.
         seen = Tokens(segment_ids[microbatch] * busy, setup)
-        return run_plan(segments, functools.partial(run_block, cfg, seen, lap), depth, shares)
+        carry, stats = run_plan(
+            segments, functools.partial(run_block, cfg, seen, virtual), Carry(depth, {}), shares
+        )
+        return carry.depth, stats
 
     results, stats = run_pipeline(schedule, enter, run_chunk, leave)
     stats = {kind: _in_layer_order(cfg, kind, mesh, found) for kind, found in stats.items()}

@@ -10,9 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from k3train.config.execution import ComputeConfig
-
-# Always saved: a recomputed score may round differently, and the gradient must follow the route taken.
-ROUTES = "routes"
+from k3train.model.sublayer import ALWAYS_SAVED
 
 _FP8_MAX = 448.0
 
@@ -58,7 +56,7 @@ def rematerialized(function: Callable, compute: ComputeConfig) -> Callable:
     if compute.remat == "none":
         return function
     policies = jax.checkpoint_policies
-    policy = policies.save_only_these_names(ROUTES)
+    policy = policies.save_only_these_names(ALWAYS_SAVED)
     if compute.remat == "matmuls":
         policy = policies.save_from_both_policies(policy, policies.dots_with_no_batch_dims_saveable)
     function = jax.checkpoint(function, policy=policy)

@@ -7,6 +7,7 @@ stored never depends on the plan.
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,6 +67,15 @@ def kinds_in(item: Item) -> list[str]:
     return [kind for part in item.body for kind in kinds_in(part)] * getattr(item, "count", 1)
 
 
+def _split(tree: Any, counts: list[int], axis: int) -> list[Any]:
+    """A stack, or for a plan with no repeats a list, in pieces of so many layers."""
+    if isinstance(tree, list):
+        return [tree[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(counts)])]
+    leaves, structure = jax.tree.flatten(tree)
+    pieces = zip(*(jax.lax.split(leaf, counts, axis) for leaf in leaves), strict=True)
+    return [jax.tree.unflatten(structure, piece) for piece in pieces]
+
+
 def share_out(plan: Plan, weights: ByKind, axis: int = 0) -> list[Any]:
     """The stacks, cut into lists nested like the plan, with a leading axis for each enclosing repeat.
 
@@ -75,14 +85,15 @@ def share_out(plan: Plan, weights: ByKind, axis: int = 0) -> list[Any]:
     shares: list[ByKind] = [{} for _ in plan]
     for kind, tree in weights.items():
         users = [index for index, use in enumerate(uses) if use[kind]]
-        leaves, structure = jax.tree.flatten(tree)
-        pieces = [jax.lax.split(leaf, [uses[index][kind] for index in users], axis) for leaf in leaves]
-        for position, index in enumerate(users):
-            shares[index][kind] = jax.tree.unflatten(structure, [piece[position] for piece in pieces])
+        for index, piece in zip(
+            users, _split(tree, [uses[index][kind] for index in users], axis), strict=True
+        ):
+            shares[index][kind] = piece
 
     def nest(item: Item, share: ByKind) -> Any:
         if isinstance(item, str):
-            return jax.tree.map(lambda x: x.squeeze(axis), share[item])
+            own = share[item]
+            return own[0] if isinstance(own, list) else jax.tree.map(lambda x: x.squeeze(axis), own)
         if isinstance(item, Block):
             return share_out(item.body, share, axis)
         share = jax.tree.map(

@@ -1,6 +1,5 @@
-"""The stack of layers, and the AttnRes state that runs along it."""
+"""The one stack runner: training, pipeline stages and decoding all take their layers through `run_block`."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,48 +9,74 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.model import ModelConfig
-from k3train.core.params import stack
-from k3train.core.stats import Max, Stats, Sum
+from k3train.core.stats import Loss, Max, Stats, Sum, is_loss
+from k3train.errors import InputError
 from k3train.execution.remat import offloading, rematerialized
 from k3train.execution.scans import Block, ByKind, concatenate, kinds_in, plan_blocks, run_plan, share_out
-from k3train.model.kda import KDA
-from k3train.model.mla import MLA
-from k3train.model.moe import Dense, MoE
-from k3train.model.setup import Past, Tokens
+from k3train.model.attn_res import Depth
+from k3train.model.setup import Tokens
+from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.buffers import choose
 from k3train.parallel.weights import gather_weights
 
-SUBLAYERS = {"kda": KDA, "mla": MLA, "dense": Dense, "moe": MoE}
-ATTENTION = ("kda", "mla")
 PADDING = -1
+# The statistics that the runner adds to every sub-layer's own.
+DEPTH_WEIGHTS, OUTPUT_PEAK, HIDDEN_STATE = "depth_weights", "output_peak", "hidden_state"
+
+Caches = dict[tuple[int, str], Cache]
+"""By layer and kind."""
 
 
-class Depth(NamedTuple):
-    """The closed blocks, and the running sum of the open one."""
-
-    bank_NBTD: Array
-    partial_BTD: Array
-
-    def with_slots(self, slots: int) -> "Depth":
-        padding = [(0, slots - len(self.bank_NBTD)), (0, 0), (0, 0), (0, 0)]
-        return Depth(jnp.pad(self.bank_NBTD, padding), self.partial_BTD)
-
-
-def build_stack(cfg: ModelConfig) -> ByKind:
-    """One stacked module for each kind of sub-layer that the model has."""
-    counts = {kind: len(cfg.layers_of(kind)) for kind in SUBLAYERS}
-    return {kind: stack(SUBLAYERS[kind](cfg), count) for kind, count in counts.items() if count}
+class Carry(NamedTuple):
+    depth: Depth
+    caches: Caches
+    """Empty unless decoding."""
 
 
 def numbered(cfg: ModelConfig, modules: ByKind) -> ByKind:
-    """Pairs each stack with its layers' numbers, which tell a scanned body where it is."""
-    return {kind: (module, jnp.array(cfg.layers_of(kind))) for kind, module in modules.items()}
+    """Pairs each stack, or each module of a list, with its layers' numbers, which tell it where it is."""
+    return {
+        kind: list(zip(each, cfg.layers_of(kind), strict=True))
+        if isinstance(each, list)
+        else (each, jnp.array(cfg.layers_of(kind)))
+        for kind, each in modules.items()
+    }
+
+
+def _checked(module: Sublayer, x_BTD: Array, result: Any, second: type) -> tuple[Array, Any]:
+    name, pair = type(module).__name__, isinstance(result, tuple) and len(result) == 2
+    if not pair or getattr(result[0], "shape", None) != x_BTD.shape or not isinstance(result[1], second):
+        raise InputError(f"{name} must return an array of its input's shape and a {second.__name__}")
+    return result[0].astype(x_BTD.dtype), result[1]
+
+
+def _summed(module: Sublayer, stats: dict[str, Any], tokens: Tokens) -> Stats:
+    """Losses become sums over the real tokens. Only they have a gradient."""
+    found: Stats = {}
+    for name, x in stats.items():
+        if isinstance(x, Loss) and is_loss(name) and jnp.shape(x.value) == tokens.real_BT.shape:
+            found[name] = Sum(jnp.where(tokens.real_BT, x.value, 0).sum(dtype=jnp.float32))
+        elif isinstance(x, Sum | Max) and not is_loss(name):
+            found[name] = jax.lax.stop_gradient(x)
+        else:
+            raise InputError(
+                f"{type(module).__name__}: the statistic {name!r} must be a Sum or a Max, or else a Loss of "
+                "[rows, tokens] values with a name that ends in _loss"
+            )
+    return found
 
 
 # Jitted so that a kind is traced and differentiated once, however many bodies use it.
 @jax.jit
-def _call(module: Any, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
-    return module(module.read.normalize(x_BTD), tokens)
+def call(module: Sublayer, x_BTD: Array, tokens: Tokens, cache: Cache | None) -> tuple[Array, Stats, Any]:
+    """A sub-layer after its norm: the output, the statistics, and the cache that follows `cache`."""
+    x_BTD = module.read.normalize(x_BTD)
+    if cache is None:
+        y_BTD, stats = _checked(module, x_BTD, module(x_BTD, tokens), dict)
+        return y_BTD, _summed(module, stats, tokens), None
+    decode, kind = (module.speculate, object) if tokens.setup.speculative else (module.decode, Cache)
+    y_BTD, after = _checked(module, x_BTD, decode(x_BTD, tokens, cache), kind)
+    return y_BTD, {}, after
 
 
 def _sublayer(
@@ -59,96 +84,96 @@ def _sublayer(
     kind: str,
     partial: Array,
     bank: Array,
-    module: Any,
+    module: Sublayer,
     layer: Array,
     tokens: Tokens,
-    lap: Array | None,
-) -> tuple[Array, Stats]:
+    cache: Cache | None,
+    virtual_stage: Array | None,
+) -> tuple[Array, Stats, Any]:
     """What one sub-layer adds to the running sum."""
-    if lap is not None:
-        module = jax.tree.map(lambda x: x[lap], module)
-    module = gather_weights(module, tokens.setup.mesh, tokens.setup.dtype, staged=lap is not None)
+    setup, is_first = tokens.setup, any(kind == first for first, _ in cfg.layers)
+    if virtual_stage is not None:
+        module = jax.tree.map(lambda x: x[virtual_stage], module)
+    module = gather_weights(module, setup.mesh, setup.dtype, staged=virtual_stage is not None)
     block, position = jnp.divmod(layer, cfg.attn_res_block_size)
-    is_open = (position > 0) | (kind not in ATTENTION)
-    x_BTD, weights_MBT = module.read.mix(bank, partial, jnp.append(jnp.arange(len(bank)) <= block, is_open))
-    y_BTD, stats = _call(module, x_BTD, tokens)
+    filled_M = jnp.append(jnp.arange(len(bank)) <= block, (position > 0) | (not is_first))
+    x_BTD, weights_MBT = module.read.mix(bank, partial, filled_M)
+    y_BTD, stats, cache = call(module, x_BTD, tokens, cache)
+    if cache is not None:
+        return y_BTD, stats, cache
 
     weights_M = (weights_MBT * tokens.real_BT).sum((1, 2))
     closed = jnp.pad(weights_M[:-1], (0, cfg.num_blocks - len(bank)))
     size_BT = jnp.where(jnp.isnan(y_BTD), jnp.inf, jnp.abs(y_BTD)).max(-1).astype(jnp.float32)
-    stats["depth_weights"] = Sum(jnp.append(closed, weights_M[-1]))
-    stats["output_peak"] = Max(jnp.where(tokens.real_BT, size_BT, 0).max())
-    return y_BTD, jax.lax.stop_gradient(stats)
+    stats |= jax.lax.stop_gradient(
+        {
+            DEPTH_WEIGHTS: Sum(jnp.append(closed, weights_M[-1])),
+            OUTPUT_PEAK: Max(jnp.where(tokens.real_BT, size_BT, 0).max()),
+        }
+    )
+    if setup.hidden_states and is_first:
+        stats[HIDDEN_STATE] = Sum(x_BTD)
+    return y_BTD, stats, None
 
 
 def run_block(
-    cfg: ModelConfig, tokens: Tokens, lap: Array | None, block: Block, depth: Depth, shares: list[Any]
-) -> tuple[Depth, ByKind]:
-    """In a pipeline, each share holds a layer for every `lap`, and that layer may be padding."""
+    cfg: ModelConfig,
+    tokens: Tokens,
+    virtual_stage: Array | None,
+    block: Block,
+    carry: Carry,
+    shares: list[Any],
+) -> tuple[Carry, ByKind]:
+    """In a pipeline, each share holds a layer for every virtual stage, and that layer may be padding."""
+    staged = virtual_stage is not None
 
-    def number(layer: Array) -> Array:
-        return layer if lap is None else layer[..., lap]
+    def number(layer: Any) -> Any:
+        return layer[..., virtual_stage] if staged else layer
 
     share: Any = shares
     while isinstance(share, list):
         share = share[0]
-    first = number(share[1]).ravel()[0]
+    first = jnp.ravel(number(share[1]))[0]
     starts = (first != PADDING) & (first % cfg.attn_res_block_size == 0)
-    slot_N = starts & (jnp.arange(len(depth.bank_NBTD)) == first // cfg.attn_res_block_size)
-    bank = choose(slot_N[:, None, None, None], depth.partial_BTD, depth.bank_NBTD)
+    bank, partial = carry.depth.closed(first // cfg.attn_res_block_size, starts)
 
     # A scan saves its carry at every iteration, so the bank stays out of it.
-    def apply(kind: str, partial: Array, share: tuple[Any, Array]) -> tuple[Array, ByKind]:
-        module, layer = share[0], number(share[1])
-        seen = tokens if lap is None else Tokens(tokens.segment_ids_BT * (layer != PADDING), tokens.setup)
+    def apply(kind: str, inner: tuple[Array, Caches], share: tuple[Sublayer, Any]) -> tuple[Any, ByKind]:
+        (partial, caches), module, layer = inner, share[0], number(share[1])
+        seen = Tokens(tokens.segment_ids_BT * (layer != PADDING), tokens.setup) if staged else tokens
         function = rematerialized(functools.partial(_sublayer, cfg, kind), tokens.setup.compute)
-        y_BTD, stats = function(partial, bank, module, jnp.maximum(layer, 0), seen, lap)
-        y_BTD = y_BTD if lap is None else choose(layer != PADDING, y_BTD, 0)
-        return partial + y_BTD, {kind: jax.tree.map(lambda x: x[None], stats)}
+        cache = caches[layer, kind] if caches else None
+        y_BTD, stats, cache = function(
+            partial, bank, module, jnp.maximum(layer, 0), seen, cache, virtual_stage
+        )
+        y_BTD = choose(layer != PADDING, y_BTD, 0) if staged else y_BTD
+        caches = caches | {(layer, kind): cache} if caches else caches
+        return (partial + y_BTD, caches), {kind: jax.tree.map(lambda x: x[None], stats)}
 
-    partial, stats = run_plan(block.body, apply, choose(~starts, depth.partial_BTD, 0), shares)
-    return Depth(bank, partial), stats
+    (partial, caches), stats = run_plan(block.body, apply, (partial, carry.caches), shares)
+    return Carry(Depth(bank, partial), caches), stats
 
 
 def run_layers(
-    cfg: ModelConfig, layers: Sequence[tuple[str, str]], weights: ByKind, x_BTD: Array, tokens: Tokens
-) -> tuple[Depth, ByKind]:
-    """The model's first `layers`, from the embedding. `weights` are `numbered`."""
+    cfg: ModelConfig,
+    layers: Sequence[tuple[str, str]],
+    weights: ByKind,
+    x_BTD: Array,
+    tokens: Tokens,
+    caches: Caches | None = None,
+) -> tuple[Carry, ByKind]:
+    """The model's first `layers`, from the embedding. `weights` are `numbered`; with `caches`, lists."""
     size = cfg.attn_res_block_size
     blocks = [sum(layers[start : start + size], ()) for start in range(0, len(layers), size)]
     plan = plan_blocks(blocks, tokens.setup.compute.scan_layers)
     apply = functools.partial(run_block, cfg, tokens, None)
     offload = offloading(tokens.setup.compute, x_BTD.shape)
-    depth, stats = Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), []
+    carry, stats = Carry(Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), caches or {}), []
     for item, share in zip(plan, share_out(plan, weights), strict=True):
         # The bank grows between scans, so that early layers do not mix empty slots.
-        slots = len(depth.bank_NBTD) + -(-len(kinds_in(item)) // (2 * size))
-        depth, found = run_plan((item,), apply, depth.with_slots(slots), [share], offload)
+        slots = len(carry.depth.bank_NBTD) + -(-len(kinds_in(item)) // (2 * size))
+        carry, found = run_plan(
+            (item,), apply, Carry(carry.depth.with_slots(slots), carry.caches), [share], offload
+        )
         stats.append(found)
-    return depth, concatenate(stats)
-
-
-def decode_layers(
-    cfg: ModelConfig, modules: ByKind, x_BTD: Array, tokens: Tokens, past: Past
-) -> tuple[Depth, list]:
-    """The same layers after cached tokens. Returns the memories that follow `past.memory`, one a layer.
-
-    `modules` holds lists, not stacks: for each token, a scan would copy out every weight and every cache.
-    """
-    depth, memories = Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), []
-    waiting = {kind: iter(each) for kind, each in modules.items()}
-    for layer, (kinds, memory) in enumerate(zip(cfg.layers, past.memory, strict=True)):
-        bank, partial = depth
-        if layer % cfg.attn_res_block_size == 0:
-            bank, partial = jnp.concatenate([bank, partial[None]]), jnp.zeros_like(partial)
-        for kind in kinds:
-            seen = dataclasses.replace(
-                tokens, past=past._replace(memory=memory) if kind in ATTENTION else None
-            )
-            y_BTD, stats = _sublayer(
-                cfg, kind, partial, bank, next(waiting[kind]), jnp.array(layer), seen, None
-            )
-            partial += y_BTD
-            memories += [stats["memory"].value] if kind in ATTENTION else []
-        depth = Depth(bank, partial)
-    return depth, memories
+    return carry, concatenate(stats)

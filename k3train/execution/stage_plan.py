@@ -4,6 +4,7 @@ Every chunk runs one template of layer kinds. Where the real layers do not fit i
 result is dropped. The leading dense layers stay outside, and each stage runs them for its own microbatches.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -44,12 +45,13 @@ class StagePlan:
 
 
 def _templates(layers: tuple[Layer, ...], slots: int) -> Iterator[tuple[Layer, ...]]:
-    """Stretches of the real layers, and of each regular pattern of some KDA layers and then an MLA."""
+    """Stretches of the real layers, and of each regular pattern of some like layers and then another."""
     yield from (layers[start : start + slots] for start in range(len(layers) - slots + 1))
-    for period in range(2, slots + 1):
+    usual, *others = (layer for layer, _ in collections.Counter(layers).most_common())
+    for other, period in itertools.product(others, range(2, slots + 1)):
         for shift in range(period):
-            kinds = ("mla" if (slot + shift + 1) % period == 0 else "kda" for slot in range(slots))
-            yield tuple((kind, layers[0][1]) for kind in kinds)
+            yield tuple(other if (slot + shift + 1) % period == 0 else usual for slot in range(slots))
+    yield tuple(itertools.islice(itertools.cycle([usual, *others]), slots))
 
 
 def _fit(
@@ -69,7 +71,7 @@ def plan_stages(cfg: ModelConfig, chunks: int) -> StagePlan:
     """The shortest template that holds the model in `chunks` chunks; of those, the least cut up."""
     layers, leading = cfg.layers, cfg.first_k_dense_replace % cfg.num_hidden_layers
     slots = -(-(len(layers) - leading) // chunks)
-    while True:  # Alternating KDA and MLA holds anything, in twice the slots.
+    while True:  # With enough slots, all kinds of layer in turn hold anything.
         plans = [
             StagePlan(leading, template, table, cfg.attn_res_block_size)
             for template in dict.fromkeys(_templates(layers[leading:], slots))

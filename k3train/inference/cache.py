@@ -8,14 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.core.mesh import AXES, device_count
 from k3train.core.params import map_params
-from k3train.execution.model import Model, on_shards, stored_specs
-from k3train.model.setup import Past
+from k3train.execution.model import Model, ModelCache, on_shards, stored_specs
 
 ROWS = PartitionSpec(AXES)
 
@@ -25,39 +23,27 @@ def for_decoding(model: Model) -> Model:
     """A copy with all done that need not be done for each token: quantising, casting and unstacking."""
     model = on_shards(Model.quantized, model, (), stored_specs(model))(model)
     model = map_params(lambda spec, x: x if spec.precise else x.astype(model.setup.dtype), model)
-
-    def layers(kind: str) -> list:
-        count = len(model.cfg.layers_of(kind))
-        return [jax.tree.map(lambda x, index=index: x[index], model.stack[kind]) for index in range(count)]
-
-    model.stack = nnx.data({kind: layers(kind) for kind in model.stack})
-    return model
+    return model.unstacked()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def empty_cache(model: Model, rows: int, capacity: int) -> Past:
+def empty_cache(model: Model, rows: int, capacity: int) -> ModelCache:
     """For `rows`, a multiple of the devices, of up to `capacity` tokens. `model` is `for_decoding`."""
     rows //= device_count(model.setup.mesh)
-
-    def local(model: Model) -> Past:
-        modules = (model.stack[kind][0] for kind, _ in model.cfg.layers)
-        memories = [module.empty_memory(rows, capacity, model.setup.dtype) for module in modules]
-        return Past(jnp.zeros(rows, jnp.int32), memories)
-
-    return on_shards(local, model, (), ROWS)(model)
+    return on_shards(lambda model: model.empty_cache(rows, capacity), model, (), ROWS)(model)
 
 
 def advance(
-    model: Model, cache: Past, ids_BT: Array, count_B: Array, embedded_BTD: Array | None = None
-) -> tuple[Array, Past]:
+    model: Model, cache: ModelCache, ids_BT: Array, count_B: Array, embedded_BTD: Array | None = None
+) -> tuple[Array, ModelCache]:
     """Feeds each row the first `count` of its ids. Returns the logits `[B, V]` that follow the last.
 
     `embedded` replaces the embedding of the ids.
     """
 
     def local(
-        model: Model, cache: Past, ids_BT: Array, count_B: Array, x_BTD: Array | None
-    ) -> tuple[Array, Past]:
+        model: Model, cache: ModelCache, ids_BT: Array, count_B: Array, x_BTD: Array | None
+    ) -> tuple[Array, ModelCache]:
         real_BT = jnp.arange(ids_BT.shape[1]) < count_B[:, None]
         features_BTD, cache = model.decode(ids_BT, real_BT, cache, embedded_BTD=x_BTD)
         last_B1D = jnp.take_along_axis(features_BTD, jnp.maximum(count_B - 1, 0)[:, None, None], axis=1)

@@ -11,13 +11,12 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from k3train.errors import InputError, NotFinite
-from k3train.execution.images import checked_images
-from k3train.execution.model import Model, embed_with_images, on_shards
+from k3train.execution.arguments import checked_images
+from k3train.execution.model import Model, ModelCache, on_rows, on_shards
 from k3train.inference.cache import ROWS, advance, empty_cache, for_decoding, place
 from k3train.inference.prompts import bucket, check_sampling, checked_stops, pad_prompts
 from k3train.inference.sampling import BROKEN, sample
 from k3train.inference.speculation import speculate
-from k3train.model.setup import Past
 
 
 @functools.lru_cache(16)
@@ -32,8 +31,13 @@ def _stepper(structure: Any, vocab_size: int) -> Callable:
         return jax.vmap(one_row)(logits_BV, rows_B, length_B)
 
     def step(
-        leaves: list, cache: Past, ids_BT: Array, count_B: Array, *how: Any, embedded_BTD: Array | None = None
-    ) -> tuple[Array, Past]:
+        leaves: list,
+        cache: ModelCache,
+        ids_BT: Array,
+        count_B: Array,
+        *how: Any,
+        embedded_BTD: Array | None = None,
+    ) -> tuple[Array, ModelCache]:
         model, whole = jax.tree.unflatten(structure, leaves), PartitionSpec()
         logits_BV, cache = advance(model, cache, ids_BT, count_B, embedded_BTD)
         inputs = place(model, (logits_BV, jnp.arange(len(count_B)), cache.length_B))
@@ -41,6 +45,10 @@ def _stepper(structure: Any, vocab_size: int) -> Callable:
         return place(model, (chosen_B,), whole)[0], cache
 
     return jax.jit(step, donate_argnums=1)
+
+
+def _embedding(model: Model, ids_BT: Array, segment_ids_BT: Array, x_BTD: Array) -> tuple[Array, None]:
+    return x_BTD, None
 
 
 def _embedded(model: Model, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: Any) -> Array | None:
@@ -53,7 +61,7 @@ def _embedded(model: Model, ids_BT: np.ndarray, lengths_B: np.ndarray, *images: 
     if not images:
         return None
     padded = (np.pad(x, [(0, bucket(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in images)
-    x_BTD = embed_with_images(model, ids_BT, real_BT.astype(np.int32), *padded)
+    x_BTD, _ = on_rows(_embedding, model, ids_BT, real_BT.astype(np.int32), tuple(padded))
     return place(model, (x_BTD,), PartitionSpec())[0]
 
 

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from k3train.core.mesh import AXES
+from k3train.execution.model import ModelCache
 from k3train.inference.cache import ROWS
-from k3train.model.kda import Memory
-from k3train.model.setup import Past
+from k3train.model.sublayer import Cache
 
 # An index past the end of everything: it reads zeros, and what is written to it is dropped.
 NOWHERE = 2**30
@@ -38,11 +37,11 @@ def put(x: Array, index: Array, new: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def copy(
-    mesh: Mesh | None, block: int, source: Past, target: Past, states_2N: Array, pages_2M: Array
-) -> Past:
+    mesh: Mesh | None, block: int, source: ModelCache, target: ModelCache, states_2N: Array, pages_2M: Array
+) -> ModelCache:
     """`target` with some of `source`. Each column of an index is a place in `source` and one in `target`.
 
-    Lengths and KDA's memories are counted in rows, and MLA's latents in pages of `block` tokens.
+    Lengths and states are counted in rows, and entries in pages of `block` tokens.
     """
 
     def move(index_2N: Array, x: Array, y: Array) -> Array:
@@ -52,15 +51,18 @@ def copy(
         found = jax.lax.psum(take(x, index_2N[0] - device * len(x)), AXES)
         return put(y, index_2N[1] - device * len(y), found)
 
-    def local(source: Past, target: Past, states_2N: Array, pages_2M: Array) -> Past:
-        def layer(x: Any, y: Any) -> Any:
-            if isinstance(x, Memory):
-                return jax.tree.map(functools.partial(move, states_2N), x, y)
-            pages = (jnp.reshape(each, (-1, block, each.shape[-1])) for each in (x, y))
-            return move(pages_2M, *pages).reshape(y.shape)
+    def local(source: ModelCache, target: ModelCache, states_2N: Array, pages_2M: Array) -> ModelCache:
+        def move_pages(x: Array, y: Array) -> Array:
+            return move(pages_2M, *(each.reshape(-1, block, *each.shape[2:]) for each in (x, y))).reshape(
+                y.shape
+            )
 
-        memories = [layer(x, y) for x, y in zip(source.memory, target.memory, strict=True)]
-        return Past(move(states_2N, source.length_B, target.length_B), memories)
+        def layer(x: Cache, y: Cache) -> Cache:
+            state = jax.tree.map(functools.partial(move, states_2N), x.state, y.state)
+            return Cache(state, jax.tree.map(move_pages, x.entries, y.entries))
+
+        layers = {at: layer(x, target.layers[at]) for at, x in source.layers.items()}
+        return ModelCache(move(states_2N, source.length_B, target.length_B), layers)
 
     whole = PartitionSpec()
     return on_devices(local, mesh, (ROWS, ROWS, whole, whole))(source, target, states_2N, pages_2M)

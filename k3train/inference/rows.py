@@ -12,27 +12,26 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from k3train.core.mesh import device_count
-from k3train.execution.model import Model
+from k3train.execution.model import Model, ModelCache
 from k3train.inference.cache import advance, empty_cache, for_decoding, place
 from k3train.inference.pool import NOWHERE, copy, on_devices, put, take
 from k3train.inference.sampling import BROKEN, sample
-from k3train.model.setup import Past
 
 # Rows that a device prefills at once, and rows that one call copies to or from the pool.
 LANES, COPIES = 4, 8
 
 
 def _advance_rows(
-    model: Model, cache: Past, rows_B: Array | None, ids_BT: Array, count_B: Array
-) -> tuple[Array, Past]:
+    model: Model, cache: ModelCache, rows_B: Array | None, ids_BT: Array, count_B: Array
+) -> tuple[Array, ModelCache]:
     """`advance` for only `rows`, which each device counts among its own; None is all of them."""
     if rows_B is None:
         return advance(model, cache, ids_BT, count_B)
 
-    def gather(cache: Past, rows_B: Array) -> Past:
+    def gather(cache: ModelCache, rows_B: Array) -> ModelCache:
         return jax.tree.map(lambda x: take(x, rows_B), cache)
 
-    def scatter(cache: Past, rows_B: Array, some: Past) -> Past:
+    def scatter(cache: ModelCache, rows_B: Array, some: ModelCache) -> ModelCache:
         return jax.tree.map(lambda x, new: put(x, rows_B, new), cache, some)
 
     [rows_B] = place(model, (rows_B,))
@@ -44,7 +43,7 @@ def _advance_rows(
 def _programs(structure: Any, vocab_size: int) -> tuple[Callable, Callable]:
     """They take the model's leaves: flattening a module would cost a small model more than the token does."""
 
-    def prefill(leaves: list, cache: Past, rows_B: Array, ids_BT: Array, count_B: Array) -> Past:
+    def prefill(leaves: list, cache: ModelCache, rows_B: Array, ids_BT: Array, count_B: Array) -> ModelCache:
         return _advance_rows(jax.tree.unflatten(structure, leaves), cache, rows_B, ids_BT, count_B)[1]
 
     def draw(logits_V: Array, seed: Array, position: Array, temperature: Array) -> tuple[Array, Array]:
@@ -54,7 +53,7 @@ def _programs(structure: Any, vocab_size: int) -> tuple[Callable, Callable]:
         log_prob = logits_V[token] - jax.nn.logsumexp(logits_V)
         return jnp.where(jnp.isfinite(logits_V).all(), token, BROKEN), log_prob
 
-    def decode(leaves: list, cache: Past, rows_B: Array | None, ids_B: Array, *how: Array) -> tuple:
+    def decode(leaves: list, cache: ModelCache, rows_B: Array | None, ids_B: Array, *how: Array) -> tuple:
         model = jax.tree.unflatten(structure, leaves)
         count_B = (how[1] > 0).astype(jnp.int32)  # Only an unused lane draws for position 0.
         logits_BV, cache = _advance_rows(model, cache, rows_B, ids_B[:, None], count_B)

@@ -1,6 +1,5 @@
 """What one device does in speculative decoding, for its own rows. The model is `for_decoding`."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -8,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3train.execution.model import Model
+from k3train.execution.model import Model, ModelCache
+from k3train.execution.mtp import fused, run_mtp
 from k3train.inference.sampling import judge, sample
-from k3train.model.kda import Replay
-from k3train.model.setup import Past, Tokens
+from k3train.model.setup import Tokens
+from k3train.model.sublayer import Cache
 
 
 class State(NamedTuple):
     """The model has read all tokens but the `last`; the draft, each feature with the token after it."""
 
-    cache: Past
+    cache: ModelCache
     latents_BSL: Array
     """The draft's MLA cache, which has the same lengths."""
     a_BD: Array
@@ -40,9 +40,9 @@ class Sampling(NamedTuple):
         return jax.vmap(lambda key, x_V: sample(key, x_V, self.temperature, self.top_p))(keys_B, logits_BV)
 
 
-def begin(model: Model, cache: Past, rows_B: Array, *, capacity: int) -> State:
+def begin(model: Model, cache: ModelCache, rows_B: Array, *, capacity: int) -> State:
     rows, dtype = len(rows_B), model.setup.dtype
-    latents_BSL = model.mtp.mla.empty_memory(rows, capacity, dtype)
+    latents_BSL = model.mtp.mla.empty_cache(rows, capacity, dtype).entries
     a_BD = jnp.zeros((rows, model.cfg.hidden_size), dtype)
     return State(cache, latents_BSL, a_BD, jnp.zeros_like(rows_B), rows_B)
 
@@ -51,21 +51,25 @@ def _newest(x_BT: Array, count_B: Array) -> Array:
     return x_BT[jnp.arange(len(x_BT)), jnp.maximum(count_B - 1, 0)]
 
 
-def _draft(model: Model, a_BTD: Array, next_BT: Array, count_B: Array, past: Past) -> tuple[Array, Past]:
+def _draft(
+    model: Model, a_BTD: Array, next_BT: Array, count_B: Array, past: ModelCache
+) -> tuple[Array, ModelCache]:
     """The draft's output after each row's first `count` inputs, and its cache."""
     real_BT = jnp.arange(next_BT.shape[1]) < count_B[:, None]
-    tokens = Tokens(real_BT.astype(jnp.int32), model.setup, past)
-    a_BTD, stats = model.mtp(a_BTD, model.embed(next_BT * real_BT), tokens)
-    return _newest(a_BTD, count_B), Past(past.length_B + count_B, stats["mtp.mla.memory"].value)
+    tokens = Tokens(real_BT.astype(jnp.int32), model.setup, past.length_B)
+    a_BTD, _, cache = run_mtp(
+        model.mtp, a_BTD, model.embed(next_BT * real_BT), tokens, Cache(entries=past.layers)
+    )
+    return _newest(a_BTD, count_B), ModelCache(past.length_B + count_B, cache.entries)
 
 
-def _caught_up(model: Model, state: State, cache: Past, features_BTD: Array, next_BT: Array) -> State:
+def _caught_up(model: Model, state: State, cache: ModelCache, features_BTD: Array, next_BT: Array) -> State:
     """The draft reads the features of the tokens that `cache` has gained, over what it had guessed there."""
-    count_B, past = cache.length_B - state.cache.length_B, Past(state.cache.length_B, state.latents_BSL)
-    a_BD, past = _draft(model, model.mtp.fused(features_BTD, model.setup), next_BT, count_B, past)
+    count_B, past = cache.length_B - state.cache.length_B, ModelCache(state.cache.length_B, state.latents_BSL)
+    a_BD, past = _draft(model, fused(model.mtp, features_BTD, model.setup), next_BT, count_B, past)
     a_BD = jnp.where(count_B[:, None] > 0, a_BD, state.a_BD)
     last_B = jnp.where(count_B > 0, _newest(next_BT, count_B), state.last_B)
-    return State(cache, past.memory, a_BD, last_B, state.rows_B)
+    return State(cache, past.layers, a_BD, last_B, state.rows_B)
 
 
 def read(
@@ -91,18 +95,18 @@ def _guess(
         logits_BV = model.logits(a_BD[:, None], model.mtp.read)[:, 0, :vocab_size]
         return how.draw(keys_B, logits_BV), logits_BV
 
-    def step(carry: tuple[Array, Array, Past], keys_B: Array) -> tuple[Any, Any]:
+    def step(carry: tuple[Array, Array, ModelCache], keys_B: Array) -> tuple[Any, Any]:
         a_BD, guess_B, past = carry
         a_BD, past = _draft(model, a_BD[:, None], guess_B[:, None], jnp.ones_like(guess_B), past)
         found = choose(a_BD, keys_B)
         return (a_BD, found[0], past), found
 
     first = choose(state.a_BD, keys_BJ[:, 0])
-    start = state.a_BD, first[0], Past(state.cache.length_B, state.latents_BSL)
+    start = state.a_BD, first[0], ModelCache(state.cache.length_B, state.latents_BSL)
     (*_, past), later = jax.lax.scan(step, start, keys_BJ[:, 1:].T)
     both = zip(first, later, strict=True)
     guesses_BJ, logits_BJV = (jnp.concatenate([x[None], y]).swapaxes(0, 1) for x, y in both)
-    return guesses_BJ, logits_BJV, past.memory
+    return guesses_BJ, logits_BJV, past.layers
 
 
 def one_round(
@@ -113,8 +117,7 @@ def one_round(
     keys_BT = jax.vmap(lambda key: jax.random.split(key, guesses + 1))(how.keys(state.rows_B, length_B + 1))
     guesses_BJ, guessed_BJV, latents_BSL = _guess(model, state, keys_BT[:, 1:], how, vocab_size)
 
-    target = jax.tree.map(lambda x: x, model)
-    target.setup = dataclasses.replace(model.setup, tentative=True)
+    target = model.with_setup(speculative=True)
     ids_BT = jnp.concatenate([state.last_B[:, None], guesses_BJ], axis=1)
     real_BT = jnp.broadcast_to(running_B[:, None], ids_BT.shape)
     features_BTD, tried = target.decode(ids_BT, real_BT, state.cache, model.mtp.taps)
@@ -123,9 +126,7 @@ def one_round(
     accepted_B, token_B = jax.vmap(rule)(keys_BT[:, 0], logits_BTV, guesses_BJ, guessed_BJV)
 
     count_B = (accepted_B + 1) * running_B
-    kept = Tokens((place_T < count_B[:, None]).astype(jnp.int32), target.setup)
-    # MLA forgets by its length alone: later tokens are written over the rejected ones.
-    memories = [x.run(kept)[1] if isinstance(x, Replay) else x for x in tried.memory]
+    cache = target.rewind(length_B, tried, place_T < count_B[:, None])
     new_BT = jnp.where(place_T < accepted_B[:, None], jnp.roll(ids_BT, -1, axis=1), token_B[:, None])
-    state, cache = state._replace(latents_BSL=latents_BSL), Past(length_B + count_B, memories)
+    state = state._replace(latents_BSL=latents_BSL)
     return _caught_up(model, state, cache, features_BTD, new_BT), (new_BT, count_B)

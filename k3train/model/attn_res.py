@@ -1,5 +1,7 @@
 """Block Attention Residuals: each sub-layer reads a softmax mix over depth in place of a residual stream."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,11 +10,32 @@ from jax import Array
 from k3train.config.model import ModelConfig
 from k3train.core.params import vector
 from k3train.model.layers import rms_norm
+from k3train.ops.buffers import choose
 from k3train.ops.matmul import einsum
 
 
+class Depth(NamedTuple):
+    """The sums of the closed blocks, of which the first is the embedding, and that of the open one."""
+
+    bank_NBTD: Array
+    partial_BTD: Array
+
+    def with_slots(self, slots: int) -> "Depth":
+        padding = [(0, slots - len(self.bank_NBTD)), (0, 0), (0, 0), (0, 0)]
+        return Depth(jnp.pad(self.bank_NBTD, padding), self.partial_BTD)
+
+    def closed(self, slot: Array, wanted: Array) -> "Depth":
+        """If `wanted`, the open block takes this slot of the bank, and a new one starts from 0."""
+        slot_N = wanted & (jnp.arange(len(self.bank_NBTD)) == slot)
+        bank = choose(slot_N[:, None, None, None], self.partial_BTD, self.bank_NBTD)
+        return Depth(bank, choose(~wanted, self.partial_BTD, 0))
+
+
 class DepthMix(nnx.Module):
-    """One mixing site, and the norm that follows it."""
+    """One mixing site, with a learned query `w`, and the norm that follows it.
+
+    mix(b_0, ..., b_n) = Σ_i α_i b_i,    α = softmax_i(w · rms_norm(b_i))
+    """
 
     def __init__(self, cfg: ModelConfig) -> None:
         self.eps, self.plain = cfg.rms_norm_eps, not cfg.attention_residuals

@@ -1,27 +1,30 @@
 """The Kimi Delta Attention sub-layer."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
+from k3train.config.schema import Config
 from k3train.core.params import ParamSpec, matrix, param, vector
-from k3train.core.stats import Carried, Stats, Sum
-from k3train.model.attn_res import DepthMix
+from k3train.core.stats import Stats, Sum
 from k3train.model.layers import gated, rms_norm
-from k3train.model.setup import Tokens
+from k3train.model.setup import Setup, Tokens
+from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.convolution import short_conv
 from k3train.ops.kda.api import Operands, kda, kda_step
+from k3train.ops.kda.trial import Kda, KdaStep
 from k3train.ops.matmul import einsum, project, project_together
 from k3train.parallel import context
 
 
 def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: float) -> Array:
-    """In `(lower_bound, 0)`, for each key channel."""
+    """`log α = lower_bound σ(e^A (f + bias))`, for each key channel."""
     # Past e**30 the sigmoid is a step either way, and an infinite rate would make its zero slope NaN.
     rate_H = jnp.exp(jnp.minimum(a_log_H, 30))
     return lower_bound * jax.nn.sigmoid(rate_H[:, None] * (f_BTHK + dt_bias_HK))
@@ -31,41 +34,30 @@ def l2_norm(x: Array) -> Array:
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
-class Memory(NamedTuple):
+class State(NamedTuple):
     """All that decoding keeps of any number of tokens."""
 
-    state_BHKV: Array
+    s_BHKV: Array
     tail_BWHK: Array
     """The convolutions' last inputs: the heads of q, then of k, then of v."""
 
 
-class Replay(NamedTuple):
-    """A state, and the inputs of the tokens after it: enough for the memory after any number of those."""
+class KDA(Sublayer):
+    """Kimi Delta Attention: a delta rule whose state decays by key channel.
 
-    state_BHKV: Array
-    qkv_BSHK: Array
-    """The convolutions' inputs, after the earlier tail."""
-    inputs: tuple[Array, ...]
+        S_t = (I - β_t k_t k_tᵀ) Diag(α_t) S_{t-1} + β_t k_t v_tᵀ,    o_t = S_tᵀ q_t / sqrt(K)
+        y_t = (norm(o_t) ⊙ σ(x_t W_g)) W_o
 
-    def run(self, tokens: Tokens) -> tuple[Array, Memory]:
-        """The recurrence over the real `tokens`."""
-        *qkv, g_BTHK, beta_BTH = self.inputs
-        impl, length = tokens.setup.compute.kda, g_BTHK.shape[1]
-        stepwise = length == 1 or (tokens.setup.tentative and impl != "triton")
-        op = kda_step if stepwise else kda
-        real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
-        gates = g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
-        operands = Operands._make((*qkv, *gates, jnp.zeros_like(tokens.real_BT)))
-        o_BTHK, final = op(operands, self.state_BHKV, impl=impl)
-        last_BW = real_BT1.sum(1) + jnp.arange(self.qkv_BSHK.shape[1] - length)
-        return o_BTHK, Memory(final, jnp.take_along_axis(self.qkv_BSHK, last_BW[..., None, None], axis=1))
+    q, k and v are projections of x through a short convolution and SiLU, and q and k have unit length.
+    β = σ(x W_b), and log α is `log_decay` of a low-rank projection. S restarts with each document.
+    """
 
+    context_parallel = True
 
-class KDA(nnx.Module):
     def __init__(self, cfg: ModelConfig) -> None:
-        self.cfg, std = cfg, cfg.initializer_range
+        super().__init__(cfg)
+        std = cfg.initializer_range
         width, heads, size = cfg.hidden_size, cfg.kda_num_heads, cfg.kda_head_dim
-        self.read = DepthMix(cfg)
         self.q_proj, self.k_proj, self.v_proj = (
             matrix(std, embed=width, heads=heads, channel=size) for _ in range(3)
         )
@@ -88,42 +80,95 @@ class KDA(nnx.Module):
         self.g_proj = matrix(std, embed=width, inner=heads * size)
         self.o_proj = matrix(std, inner=heads * size, embed=width)
 
-    def empty_memory(self, rows: int, capacity: int, dtype: DTypeLike) -> Memory:
-        heads, size = self.cfg.kda_num_heads, self.cfg.kda_head_dim
-        tail = jnp.zeros((rows, self.cfg.short_conv_kernel_size - 1, 3 * heads, size), dtype)
-        return Memory(jnp.zeros((rows, heads, size, size), jnp.float32), tail)
+    def _qkv(self, x_BTD: Array) -> Array:
+        return project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
 
-    def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
-        cfg, mesh, past, dtype = self.cfg, tokens.setup.mesh, tokens.past, x_BTD.dtype
-        reach, ids_BT = cfg.short_conv_kernel_size - 1, tokens.segment_ids_BT
-        impl = tokens.setup.compute.kda
-        qkv = project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
-        if past:
-            qkv = jnp.concatenate([past.memory.tail_BWHK, qkv], axis=1)
-            ids_BS = jnp.ones(qkv.shape[:2], jnp.int32)
-        else:
-            ids_BS, qkv = (context.with_halo(x, reach, mesh) for x in (ids_BT, qkv))
+    def _inputs(self, x_BTD: Array, qkv_BSHK: Array, ids_BS: Array) -> tuple[Array, ...]:
+        """q, k, v, log α and β. `qkv` and `ids` start with the earlier tokens that the taps reach."""
+        dtype, bound = x_BTD.dtype, self.cfg.gate_lower_bound
         taps = jnp.concatenate([self.q_conv1d[...], self.k_conv1d[...], self.v_conv1d[...]], axis=1)
-        q_BTHK, k_BTHK, v_BTHK = jnp.split(short_conv(qkv, taps, ids_BS), 3, axis=2)
+        q_BTHK, k_BTHK, v_BTHK = jnp.split(short_conv(qkv_BSHK, taps, ids_BS), 3, axis=2)
         q_BTHK, k_BTHK, v_BTHK = (x.astype(dtype) for x in (l2_norm(q_BTHK), l2_norm(k_BTHK), v_BTHK))
         beta_BTH = jax.nn.sigmoid(einsum("btd,dh->bth", x_BTD, self.b_proj[...], dtype))
         f_BTI = einsum("btr,ri->bti", project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...], dtype)
-        g_BTHK = log_decay(
-            f_BTI.reshape(q_BTHK.shape), self.A_log[...], self.dt_bias[...], cfg.gate_lower_bound
-        )
+        g_BTHK = log_decay(f_BTI.reshape(q_BTHK.shape), self.A_log[...], self.dt_bias[...], bound)
+        return q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH
 
+    def _output(self, o_BTHK: Array, x_BTD: Array) -> Array:
+        o_BTI = rms_norm(o_BTHK, self.o_norm[...], self.cfg.rms_norm_eps).reshape(*x_BTD.shape[:2], -1)
+        return project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...])
+
+    def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
+        cfg, mesh, ids_BT = self.cfg, tokens.setup.mesh, tokens.segment_ids_BT
+        reach = cfg.short_conv_kernel_size - 1
+        ids_BS, qkv_BSHK = (context.with_halo(x, reach, mesh) for x in (ids_BT, self._qkv(x_BTD)))
+        q, k, v, g_BTHK, beta_BTH = self._inputs(x_BTD, qkv_BSHK, ids_BS)
+        starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
+        empty = self.empty_cache(len(x_BTD), 0, x_BTD.dtype).state.s_BHKV
+        state = context.incoming_state if mesh.context > 1 else empty
+        o_BTHK, _ = kda(Operands(q, k, v, g_BTHK, beta_BTH, starts_BT), state, impl=tokens.setup.compute.kda)
         saturated_BT = jnp.mean(g_BTHK < 0.99 * cfg.gate_lower_bound, axis=(2, 3), dtype=jnp.float32)
-        stats: Stats = {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
+        return self._output(o_BTHK, x_BTD), {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
 
-        if past:
-            replay = Replay(past.memory.state_BHKV, qkv, (q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH))
-            o_BTHK, memory = replay.run(tokens)
-            stats["memory"] = Carried(replay if tokens.setup.tentative else memory)
-        else:
-            starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
-            empty = self.empty_memory(len(x_BTD), 0, dtype).state_BHKV
-            state = context.incoming_state if mesh.context > 1 else empty
-            o_BTHK, _ = kda(Operands(q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH, starts_BT), state, impl=impl)
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
+        heads, size = self.cfg.kda_num_heads, self.cfg.kda_head_dim
+        tail = jnp.zeros((rows, self.cfg.short_conv_kernel_size - 1, 3 * heads, size), dtype)
+        return Cache(state=State(jnp.zeros((rows, heads, size, size), jnp.float32), tail))
 
-        o_BTI = rms_norm(o_BTHK, self.o_norm[...], cfg.rms_norm_eps).reshape(f_BTI.shape)
-        return project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...]), stats
+    def _after(self, x_BTD: Array, state: State) -> tuple[Any, ...]:
+        """What `_recur` takes, for the tokens that follow `state`."""
+        qkv_BSHK = jnp.concatenate([state.tail_BWHK, self._qkv(x_BTD)], axis=1)
+        return state.s_BHKV, qkv_BSHK, self._inputs(x_BTD, qkv_BSHK, jnp.ones(qkv_BSHK.shape[:2], jnp.int32))
+
+    def decode(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
+        o_BTHK, cache = _recur(self._after(x_BTD, cache.state), tokens)
+        return self._output(o_BTHK, x_BTD), cache
+
+    def speculate(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Any]:
+        """It keeps the recurrence's inputs, so that rewinding runs that alone."""
+        speculated = self._after(x_BTD, cache.state)
+        return self._output(_recur(speculated, tokens)[0], x_BTD), speculated
+
+    def rewind(self, speculated: Any, kept: Tokens) -> Cache:
+        return _recur(speculated, kept)[1]
+
+    def flops(self, seq_len: int) -> float:
+        """The three products with the state that the recurrence needs."""
+        return 2 * 3 * self.cfg.kda_num_heads * self.cfg.kda_head_dim**2
+
+    def saved_bytes(self, setup: Setup, seq_len: int) -> float:
+        return self.cfg.kda_num_heads * self.cfg.kda_head_dim * (64 + 8 * setup.dtype.itemsize)
+
+    def _summaries(self, setup: Setup) -> int:
+        """The bytes of every context shard's summary of one row."""
+        shards = setup.mesh.context
+        return (shards > 1) * shards * self.cfg.kda_num_heads * 2 * self.cfg.kda_head_dim**2 * 4
+
+    def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
+        return 4 * rows * self._summaries(setup)  # With their scan and gradient.
+
+    def sent_bytes(self, setup: Setup, seq_len: int) -> float:
+        return 3 * self._summaries(setup) * setup.mesh.context / seq_len
+
+    def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
+        shards, heads = setup.mesh.context, (self.cfg.kda_num_heads, *[self.cfg.kda_head_dim] * 2)
+        return {
+            "kda": Kda(rows, seq_len // shards, *heads, shards > 1),
+            "kda_step": KdaStep(rows, 1, *heads),
+        }
+
+    def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:
+        return {"decay_saturation": stats["saturated"] / tokens}
+
+
+def _recur(inputs: tuple[Any, ...], tokens: Tokens) -> tuple[Array, Cache]:
+    """When decoding: the recurrence over the real `tokens`, and the cache after them."""
+    s_BHKV, qkv_BSHK, (q, k, v, g_BTHK, beta_BTH) = inputs
+    impl, length = tokens.setup.compute.kda, g_BTHK.shape[1]
+    stepwise = length == 1 or (tokens.setup.speculative and impl != "triton")
+    real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
+    gates = g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
+    operands = Operands(q, k, v, *gates, jnp.zeros_like(tokens.real_BT))
+    o_BTHK, s_BHKV = (kda_step if stepwise else kda)(operands, s_BHKV, impl=impl)
+    last_BW = real_BT1.sum(1) + jnp.arange(qkv_BSHK.shape[1] - length)
+    return o_BTHK, Cache(state=State(s_BHKV, jnp.take_along_axis(qkv_BSHK, last_BW[..., None, None], axis=1)))

@@ -13,6 +13,7 @@ from k3train.ops.matmul import project
 
 
 def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    """`gain ⊙ x / sqrt(mean(x²) + eps)` over the last axis, in float32."""
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * gain).astype(x.dtype)
 
@@ -30,6 +31,8 @@ def situ_glu(
     narrow: Callable[[Array], Array] = lambda inner: inner,
 ) -> Array:
     """The feed-forward of dense layers and of all experts: a SwiGLU with both branches softly capped.
+
+        y = (c tanh(g / c) ⊙ σ(g) ⊙ d tanh(u / d)) W_2,    g = x W_1,    u = x W_3
 
     `narrow` rounds the input of the last matrix.
     """

@@ -1,22 +1,24 @@
 """The gated Multi-head Latent Attention sub-layer, with no position encoding."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
+from k3train.config.schema import Config
 from k3train.core.params import matrix, vector
-from k3train.core.stats import Carried, Max, Stats
-from k3train.model.attn_res import DepthMix
+from k3train.core.stats import Max, Stats
 from k3train.model.layers import gated, rms_norm
-from k3train.model.setup import Past, Tokens
+from k3train.model.setup import Setup, Tokens
+from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.attention.api import Mask, attention
+from k3train.ops.attention.trial import Attention
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
 
@@ -57,39 +59,28 @@ def attend_to_latents(
     return latent_values(weights, p_BTHS, latent_BSL)
 
 
-def _decode(
-    attend: Callable,
-    weights: tuple[Array, Array],
-    q_BTHK: Array,
-    latent_BTL: Array,
-    real_BT: Array,
-    past: Past,
-) -> tuple[Array, Array]:
-    """The output, and the cached latents with these tokens' added."""
-    (rows, length), capacity = real_BT.shape, past.memory.shape[1]
-    position_BT = past.length_B[:, None] + jnp.arange(length)
-    slots = past.memory.at[jnp.arange(rows)[:, None], jnp.where(real_BT, position_BT, capacity)]
-    memory = slots.set(latent_BTL, mode="drop")
-    if length <= _FEW_QUERIES:
-        return attend_to_latents(weights, q_BTHK, memory, position_BT), memory
-    # Rows differ in length, so the new tokens go after the whole cache, whose unused part is padding.
-    keys = jnp.concatenate([past.memory, latent_BTL], axis=1)
-    ids_BS = jnp.concatenate([jnp.arange(capacity) < past.length_B[:, None], real_BT], axis=1).astype(int)
-    ids_BT = ids_BS[:, capacity:]
-    return attend(q_BTHK, keys, Partial(expand_latent, weights), Mask(ids_BT, ids_BS, capacity))[0], memory
-
-
 def peak_stats(peak_BTH: Array, tokens: Tokens) -> Stats:
     """What QK-Clip reads."""
     return {"max_logit": Max(jnp.where(tokens.real_BT[..., None], peak_BTH, -jnp.inf).max((0, 1)))}
 
 
-class MLA(nnx.Module):
+class MLA(Sublayer):
+    """Gated Multi-head Latent Attention: causal softmax attention whose keys and values come from one latent.
+
+        c_s = [norm(x_s W_kv) ; x_s W_shared],    q_t = norm(x_t W_qa) W_qb
+        k_s = [c_s W_k ; the shared channels of c_s],    v_s = c_s W_v
+        o_t = Σ_{s ≤ t} softmax_s(q_t · k_s / sqrt(K)) v_s,    y_t = (o_t ⊙ σ(x_t W_g)) W_o
+
+    `s` stays within the document of `t`. Decoding keeps only `c`.
+    """
+
+    context_parallel = True
+
     def __init__(self, cfg: ModelConfig) -> None:
-        self.cfg, std = cfg, cfg.initializer_range
+        super().__init__(cfg)
+        std = cfg.initializer_range
         width, heads, rank = cfg.hidden_size, cfg.num_attention_heads, cfg.kv_lora_rank
         own, shared = cfg.qk_nope_head_dim, cfg.qk_rope_head_dim
-        self.read = DepthMix(cfg)
         self.q_a_proj = matrix(std, embed=width, latent=cfg.q_lora_rank)
         self.q_a_layernorm = vector(1.0, latent=cfg.q_lora_rank)
         # QK-Clip cannot touch the shared key channels, so the query takes the whole factor there.
@@ -101,9 +92,6 @@ class MLA(nnx.Module):
         self.v_b_proj = matrix(std, latent=rank, heads=heads, channel=cfg.v_head_dim)
         self.g_proj = matrix(std, embed=width, inner=heads * cfg.v_head_dim)
         self.o_proj = matrix(std, inner=heads * cfg.v_head_dim, embed=width)
-
-    def empty_memory(self, rows: int, capacity: int, dtype: DTypeLike) -> Array:
-        return jnp.zeros((rows, capacity, self.cfg.kv_lora_rank + self.cfg.qk_rope_head_dim), dtype)
 
     def inputs(self, x_BTD: Array) -> tuple[Array, Array, tuple[Array, Array]]:
         """The queries, the latents, and the weights that expand a latent."""
@@ -120,12 +108,61 @@ class MLA(nnx.Module):
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
-        attend = functools.partial(attention, impl=tokens.setup.compute.attention)
         q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
-        if tokens.past:
-            o_BTHV, memory = _decode(attend, weights, q_BTHK, latent_BTL, tokens.real_BT, tokens.past)
-            return self.output(o_BTHV, x_BTD), {"memory": Carried(memory)}
         keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
-        first = context.first_position(x_BTD.shape[1], mesh)
-        o_BTHV, peak_BTH = attend(q_BTHK, keys, Partial(expand_latent, weights), Mask(ids_BT, ids_BS, first))
+        mask, impl = (
+            Mask(ids_BT, ids_BS, context.first_position(x_BTD.shape[1], mesh)),
+            tokens.setup.compute.attention,
+        )
+        o_BTHV, peak_BTH = attention(q_BTHK, keys, Partial(expand_latent, weights), mask, impl=impl)
         return self.output(o_BTHV, x_BTD), peak_stats(peak_BTH, tokens)
+
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
+        return Cache(
+            entries=jnp.zeros((rows, capacity, self.cfg.kv_lora_rank + self.cfg.qk_rope_head_dim), dtype)
+        )
+
+    def decode(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
+        q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
+        latent_BSL, capacity = tokens.write(cache.entries, latent_BTL), cache.entries.shape[1]
+        if x_BTD.shape[1] <= _FEW_QUERIES:
+            o_BTHV = attend_to_latents(weights, q_BTHK, latent_BSL, tokens.positions_BT)
+        else:
+            # Rows differ in length, so the new tokens go after the whole cache, whose unused part is padding.
+            keys = jnp.concatenate([cache.entries, latent_BTL], axis=1)
+            cached_BS = jnp.arange(capacity) < tokens.cached_B[:, None]
+            ids_BS = jnp.concatenate([cached_BS, tokens.real_BT], axis=1).astype(int)
+            mask, impl = Mask(ids_BS[:, capacity:], ids_BS, capacity), tokens.setup.compute.attention
+            o_BTHV, _ = attention(q_BTHK, keys, Partial(expand_latent, weights), mask, impl=impl)
+        return self.output(o_BTHV, x_BTD), Cache(entries=latent_BSL)
+
+    @property
+    def _heads(self) -> tuple[int, int, int]:
+        """Their number, and the sizes of a key and of a value."""
+        cfg = self.cfg
+        return cfg.num_attention_heads, cfg.qk_nope_head_dim + cfg.qk_rope_head_dim, cfg.v_head_dim
+
+    def flops(self, seq_len: int) -> float:
+        """A token sees half of the row."""
+        heads, key, value = self._heads
+        return heads * (key + value) * seq_len
+
+    def saved_bytes(self, setup: Setup, seq_len: int) -> float:
+        (heads, key, value), width = self._heads, setup.dtype.itemsize
+        return heads * (key * (4 + width) + value * (8 + 3 * width))
+
+    def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
+        """With context shards, the latents of whole rows."""
+        latent = (self.cfg.kv_lora_rank + self.cfg.qk_rope_head_dim) * setup.dtype.itemsize
+        return (setup.mesh.context > 1) * 3 * rows * seq_len * latent
+
+    def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
+        length = seq_len // setup.mesh.context
+        return {"attention": Attention(rows, length, seq_len, *self._heads, self.cfg.kv_lora_rank)}
+
+    def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:
+        peak_H = stats["max_logit"]
+        return {
+            "max_logit": peak_H.max(),
+            "clipped_heads": (peak_H > (config.optimizer.qk_clip or np.inf)).sum(),
+        }

@@ -1,7 +1,7 @@
-"""What every layer needs beside its weights and its input."""
+"""What every sub-layer needs beside its weights and its input."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.qat import QatConfig
+from k3train.parallel import context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +24,15 @@ class Setup:
     """Bins of the routers' histograms; None when the bias is frozen."""
     qat: QatConfig | None = None
     """Set when the routed experts run quantised."""
-    tentative: bool = False
-    """When decoding: tokens may be taken back, so a KDA layer hands on a `Replay` in place of its memory."""
+    speculative: bool = False
+    """When decoding: some of the tokens may be taken back."""
+    hidden_states: bool = False
+    """What each layer reads is returned among its statistics."""
 
     @property
     def dtype(self) -> jnp.dtype:
         automatic = "float32" if self.platform == "cpu" else "bfloat16"
         return jnp.dtype(automatic if self.compute.dtype == "auto" else self.compute.dtype)
-
-
-class Past(NamedTuple):
-    """When decoding: what an attention layer has kept of the tokens before these."""
-
-    length_B: Array
-    memory: Any
 
 
 @jax.tree_util.register_dataclass
@@ -46,10 +42,26 @@ class Tokens:
 
     segment_ids_BT: Array
     setup: Setup = dataclasses.field(metadata={"static": True})
-    past: Past | None = None
-    """With it, each row goes on with one document, has its padding last, and is whole on this device."""
+    cached_B: Any = None
+    """When decoding, how many tokens came before. Each row is then one document, with its padding last."""
 
     @property
     def real_BT(self) -> Array:
         """Only these tokens count in statistics."""
         return self.segment_ids_BT != 0
+
+    @property
+    def positions_BT(self) -> Array:
+        """Each token's place in its row."""
+        shape = self.segment_ids_BT.shape
+        if self.cached_B is not None:
+            return self.cached_B[:, None] + jnp.arange(shape[1])
+        return jnp.broadcast_to(
+            context.first_position(shape[1], self.setup.mesh) + jnp.arange(shape[1]), shape
+        )
+
+    def write(self, entries_BS: Array, new_BT: Array) -> Array:
+        """When decoding: a cache's `entries`, with those of these tokens in their places."""
+        places_BT = jnp.where(self.real_BT, self.positions_BT, entries_BS.shape[1])
+        new_BT = new_BT.astype(entries_BS.dtype)
+        return entries_BS.at[jnp.arange(len(new_BT))[:, None], places_BT].set(new_BT, mode="drop")

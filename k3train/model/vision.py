@@ -11,7 +11,6 @@ from jax import Array
 
 from k3train.config.vision import VisionConfig
 from k3train.core.params import ParamSpec, matrix, param, stack, vector
-from k3train.execution.remat import rematerialized
 from k3train.model.layers import cheap, rms_norm
 from k3train.model.setup import Setup
 from k3train.ops.attention.api import Mask, attention
@@ -20,7 +19,6 @@ from k3train.ops.matmul import project
 # The release builds the tower's norms with PyTorch's default.
 EPS = 2.0**-23
 _STD, _BASE = 0.02, 10_000.0
-_FIRST_FILLER = 2**30
 
 
 def coordinates(grids: Array) -> tuple[Array, Array]:
@@ -62,6 +60,8 @@ def _attend(q: Array, k: Array, v: Array, items_Q: Array, setup: Setup, tile: in
 
 
 class Block(nnx.Module):
+    """x += wo attention(rope(q), rope(k), v) of norm(x),    x += fc1 gelu(fc0 norm(x))"""
+
     def __init__(self, cfg: VisionConfig) -> None:
         width, inner, heads = cfg.vt_hidden_size, cfg.vt_intermediate_size, cfg.vt_num_attention_heads
         self.norm0, self.norm1 = (vector(1.0, embed=width) for _ in range(2))
@@ -79,7 +79,7 @@ class Block(nnx.Module):
 
 
 class Tower(nnx.Module):
-    """Its methods need its weights whole."""
+    """`embed`, then each of the `blocks`, then `merge`."""
 
     def __init__(self, cfg: VisionConfig) -> None:
         width, table = cfg.vt_hidden_size, (cfg.init_pos_emb_height, cfg.init_pos_emb_width)
@@ -103,19 +103,8 @@ class Tower(nnx.Module):
         x_Q4D += project(weights, table.reshape(-1, table.shape[-1]))
         return x_Q4D + time_QD[:, None].astype(setup.dtype)
 
-    def __call__(
-        self, pixels_QI: Array, grids_Q4: Array, frame_Q: Array, items_Q: Array, *, setup: Setup, tile: int
-    ) -> Array:
-        """Each quad's four outputs side by side. Item ids rise along the quads, and then are 0 for filler."""
-        # Attention skips the blocks whose ranges of ids do not meet, so filler gets rising ids too.
-        items_Q = jnp.where(items_Q > 0, items_Q, _FIRST_FILLER + jnp.arange(len(items_Q)))
-        run = rematerialized(lambda x, block, *where: block(x, *where, setup, tile), setup.compute)
-        x_Q4D, _ = jax.lax.scan(
-            lambda x, block: (run(x, block, grids_Q4, items_Q), None),
-            self.embed(pixels_QI, grids_Q4, frame_Q, setup),
-            self.blocks,
-            unroll=not setup.compute.scan_layers,
-        )
+    def merge(self, x_Q4D: Array) -> Array:
+        """After the blocks: each quad's four outputs side by side."""
         return rms_norm(x_Q4D, self.final_layernorm[...], EPS).reshape(len(x_Q4D), -1)
 
 
@@ -129,3 +118,10 @@ class Projector(nnx.Module):
     def __call__(self, merged: Array) -> Array:
         inner = jax.nn.gelu(project(merged, self.proj0[...]), approximate=False)
         return rms_norm(project(inner, self.proj2[...]), self.post_norm[...], self.eps)
+
+
+class Vision(nnx.Module):
+    """A token's embedding is `projector` of the mean of `tower`'s outputs over its frames."""
+
+    def __init__(self, cfg: VisionConfig, text_width: int) -> None:
+        self.cfg, self.tower, self.projector = cfg, Tower(cfg), Projector(cfg, text_width)

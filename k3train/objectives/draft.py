@@ -8,14 +8,13 @@ from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
 from k3train.core.stats import Stats
 from k3train.data.batch import Batch
-from k3train.execution.draft import unroll
 from k3train.execution.model import Model
+from k3train.execution.mtp import fused, unroll
 from k3train.model.setup import Tokens
 from k3train.objectives.base import Objective, Term
 from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.ops.matmul import einsum
 from k3train.parallel.context import ahead
-from k3train.parallel.weights import gather_weights
 
 _LOGITS_AT_ONCE = 2**22
 
@@ -70,9 +69,9 @@ class Draft(Objective):
         real_JBT, weights_JBT = self._counted(batch, setup.mesh)
         next_JBTD = frozen.embed(self._later(batch.inputs, setup.mesh) * real_JBT)
         tokens = Tokens(batch.segment_ids, setup)
-        a_JBTD, own = unroll(mtp, mtp.fused(tapped_BTD, setup), next_JBTD, real_JBT, tokens)
+        a_JBTD, own = unroll(mtp, fused(mtp, tapped_BTD, setup), next_JBTD, real_JBT, tokens)
 
-        ours, theirs, head = gather_weights((mtp.read, frozen.read, frozen.lm_head), setup.mesh, setup.dtype)
+        ours, theirs, head = model.whole((mtp.read, frozen.read, frozen.lm_head))
         both = ours.normalize(a_JBTD), self._later(theirs.normalize(features_BTD), setup.mesh)
         draft_SD, target_SD = (x.reshape(-1, x.shape[-1]) for x in both)
         overlap_JBT = log_overlap(draft_SD, target_SD, head[...]).reshape(real_JBT.shape)

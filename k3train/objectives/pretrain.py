@@ -10,6 +10,7 @@ from k3train.config.execution import MeshConfig
 from k3train.core.stats import Stats
 from k3train.data.batch import Batch
 from k3train.execution.model import Model
+from k3train.execution.mtp import run_mtp
 from k3train.model.setup import Tokens
 from k3train.objectives.base import Objective, Term
 from k3train.parallel.context import ahead
@@ -37,7 +38,7 @@ class NextToken(Objective):
             if x_BTD is not None:
                 is_image_BT1 = ahead(batch.grids[..., :1], model.setup.mesh) > 0
                 next_BTD = jnp.where(is_image_BT1, ahead(x_BTD, model.setup.mesh), next_BTD)
-            a_BTD, own = model.mtp(features_BTD, next_BTD, Tokens(batch.segment_ids, model.setup))
+            a_BTD, own, _ = run_mtp(model.mtp, features_BTD, next_BTD, Tokens(batch.segment_ids, model.setup))
             later_BT = ahead(batch.targets, model.setup.mesh)
             losses["mtp_loss"], stats = -model.log_probs(a_BTD, later_BT, model.mtp.read), stats | own
         return losses, stats | seen

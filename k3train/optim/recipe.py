@@ -1,5 +1,7 @@
 """K3's update, from parameter specs and the step's statistics: Muon and AdamW, QK-Clip and balancing."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -7,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonDimensionNumbers
 
 from k3train.config.optimizer import OptimizerConfig
-from k3train.core.params import ParamSpec
+from k3train.core.params import ParamSpec, RouterBias, fill, values
 from k3train.ops.routing import balanced_bias, stepped_bias
 from k3train.optim.muon import per_head_muon
 
@@ -63,3 +65,12 @@ def next_biases(cfg: OptimizerConfig, biases: Arrays, stats: Arrays, k: int) -> 
         name, rule = "histogram", jnp.vectorize(balanced_bias, excluded={2}, signature="(e,n),(e)->(e)")
     setting = cfg.balance_step if cfg.balancing == "sign" else k
     return {path: rule(statistic(stats, path, name), x, setting) for path, x in biases.items()}
+
+
+def update_router_biases(model: Any, stats: Arrays) -> Any:
+    """A copy of `model` after one step of Quantile Balancing, for a training loop of your own.
+
+    `stats` are from `model(ids, return_stats=True)`, over all of the step's batch.
+    """
+    biases = {path: x for path, x in values(model, RouterBias).items() if not path.startswith("mtp.")}
+    return fill(model, next_biases(OptimizerConfig(), biases, stats, model.cfg.num_experts_per_token))

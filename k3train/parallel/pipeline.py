@@ -1,8 +1,8 @@
 """The interleaved pipeline schedule, over the `stage` axis.
 
-The layers are cut into `stages * interleave` chunks, and chunk `c` lives on stage `c % stages`. Microbatches
-enter in groups of `stages`, and each group goes round the ring `interleave` times. The backward pass is the
-same schedule in reverse.
+The layers are cut into `stages * interleave` chunks, and chunk `c` lives on stage `c % stages`, as its
+virtual stage `c // stages`. Microbatches enter in groups of `stages`, and each group goes round the ring
+`interleave` times. The backward pass is the same schedule in reverse.
 """
 
 import dataclasses
@@ -46,7 +46,7 @@ class Schedule:
         """A stage's idle ticks over its useful ones."""
         return self.rounds * self.ticks / (self.microbatches * self.mesh.interleave) - 1
 
-    def deal(self, rows: Array) -> Array:
+    def own_rows(self, rows: Array) -> Array:
         """`[rounds, rows, ...]`: this stage's share of the rows. Rows of zeros, all padding, fill it up."""
         size, stages = len(rows) // self.microbatches, self.mesh.stage
         missing = self.rounds * stages * self.per_stage * size - len(rows)
@@ -61,28 +61,31 @@ def run_pipeline(
     run_chunk: Callable[[Any, Array, Array, Array], tuple[Any, Any]],
     leave: Callable[[Any], Array],
 ) -> tuple[Array, Any]:
-    """One round. Returns the results of this stage's own microbatches, and its statistics by lap.
+    """One round: the results of this stage's own microbatches, and its statistics by virtual stage.
 
     Args:
         enter: microbatch -> the carry that enters the first chunk.
-        run_chunk: (carry, microbatch, lap, busy) -> carry and statistics, which must be empty unless busy.
+        run_chunk: (carry, microbatch, virtual, busy) -> carry, and statistics that are empty unless busy.
         leave: the carry that leaves the last chunk -> the result.
     """
-    stages, laps = schedule.mesh.stage, schedule.mesh.interleave
+    stages, interleave = schedule.mesh.stage, schedule.mesh.interleave
     count, stage = stages * schedule.per_stage, jax.lax.axis_index("stage")
     ring = [(rank, (rank + 1) % stages) for rank in range(stages)]
 
     def tick(state: tuple[Any, Array, Any], time: Array) -> tuple[tuple[Any, Array, Any], None]:
         carry, results, totals = state
-        local = jnp.clip(time - stage, 0, count * laps - 1)
-        busy, lap = local == time - stage, local // stages % laps
-        microbatch = local // (stages * laps) * stages + local % stages
-        fresh, done = (stage == 0) & (lap == 0), busy & (stage == stages - 1) & (lap == laps - 1)
+        local = jnp.clip(time - stage, 0, count * interleave - 1)
+        busy, virtual = local == time - stage, local // stages % interleave
+        microbatch = local // (stages * interleave) * stages + local % stages
+        fresh, done = (
+            (stage == 0) & (virtual == 0),
+            busy & (stage == stages - 1) & (virtual == interleave - 1),
+        )
         carry = jax.tree.map(functools.partial(choose, fresh), enter(microbatch), carry)
-        carry, stats = run_chunk(carry, microbatch, lap, busy)
+        carry, stats = run_chunk(carry, microbatch, virtual, busy)
         results = results.at[microbatch].add(choose(done, leave(carry), 0))
-        stats = merge(jax.tree.map(lambda x: x[lap], totals), stats)
-        totals = jax.tree.map(lambda x, new: x.at[lap].set(new), totals, stats)
+        stats = merge(jax.tree.map(lambda x: x[virtual], totals), stats)
+        totals = jax.tree.map(lambda x, new: x.at[virtual].set(new), totals, stats)
         return (jax.lax.ppermute(carry, "stage", ring), results, totals), None
 
     zero = jnp.zeros((), jnp.int32)
@@ -91,7 +94,7 @@ def run_pipeline(
     start = (
         jax.tree.map(jnp.zeros_like, carry),
         jnp.zeros((count, *result.shape), result.dtype),
-        empty_like(jax.tree.map(lambda x: jax.ShapeDtypeStruct((laps, *x.shape), x.dtype), stats)),
+        empty_like(jax.tree.map(lambda x: jax.ShapeDtypeStruct((interleave, *x.shape), x.dtype), stats)),
     )
     (_, results, totals), _ = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))
     return jax.lax.psum_scatter(results, "stage", tiled=True), totals

@@ -8,12 +8,12 @@ from flax import nnx
 
 from k3train.config.model import ModelConfig
 from k3train.core.params import ParamSpec, variables
-from k3train.execution.model import Model
+from k3train.model.k3 import K3
 
 
 def _sizes(cfg: ModelConfig) -> Iterator[tuple[str, ParamSpec | None, int, int]]:
     """Each Variable's path, spec and size, and how much of it one token of text uses."""
-    for path, node in variables(Model(cfg)).items():
+    for path, node in variables(K3(cfg)).items():
         spec, size = node.spec if isinstance(node, nnx.Param) else None, math.prod(node.get_value().shape)
         used = (
             size // cfg.num_experts * cfg.num_experts_per_token if spec and "experts" in spec.axes else size
@@ -34,17 +34,11 @@ def active_params(cfg: ModelConfig) -> int:
 def flops_per_token(cfg: ModelConfig, seq_len: int) -> float:
     """Of the forward and backward passes. The optimiser and recomputation are not counted.
 
-    Six for each active matmul weight; causal attention over a row that is one document; and the three
-    products with the state that KDA's recurrence needs.
+    Six for each active matmul weight, and three times what each sub-layer says that it adds.
     """
     weights = sum(used for path, spec, _, used in _sizes(cfg) if (spec and spec.matrix) or path == "lm_head")
     weights += cfg.mtp_layers * cfg.hidden_size * cfg.vocab_size
-    channels = cfg.qk_nope_head_dim + cfg.qk_rope_head_dim + cfg.v_head_dim
-    attention = (
-        (len(cfg.layers_of("mla")) + cfg.mtp_layers) * cfg.num_attention_heads * channels * seq_len / 2
-    )
-    recurrence = len(cfg.layers_of("kda")) * cfg.kda_num_heads * 3 * cfg.kda_head_dim**2
-    return 6 * (weights + attention + recurrence)
+    return 6 * weights + 3 * sum(count * module.flops(seq_len) for module, count in K3(cfg).sublayers())
 
 
 @functools.cache

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import math
 
+import jax
 from flax import nnx
+from jax.typing import DTypeLike
 
 from k3train.config.execution import MeshConfig
 from k3train.config.model import ModelConfig
@@ -12,10 +14,10 @@ from k3train.config.schema import Config
 from k3train.core.mesh import ROW_AXES, device_count
 from k3train.core.params import variables
 from k3train.execution.images import spread_of
-from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
+from k3train.model.k3 import K3
 from k3train.model.setup import Setup
-from k3train.parallel.moonep import most_loans
+from k3train.model.sublayer import Sublayer
 from k3train.parallel.pipeline import Schedule
 from k3train.planning.counts import vision_params
 
@@ -26,7 +28,7 @@ _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "full": 0}
 def _stored(cfg: ModelConfig, mesh: MeshConfig, optimizer: str) -> tuple[int, int]:
     """Bytes of one device's shards: of the weights, and of the optimiser's state."""
     weights = moments = 0
-    for node in variables(Model(cfg)).values():
+    for node in variables(_shapes(cfg)).values():
         shape = node.get_value().shape
         if not isinstance(node, nnx.Param):
             weights += 4 * math.prod(shape)
@@ -38,41 +40,34 @@ def _stored(cfg: ModelConfig, mesh: MeshConfig, optimizer: str) -> tuple[int, in
     return weights, moments
 
 
-def _mtp_kinds(config: Config) -> tuple[str, ...]:
+@functools.cache
+def _shapes(cfg: ModelConfig) -> K3:
+    return K3(cfg)
+
+
+def stack_of(cfg: ModelConfig) -> list[tuple[Sublayer, int]]:
+    """Each kind of sub-layer in the stack, and how many there are of it."""
+    return _shapes(cfg).sublayers()[: len(cfg.kinds)]
+
+
+def _mtp_of(config: Config) -> list[Sublayer]:
     """The MTP layer's sub-layers, if it runs."""
-    if not (config.model.mtp_layers and (config.train.mtp_weight or config.model.draft)):
-        return ()
-    return "mla", "moe" if config.model.layers_of("moe") else "dense"
+    cfg = config.model
+    return [x for x, _ in _shapes(cfg).sublayers()[len(cfg.kinds) :] if config.train.mtp_weight or cfg.draft]
 
 
-def _intermediates(config: Config, width: int) -> dict[str, float]:
-    """Bytes a token that the backward pass of one sub-layer of each kind needs from its forward pass."""
-    cfg, mesh = config.model, config.mesh
-    kda, mla = cfg.kda_num_heads * cfg.kda_head_dim, cfg.num_attention_heads * cfg.v_head_dim
-    queries = cfg.num_attention_heads * (cfg.qk_nope_head_dim + cfg.qk_rope_head_dim)
-    pairs = cfg.num_experts_per_token
-    if mesh.dispatch == "plain":
-        pairs = mesh.expert * min(pairs, cfg.num_experts // mesh.expert)
-    pair = 3 * cfg.routed_expert_hidden_size + 4 * cfg.moe_intermediate_size
-    own = {
-        "kda": kda * (64 + 8 * width),
-        "mla": queries * (4 + width) + mla * (8 + 3 * width),
-        "dense": 4 * cfg.intermediate_size * width,
-        "moe": (1.1 * pairs * pair + 4 * cfg.num_shared_experts * cfg.moe_intermediate_size) * width,
-    }
-    used = {kind for layer in (*cfg.layers, _mtp_kinds(config)) for kind in layer}
-    return {kind: size + 8 * cfg.hidden_size for kind, size in own.items() if kind in used}
+def _intermediates(module: Sublayer, config: Config, setup: Setup) -> float:
+    """Bytes a token that its backward pass needs from its forward pass, with those of its mix and norm."""
+    return module.saved_bytes(setup, config.train.seq_len) + 8 * config.model.hidden_size
 
 
-def _saved(config: Config, width: int) -> float:
+def _saved(config: Config, setup: Setup) -> float:
     """Bytes a token of a microbatch that wait for the backward pass."""
     cfg, mesh, compute = config.model, config.mesh, config.compute
-    row = cfg.hidden_size * width
+    row = cfg.hidden_size * setup.dtype.itemsize
     sums = cfg.hidden_size if compute.saved_activations == "fp8" else row
     share = _SAVED_SHARE[compute.remat]
-    inside = sum(
-        share * size * len(cfg.layers_of(kind)) for kind, size in _intermediates(config, width).items()
-    )
+    inside = sum(share * _intermediates(module, config, setup) * count for module, count in stack_of(cfg))
     layer = 2 * sums + inside / cfg.num_hidden_layers
     # When offloading, one block or tick is in use and the next is on its way.
     if mesh.stage == 1 and compute.offload_activations:
@@ -85,13 +80,12 @@ def _saved(config: Config, width: int) -> float:
     return ticks * tick + 4 * schedule.per_stage * mesh.stage * row
 
 
-def _saved_by_mtp(config: Config, width: int) -> float:
+def _saved_by_mtp(config: Config, setup: Setup) -> float:
     """Bytes a token. It is never offloaded."""
-    if not (kinds := _mtp_kinds(config)):
+    if not (inside := sum(_intermediates(module, config, setup) for module in _mtp_of(config))):
         return 0
-    inside = sum(_intermediates(config, width)[kind] for kind in kinds)
     # The norms and the projection that join the two inputs; each sub-layer's input; and the head's norm.
-    return 11 * config.model.hidden_size * width + _SAVED_SHARE[config.compute.remat] * inside
+    return 11 * config.model.hidden_size * setup.dtype.itemsize + _SAVED_SHARE[config.compute.remat] * inside
 
 
 def _vision(config: Config, tokens: int, width: int) -> tuple[int, int]:
@@ -123,50 +117,46 @@ def offloaded_bytes(config: Config, platform: str) -> int:
     total = moments if compute.offload_optimizer else 0
     if compute.offload_activations:
         kept = dataclasses.replace(config, compute=dataclasses.replace(compute, offload_activations=False))
-        width = Setup(compute, platform=platform).dtype.itemsize
-        total += int(_microbatch_tokens(config) * _saved(kept, width))
+        total += int(_microbatch_tokens(config) * _saved(kept, Setup(compute, config.mesh, platform)))
     if config.objective == "distill" and config.distill.keep_on_host:  # Each as large as the student.
         total += len({teacher.path for teacher in config.distill.teachers}) * weights
     return total
 
 
-def cache_bytes(config: Config, width: int) -> int:
+def cache_bytes(config: Config, dtype: DTypeLike) -> int:
     """One device's share of the rows that decode together, and of the prefix cache."""
-    cfg, rl, devices = config.model, config.rl, device_count(config.mesh)
-    state = 4 * cfg.kda_head_dim + 3 * (cfg.short_conv_kernel_size - 1) * width
-    row = len(cfg.layers_of("kda")) * cfg.kda_num_heads * cfg.kda_head_dim * state
-    token = len(cfg.layers_of("mla")) * (cfg.kv_lora_rank + cfg.qk_rope_head_dim) * width
-    rows, blocks = (-(-count // devices) for count in (rl.rows or config.train.batch_size, rl.cache_blocks))
-    return rows * (row + config.train.seq_len * token) + blocks * (row + rl.cache_block * token)
+
+    def size(rows: int, capacity: int) -> int:
+        rows = -(-rows // device_count(config.mesh))
+        return sum(
+            count * x.size * x.dtype.itemsize
+            for module, count in stack_of(config.model)
+            for x in jax.tree.leaves(
+                jax.eval_shape(functools.partial(module.empty_cache, rows, capacity, dtype))
+            )
+        )
+
+    rl = config.rl
+    return size(rl.rows or config.train.batch_size, config.train.seq_len) + size(
+        rl.cache_blocks, rl.cache_block
+    )
 
 
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     """The weights and the optimiser are exact. `config.mesh.data` must be set."""
     cfg, mesh, train = config.model, config.mesh, config.train
-    width = Setup(config.compute, platform=platform).dtype.itemsize
-    tokens = _microbatch_tokens(config)
+    setup = Setup(config.compute, mesh, platform)
+    tokens, width = _microbatch_tokens(config), setup.dtype.itemsize
     weights, moments = _stored(cfg, dataclasses.replace(mesh, interleave=1), config.optimizer.name)
     rounded = (config.qat.start_step is not None) * weights  # Nearly all weights are routed experts'.
     copies = 1 + (Schedule(mesh, train.microbatches).rounds > 1) + (mesh.stage > 1)
 
-    own = cfg.num_experts // mesh.expert
-    held = (
-        2 * own + most_loans(own, mesh.expert) / 3 if mesh.expert > 1 and mesh.dispatch == "moonep" else own
-    )
-    expert = 3 * cfg.routed_expert_hidden_size * cfg.moe_intermediate_size
-    whole = {
-        "moe": held * expert * (4 + width),
-        "dense": 3 * cfg.intermediate_size * cfg.hidden_size * (4 + width),
-    }
-    if mesh.context > 1:  # Every shard's KDA summary, with its scan and gradient; and MLA's whole latent.
-        rows = tokens * mesh.context // train.seq_len
-        whole["kda"] = 4 * rows * mesh.context * cfg.kda_num_heads * 2 * cfg.kda_head_dim**2 * 4
-        whole["mla"] = 3 * rows * train.seq_len * (cfg.kv_lora_rank + cfg.qk_rope_head_dim) * width
     # The MTP layer follows the pipeline, and takes all of a stage's own microbatches at once.
     after = tokens * Schedule(mesh, train.microbatches).per_stage
+    rows = tokens * mesh.context // train.seq_len
     sublayer = max(
-        (after if kind in _mtp_kinds(config) else tokens) * size + whole.get(kind, 0)
-        for kind, size in _intermediates(config, width).items()
+        count * _intermediates(module, config, setup) + module.workspace_bytes(setup, rows, train.seq_len)
+        for module, count in [(x, tokens) for x, _ in stack_of(cfg)] + [(x, after) for x in _mtp_of(config)]
     )
     head = cfg.vocab_size * (cfg.hidden_size * (8 + width) + 8 * min(tokens, 1024))
     bank = 3 * tokens * (cfg.num_blocks + 1) * cfg.hidden_size * width
@@ -177,12 +167,12 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         "weights": weights,
         "optimizer": 0 if config.compute.offload_optimizer else moments,
         "gradients": copies * weights,
-        "activations": int(tokens * _saved(config, width) + after * _saved_by_mtp(config, width)) + images,
+        "activations": int(tokens * _saved(config, setup) + after * _saved_by_mtp(config, setup)) + images,
         "workspace": int(overlap * (weights + bank + max(sublayer, head, tower))) + rounded,
     }
     if config.samples:
         # A teacher or the reference, the copy that decodes, and the caches. They and the update take turns.
-        sampling = weights + weights * width // 4 + cache_bytes(config, width)
+        sampling = weights + weights * width // 4 + cache_bytes(config, setup.dtype)
         update = memory["gradients"] + memory["activations"] + memory["workspace"]
         memory["sampling"] = max(sampling - update, 0)
     return memory

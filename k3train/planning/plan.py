@@ -9,10 +9,12 @@ from k3train.config.schema import Config
 from k3train.core.hardware import Hardware
 from k3train.core.mesh import ROW_AXES, device_count, fit_config
 from k3train.errors import InputError
+from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
+from k3train.model.setup import Setup
 from k3train.parallel.pipeline import Schedule
 from k3train.planning.counts import active_params, flops_per_token, total_params
-from k3train.planning.memory import estimate_memory
+from k3train.planning.memory import estimate_memory, stack_of
 
 # The estimate can be this much too low, so a suggestion leaves room for it.
 _HEADROOM = 0.85
@@ -47,6 +49,7 @@ def plan_as_given(config: Config, devices: int, hardware: Hardware | None = None
     if config.mesh.replica % (slices := _slices(hardware, devices)):
         raise InputError(f"mesh.replica: {config.mesh.replica} must be a multiple of the {slices} TPU slices")
     config = fit_config(config, devices)
+    Model(config.model, Setup(mesh=config.mesh))  # It refuses a mesh that a sub-layer cannot run on.
     return Plan(config, estimate_memory(config, hardware.platform if hardware else "cpu"))
 
 
@@ -56,9 +59,10 @@ def _divisors(number: int, most: int) -> list[int]:
 
 def _meshes(config: Config, hardware: Hardware, devices: int) -> Iterator[MeshConfig]:
     replica = math.lcm(_slices(hardware, devices), config.mesh.replica)
+    most_shards = devices if all(module.context_parallel for module, _ in stack_of(config.model)) else 1
     for stage in _divisors(devices // replica, 8):
         for expert in _divisors(devices // replica // stage, 128):
-            for context in _divisors(devices // replica // stage // expert, devices):
+            for context in _divisors(devices // replica // stage // expert, most_shards):
                 data = devices // (replica * stage * expert * context)
                 for interleave in (1, 2, 3, 6) if stage > 1 else (1,):
                     yield MeshConfig(replica, stage, data, expert, context, config.mesh.dispatch, interleave)
@@ -83,17 +87,8 @@ def _step_seconds(plan: Plan, hardware: Hardware, total: int, active: int, flops
     moves = routed / mesh.expert * ((device_count(mesh, ("data", "context")) > 1) + (mesh.expert > 1))
     moves += (total - routed) * (device_count(mesh, ("data", "expert", "context")) > 1)
     traffic = 8 * moves * train.microbatches / mesh.stage
-    if mesh.expert > 1:
-        traffic += (
-            12
-            * tokens
-            * len(cfg.layers_of("moe"))
-            * cfg.num_experts_per_token
-            * cfg.routed_expert_hidden_size
-        )
-    if mesh.context > 1:
-        summaries = 24 * mesh.context * len(cfg.layers_of("kda")) * cfg.kda_num_heads * cfg.kda_head_dim**2
-        traffic += summaries * tokens * mesh.context / train.seq_len
+    setup = Setup(plan.config.compute, mesh, hardware.platform)
+    traffic += tokens * sum(count * x.sent_bytes(setup, train.seq_len) for x, count in stack_of(cfg))
     # Short matmuls run below the peak, so a microbatch costs as if it had 512 more tokens.
     arithmetic = (tokens + 512 * train.microbatches / mesh.stage) * flops / (hardware.peak_flops / 2)
     return (arithmetic + traffic / hardware.link_speed) * (1 + plan.bubble) * (1 + plan.padding)

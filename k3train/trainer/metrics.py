@@ -1,12 +1,25 @@
 """A step's report as the fields of `metrics.jsonl`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from k3train.config.model import SLOTS
 from k3train.config.schema import Config
+from k3train.execution.stack import DEPTH_WEIGHTS, OUTPUT_PEAK
+from k3train.model.k3 import sublayer
 from k3train.trainer.recovery import Report
+
+# They are there, if empty, in a model that lacks their kind of layer.
+_ALWAYS = (
+    "expert_load",
+    "idle_experts",
+    "bias_range",
+    "max_logit",
+    "clipped_heads",
+    "decay_saturation",
+    DEPTH_WEIGHTS,
+)
 
 
 def step_figures(report: Report) -> dict[str, Any]:
@@ -35,27 +48,18 @@ def step_figures(report: Report) -> dict[str, Any]:
 
 def layer_figures(config: Config, report: Report) -> dict[str, dict[str, Any]]:
     """Each figure by layer, counted from 0."""
-    model, tokens = config.model, max(int(report["tokens"]), 1)
-    threshold = config.optimizer.qk_clip or np.inf
-
-    def each(kind: str, name: str, figure: Callable[[np.ndarray], Any] = np.asarray) -> dict[str, Any]:
-        rows = zip(model.layers_of(kind), report.get(f"stack.{kind}.{name}", ()), strict=False)
-        return {str(layer): figure(row).tolist() for layer, row in rows}
-
-    weights = {
-        kind: each(kind, "depth_weights", lambda x: (x.astype(float) / tokens).round(6))
-        for kind in ("kda", "mla", "dense", "moe")
-    }
-    return {
-        "expert_load": each("moe", "load"),
-        "idle_experts": each("moe", "load", lambda x: (x == 0).sum()),
-        "bias_range": each("moe", "bias_range"),
-        "max_logit": each("mla", "max_logit", np.max),
-        "clipped_heads": each("mla", "max_logit", lambda x: (x > threshold).sum()),
-        "decay_saturation": each("kda", "saturated", lambda x: x / tokens),
-        "depth_weights": {
-            f"{layer}.{site}": weights[kind][str(layer)]
-            for layer, kinds in enumerate(model.layers)
-            for site, kind in zip(("attention", "ffn"), kinds, strict=True)
-        },
-    }
+    cfg, tokens = config.model, max(int(report["tokens"]), 1)
+    figures: dict[str, dict[str, Any]] = {name: {} for name in _ALWAYS}
+    modules = {kind: sublayer(cfg, kind) for kind in cfg.kinds}
+    for layer, kinds in enumerate(cfg.layers):
+        for slot, kind in zip(SLOTS, kinds, strict=True):
+            prefix, index = f"stack.{kind}.", cfg.layers_of(kind).index(layer)
+            own = {
+                name.removeprefix(prefix): x[index] for name, x in report.items() if name.startswith(prefix)
+            }
+            weights = own.pop(DEPTH_WEIGHTS).astype(float) / tokens
+            figures[DEPTH_WEIGHTS][f"{layer}.{slot}"] = weights.round(6).tolist()
+            del own[OUTPUT_PEAK], own["grad_norm"]
+            for name, x in modules[kind].figures(own, tokens, config).items():
+                figures.setdefault(name, {})[str(layer)] = np.asarray(x).tolist()
+    return figures

@@ -17,6 +17,7 @@ from k3train.config.schema import Config
 from k3train.core.mesh import BATCH, build_mesh, fit_config
 from k3train.core.params import RouterBias, initialize, shardings, specs, variables
 from k3train.data.batch import Batch, ImageBatch, image_fields
+from k3train.execution.build import run_keys
 from k3train.execution.kernels import check_backends, for_training
 from k3train.execution.model import Model
 from k3train.model.setup import Setup
@@ -103,7 +104,7 @@ class Program:
         """A run's first state, from `weights` that are already on the mesh, and fresh ones for the rest."""
 
         def start(seed: jax.Array, weights: Arrays | None) -> TrainState:
-            for_weights, for_run = jax.random.split(jax.random.key(seed))
+            for_weights, for_run = run_keys(seed)
             return self._start(initialize(self.model, for_weights, self.mesh) | (weights or {}), for_run)
 
         with jax.set_mesh(self.mesh):

@@ -29,7 +29,7 @@ _WHOLE = jax.sharding.PartitionSpec()
 def _accumulate(function: Callable[[Batch], Any], model: Model, batch: Batch) -> Any:
     """Merges the statistics that `function` gives for each of this device's microbatches."""
     schedule = Schedule(model.setup.mesh, model.setup.microbatches)
-    rounds = jax.tree.map(schedule.deal, batch)
+    rounds = jax.tree.map(schedule.own_rows, batch)
     first = jax.tree.map(lambda x: x[0], rounds)
     if schedule.rounds == 1:
         return function(first)

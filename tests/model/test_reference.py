@@ -77,6 +77,8 @@ def test_a_document_neither_sees_nor_trains_its_neighbour(model, length):
 def test_each_sublayer_and_its_routes(model):
     tokens = Tokens(WHOLE, model.setup)
     forward = jax.jit(lambda module, x: module(x, tokens))
+    hidden = model.hidden_states(IDS)
+    assert len(hidden) == len(model.cfg.layers) + 1 and error(hidden[-1], WANT["final_hidden"]) < 2e-4
     blocks, partial = [], model.embed_tokens[...][IDS]
     for layer, kinds in enumerate(model.cfg.layers):
         want = vectors(f"layers.{layer}.", "tiny/expected.safetensors")
@@ -84,7 +86,9 @@ def test_each_sublayer_and_its_routes(model):
             index = model.cfg.layers_of(kind).index(layer)
             module = jax.tree.map(lambda x, index=index: np.asarray(x)[index], model.stack[kind])
             bank = np.reshape(blocks, (-1, *partial.shape))
-            x = module.read.normalize(module.read.mix(bank, partial, jnp.ones(len(bank) + 1, bool))[0])
+            x = module.read.mix(bank, partial, jnp.ones(len(bank) + 1, bool))[0]
+            assert name == "mlp_out" or error(hidden[layer], x) < 1e-4
+            x = module.read.normalize(x)
             if name == "attn_out" and layer % model.cfg.attn_res_block_size == 0:
                 blocks, partial = [*blocks, partial], 0
             y, stats = forward(module, x)

@@ -8,12 +8,12 @@ from k3train.core.stats import Sum
 from k3train.parallel.pipeline import Schedule, run_pipeline
 
 
-@pytest.mark.parametrize(("stages", "laps", "microbatches"), [(2, 1, 2), (4, 3, 8), (3, 2, 3)])
-def test_every_microbatch_meets_every_chunk_once_and_in_order(stages, laps, microbatches):
-    schedule = Schedule(MeshConfig(stage=stages, interleave=laps), microbatches)
+@pytest.mark.parametrize(("stages", "interleave", "microbatches"), [(2, 1, 2), (4, 3, 8), (3, 2, 3)])
+def test_every_microbatch_meets_every_chunk_once_and_in_order(stages, interleave, microbatches):
+    schedule = Schedule(MeshConfig(stage=stages, interleave=interleave), microbatches)
 
-    def run_chunk(carry, microbatch, lap, busy):
-        chunk = lap * stages + jax.lax.axis_index("stage")
+    def run_chunk(carry, microbatch, virtual, busy):
+        chunk = virtual * stages + jax.lax.axis_index("stage")
         return 3 * carry + chunk + microbatch, Sum(busy.astype(int))
 
     def local():
@@ -25,11 +25,11 @@ def test_every_microbatch_meets_every_chunk_once_and_in_order(stages, laps, micr
         jax.shard_map(local, mesh=mesh, in_specs=(), out_specs=P("stage"), check_vma=False)
     )()
     want = 7 * np.arange(microbatches)
-    for chunk in range(stages * laps):
+    for chunk in range(stages * interleave):
         want = 3 * want + chunk + np.arange(microbatches)
     np.testing.assert_array_equal(results, want)
-    np.testing.assert_array_equal(ticks, np.full(stages * laps, microbatches))
-    assert schedule.bubble == pytest.approx((stages - 1) / (microbatches * laps))
+    np.testing.assert_array_equal(ticks, np.full(stages * interleave, microbatches))
+    assert schedule.bubble == pytest.approx((stages - 1) / (microbatches * interleave))
 
 
 def test_microbatches_that_do_not_fill_a_round_count_as_bubble():

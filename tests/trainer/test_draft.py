@@ -12,7 +12,7 @@ import pytest
 from k3train.checks.equivalence import compare, follow
 from k3train.core.mesh import device_count
 from k3train.core.params import fill
-from k3train.execution import draft as unrolled
+from k3train.execution import mtp
 from k3train.execution.model import Model
 from k3train.model.setup import Tokens
 from k3train.objectives.draft import log_overlap
@@ -130,7 +130,7 @@ def test_the_overlaps_gradient_is_that_of_the_formula():
 
 def test_the_attentions_gradient_is_that_of_one_masked_softmax(monkeypatch):
     """Over several blocks, the last of them partly filled."""
-    monkeypatch.setattr(unrolled, "_BLOCK", 4)
+    monkeypatch.setattr(mtp, "_BLOCK", 4)
     model, rng = Model(program().config.model), np.random.default_rng(0)
     mla, ids = fill(model, random_weights(model)).mtp.mla, segments([6, 4], [1, 7], length=10)
     a, latents, weights = (np.float32(rng.normal(size=(2, 10, *x))) for x in ((32,), (4, 24), (32,)))
@@ -138,13 +138,11 @@ def test_the_attentions_gradient_is_that_of_one_masked_softmax(monkeypatch):
     visible = np.concatenate([earlier, *[np.broadcast_to(np.eye(10, dtype=bool), earlier.shape)] * 2], -1)
 
     def ours(a, mla, latents):
-        return unrolled._attention(a, mla, latents, 2, ids, Tokens(ids, model.setup))[0]
+        return mtp._attention(a, mla, latents, 2, ids, Tokens(ids, model.setup))[0]
 
     def dense(a, mla, latents):
         q, own, expanding = mla.inputs(x := mla.read.normalize(a))
-        k, v = unrolled.expand_latent(
-            expanding, jnp.concatenate([latents[:, :, 0], latents[:, :, 1], own], 1)
-        )
+        k, v = mtp.expand_latent(expanding, jnp.concatenate([latents[:, :, 0], latents[:, :, 1], own], 1))
         logits = jnp.einsum("bthk,bshk->bhts", q, k) / np.sqrt(q.shape[-1])
         p = jax.nn.softmax(jnp.where(visible[:, None], logits, -jnp.inf))
         return a + mla.output(jnp.einsum("bhts,bshv->bthv", p, v), x)
@@ -169,13 +167,13 @@ def test_a_long_quantised_step_has_no_large_array_and_no_backward_pass_of_the_ta
     step = program(**sizes, qat__start_step=1, compute__dtype="bfloat16").trace()
     found = list(equations(step.jaxpr.jaxpr))
     assert max(np.prod(x.aval.shape) for each in found for x in each.outvars) <= 8192**2 / 4
-    files = {
-        frame.file_name.rpartition("/")[2]
+    functions = {
+        frame.function_name
         for each in found
         if "transpose" in str(each.source_info.name_stack) and each.source_info.traceback
         for frame in each.source_info.traceback.frames
     }
-    assert "unrolled.py" in files and "stack.py" not in files
+    assert "_attention" in functions and "_sublayer" not in functions
 
 
 @pytest.mark.parametrize(

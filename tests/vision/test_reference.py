@@ -16,7 +16,7 @@ from k3train.checkpoint.export.write import export
 from k3train.checkpoint.hf.config import read_model_config
 from k3train.config.execution import ComputeConfig
 from k3train.errors import InputError
-from k3train.execution.images import at_positions
+from k3train.execution.images import at_positions, merged
 from k3train.model.layers import rms_norm
 from k3train.model.setup import Setup
 from k3train.model.vision import EPS
@@ -60,8 +60,8 @@ def test_every_stage_of_the_tower(model):
             found[f"blocks.{i}.out"] = x = block(x, grids, items, model.setup, tile=4)
         found["encoder_out"] = rms_norm(x, tower.final_layernorm[...], EPS)
         placed = at_positions(vision.cfg, number, jnp.asarray(PIXELS), jnp.asarray(GRIDS))
-        merged = vision.merged(*placed, model.setup, len(PIXELS))[0][0]
-        return found, {"merged": merged, "image_embeds": vision.projector(merged)}
+        outputs = merged(vision, *placed, model.setup, len(PIXELS))[0][0]
+        return found, {"merged": outputs, "image_embeds": vision.projector(outputs)}
 
     by_patch, by_token = stages(model.vision)
     for name, got in by_patch.items():
@@ -77,11 +77,11 @@ def test_the_attention_kernels_serve_the_tower(model, impl):
 
     def both_ways(attention):
         setup = Setup(ComputeConfig(dtype="float32", attention=attention))
-        merged, pull_back = jax.vjp(lambda x: x.merged(*placed, setup, len(PIXELS))[0][0], model.vision)
-        return merged, jax.tree.leaves(pull_back(jnp.sin(WANT["merged"]))[0].tower)
+        outputs, pull_back = jax.vjp(lambda x: merged(x, *placed, setup, len(PIXELS))[0][0], model.vision)
+        return outputs, jax.tree.leaves(pull_back(jnp.sin(WANT["merged"]))[0].tower)
 
-    (merged, got), (_, want) = (jax.jit(both_ways, static_argnums=0)(name) for name in (impl, "xla"))
-    assert error(merged, WANT["merged"]) < 2e-5
+    (outputs, got), (_, want) = (jax.jit(both_ways, static_argnums=0)(name) for name in (impl, "xla"))
+    assert error(outputs, WANT["merged"]) < 2e-5
     assert max(map(error, got, want)) < 1e-4
 
 

@@ -1,7 +1,4 @@
-"""The MTP layer as it drafts, at every position at once: each step reads the output of the one before.
-
-A step attends to the first step's keys up to its position, and to the later steps' keys at that position.
-"""
+"""Runs the MTP layer: once, or for several steps at every position as it drafts."""
 
 from typing import Any
 
@@ -12,16 +9,53 @@ from jax.tree_util import Partial
 
 from k3train.core.stats import Stats, merge_along
 from k3train.execution.remat import rematerialized
+from k3train.execution.stack import call
 from k3train.model.mla import MLA, expand_latent, latent_logits, latent_values, peak_stats
-from k3train.model.mtp import MTP, residual
-from k3train.model.setup import Tokens
+from k3train.model.mtp import MTP
+from k3train.model.setup import Setup, Tokens
+from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.attention.api import Mask
 from k3train.ops.attention.xla import Others, blockwise_attention
+from k3train.ops.matmul import project
 from k3train.parallel import context
 from k3train.parallel.weights import gather_weights
 
 _BLOCK = 256
 _MASKED = -1e30
+
+
+def fused(mtp: MTP, features_BTD: Array, setup: Setup) -> Array:
+    """The layer's input, from the model's features with `mtp.taps`."""
+    if not mtp.cfg.draft:
+        return features_BTD
+    return project(features_BTD, gather_weights(mtp.fuse, setup.mesh, setup.dtype)[...])
+
+
+def _join(mtp: MTP, h_BTD: Array, next_BTD: Array, setup: Setup) -> Array:
+    mtp = jax.tree.map(lambda x: x, mtp)
+    own = mtp.enorm, mtp.hnorm, mtp.eh_proj
+    mtp.enorm, mtp.hnorm, mtp.eh_proj = gather_weights(own, setup.mesh, setup.dtype)
+    return mtp.join(h_BTD, next_BTD)
+
+
+def _residual(a_BTD: Array, module: Sublayer, tokens: Tokens, cache: Any = None) -> tuple[Array, Stats, Any]:
+    module = gather_weights(module, tokens.setup.mesh, tokens.setup.dtype)
+    y_BTD, stats, cache = call(module, a_BTD, tokens, cache)
+    return a_BTD + y_BTD, stats, cache
+
+
+def _by_path(mla: Stats, ffn: Stats) -> Stats:
+    return {f"mtp.{name}.{key}": x for name, own in (("mla", mla), ("ffn", ffn)) for key, x in own.items()}
+
+
+def run_mtp(
+    mtp: MTP, h_BTD: Array, next_BTD: Array, tokens: Tokens, cache: Cache | None = None
+) -> tuple[Array, Stats, Any]:
+    """Its feature before `mtp.read`'s norm, its statistics, and when decoding its attention's cache."""
+    residual = rematerialized(_residual, tokens.setup.compute)
+    a_BTD, of_mla, cache = residual(_join(mtp, h_BTD, next_BTD, tokens.setup), mtp.mla, tokens, cache)
+    a_BTD, of_ffn, _ = residual(a_BTD, mtp.ffn, tokens)
+    return a_BTD, _by_path(of_mla, of_ffn), cache
 
 
 def _attention(
@@ -51,7 +85,8 @@ def _attention(
 def unroll(mtp: MTP, a_BTD: Array, next_JBTD: Array, real_JBT: Array, tokens: Tokens) -> tuple[Array, Stats]:
     """Each step's features `[J, B, T, D]` from the `fused` ones, and the statistics of all steps.
 
-    Step `j` takes the embeddings `next[j]`, and is `real` where that token is in the same document.
+    Step `j` takes the embeddings `next[j]`, and is `real` where that token is in the same document. It
+    attends to the first step's keys up to its position, and to the later steps' keys at that position.
     """
     setup, ids_BT, steps = tokens.setup, tokens.segment_ids_BT, len(next_JBTD)
 
@@ -59,12 +94,11 @@ def unroll(mtp: MTP, a_BTD: Array, next_JBTD: Array, real_JBT: Array, tokens: To
         (a_BTD, latents_BTJL), (step, next_BTD, real_BT) = carry, inputs
         seen = Tokens(ids_BT * real_BT, setup)
         a_BTD, latents_BTJL, of_mla = rematerialized(_attention, setup.compute)(
-            mtp.join(a_BTD, next_BTD, seen), mtp.mla, latents_BTJL, step, ids_BT, seen
+            _join(mtp, a_BTD, next_BTD, setup), mtp.mla, latents_BTJL, step, ids_BT, seen
         )
-        a_BTD, of_ffn = rematerialized(residual, setup.compute)(a_BTD, mtp.ffn, seen)
-        return (a_BTD, latents_BTJL), (a_BTD, {"mla": of_mla, "ffn": of_ffn})
+        a_BTD, of_ffn, _ = rematerialized(_residual, setup.compute)(a_BTD, mtp.ffn, seen)
+        return (a_BTD, latents_BTJL), (a_BTD, _by_path(of_mla, of_ffn))
 
-    empty = mtp.mla.empty_memory(ids_BT.size, steps, setup.dtype).reshape(*ids_BT.shape, steps, -1)
+    empty = mtp.mla.empty_cache(ids_BT.size, steps, setup.dtype).entries.reshape(*ids_BT.shape, steps, -1)
     _, (a_JBTD, stats) = jax.lax.scan(one_step, (a_BTD, empty), (jnp.arange(steps), next_JBTD, real_JBT))
-    stats = merge_along(stats)
-    return a_JBTD, {f"mtp.{name}.{figure}": x for name in stats for figure, x in stats[name].items()}
+    return a_JBTD, merge_along(stats)

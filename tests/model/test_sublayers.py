@@ -1,0 +1,143 @@
+"""Users' sub-layers, which the stack, the cache, the planner and the metrics know only by asking."""
+
+import json
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+
+import k3train
+from k3train.config.files import load_config
+from k3train.core.params import fill, shardings
+from k3train.errors import InputError
+from k3train.execution.build import unfilled
+from k3train.execution.stack import PADDING
+from k3train.execution.stage_plan import plan_stages
+from tests.toys import random_weights, segments
+
+FILE = pathlib.Path(__file__).with_name("own_layers.py")
+IDS = np.random.default_rng(0).integers(0, 256, (2, 12))
+
+
+def config(*entries, **keys):
+    own = [{"code": f"{FILE}:{name}", "layers": layers, "replaces": slot} for name, layers, slot in entries]
+    keys = {key.replace("__", "."): value for key, value in keys.items()}
+    sizes = {"model.num_hidden_layers": 2, "model.first_k_dense_replace": 2}
+    return load_config("smoke", sizes | keys | {"model.sublayers": own})
+
+
+def model_of(cfg, mesh=None):
+    model = unfilled(cfg.model, cfg.compute, None, mesh)
+    weights = random_weights(model)
+    return fill(model, jax.device_put(weights, shardings(model, model.mesh)) if mesh else weights)
+
+
+BOTH = ("RunningMean", [1, 2], "attention"), ("Probe", [1, 2], "ffn")
+
+
+def test_a_state_is_rewound_by_reading_the_kept_tokens_again():
+    model = model_of(config(*BOTH))
+    kept = np.arange(6) < np.array([[2], [5]])
+    wrong = np.where(kept, IDS[:, :6], 7)
+
+    @jax.jit
+    def logits_after_rewinding(model):
+        model = model.unstacked().with_setup(speculative=True)
+        empty = model.empty_cache(2, 16)
+        cache = model.rewind(empty.length_B, model.decode(wrong, kept | True, empty)[1], kept)
+        return model.logits(model.decode(IDS[[0, 1], [2, 5], None], kept[:, :1], cache)[0])[:, 0]
+
+    np.testing.assert_allclose(logits_after_rewinding(model), np.array(model(IDS))[[0, 1], [2, 5]], atol=1e-5)
+
+
+def own_loss_and_gradient(model, ids):
+    def loss(model):
+        stats = model(IDS, segment_ids=ids, return_stats=True)[1]
+        return stats["stack.probe.size_loss"].sum(), stats
+
+    (_, stats), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(model)
+    return jax.device_get((stats, grads.stack["probe"].probe[...]))
+
+
+def test_a_loss_of_its_own_counts_real_tokens_and_has_a_gradient():
+    model, ids = model_of(config(*BOTH)), segments([5, 4], [7], length=12)
+    stats, gradient = own_loss_and_gradient(model, ids)
+    assert stats["stack.probe.seen"].tolist() == [16, 16]
+    # The loss is quadratic in the probe, so by Euler's theorem this product is twice the loss.
+    products = (gradient * model.stack["probe"].probe[...]).sum((1, 2))
+    np.testing.assert_allclose(products, 2 * stats["stack.probe.size_loss"], rtol=1e-5)
+
+
+@pytest.mark.long
+def test_that_loss_is_the_same_in_a_pipeline():
+    cfg, ids = config(*BOTH), segments([5, 4], [7], length=12)
+    mesh = jax.make_mesh((2, 2), ("stage", "data"), devices=jax.devices()[:4])
+    sharded = model_of(cfg, mesh)
+    got, want = (own_loss_and_gradient(model, ids) for model in (sharded, model_of(cfg)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, want)
+    np.testing.assert_allclose(sharded.hidden_states(IDS), model_of(cfg).hidden_states(IDS), atol=1e-5)
+
+
+@pytest.mark.long
+def test_training_minimises_that_loss_and_reports_the_statistics(tmp_path):
+    cfg = config(*BOTH, train__steps=20, optimizer__peak_lr=0.03, optimizer__weight_decay=0)
+    k3train.train(cfg, tmp_path, devices=jax.devices()[:1])
+    first, *_, last = (json.loads(line) for line in (tmp_path / "metrics.jsonl").open())
+    assert first["layers"]["seen"] == {"0": 8 * 64, "1": 8 * 64}
+    assert last["layers"]["size_loss"]["1"] < first["layers"]["size_loss"]["1"] / 3
+
+
+@pytest.mark.parametrize("chunks", [2, 3])
+def test_a_pipeline_holds_any_pattern_of_them(chunks):
+    cfg = config(
+        ("RunningMean", [1, 5, 6], "attention"),
+        ("Probe", [2, 5, 9], "ffn"),
+        model__num_hidden_layers=9,
+        model__first_k_dense_replace=1,
+    ).model
+    plan = plan_stages(cfg, chunks)
+    slots = zip(plan.layers.ravel(), plan.template * chunks, strict=True)
+    assert [(at, kinds) for at, kinds in slots if at != PADDING] == list(enumerate(cfg.layers))[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Missing", "defines no Missing"),
+        ("nnx", "must be a subclass of k3train.Sublayer"),
+        ("Uncounted", "must define flops and saved_bytes"),
+        ("WithLinear", r"make self\.linear"),
+        ("Orphan", r"super\(\).__init__"),
+        ("Alone", "must return an array of its input's shape and a dict"),
+        ("Unmarked", "'mean' must be a Sum or a Max"),
+    ],
+)
+def test_a_wrong_class_is_named(name, message):
+    with pytest.raises(InputError, match=message):
+        jax.eval_shape(lambda model: model(IDS), model_of(config((name, [1, 2], "attention"))))
+
+
+def test_what_it_cannot_do_is_refused():
+    cfg = config(("ForTrainingOnly", [1, 2], "attention"))
+    with pytest.raises(InputError, match="ForTrainingOnly cannot generate"):
+        jax.eval_shape(lambda model: model.unstacked().empty_cache(1, 16), model_of(cfg))
+    with pytest.raises(InputError, match="ForTrainingOnly needs whole rows"):
+        model_of(cfg, jax.make_mesh((2,), ("context",), devices=jax.devices()[:2]))
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ([("Probe", [3], "ffn")], "some layers from 1 to 2"),
+        ([("Probe", [], "ffn")], "some layers from 1 to 2"),
+        ([("Probe", [1], "ffn"), ("Alone", [1, 2], "ffn")], "already has layer 1"),
+        ([("Probe", [1], "ffn"), ("Probe", [2], "ffn")], "no other sub-layer has"),
+        ([("MLA", [1], "attention")], "no other sub-layer has"),
+        ([("", [1], "ffn")], "must be file.py:Name"),
+        ([("Probe", "all", "ffn")], "must be a list"),
+    ],
+)
+def test_a_wrong_entry_is_named(entries, message):
+    with pytest.raises(InputError, match=message):
+        config(*entries)
