@@ -1,6 +1,7 @@
 """The Kimi K3 model: its parts, and how they fit. `k3train.execution` runs them."""
 
 import inspect
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ class K3(nnx.Module):
         self.cfg = cfg
         vocabulary, width, std = cfg.vocab_size, cfg.hidden_size, cfg.initializer_range
         self.embed_tokens = param(ParamSpec((vocabulary, width), ("vocab", "embed"), "normal", std))
-        self.stack = nnx.data(
+        self.stack: dict[str, Any] = nnx.data(
             {kind: stack(sublayer(cfg, kind), len(cfg.layers_of(kind))) for kind in cfg.kinds}
         )
         self.read = DepthMix(cfg)

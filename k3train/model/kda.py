@@ -151,10 +151,10 @@ class KDA(Sublayer):
         return 3 * self._summaries(setup) * setup.mesh.context / seq_len
 
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
-        shards, heads = setup.mesh.context, (self.cfg.kda_num_heads, *[self.cfg.kda_head_dim] * 2)
+        shards, heads, size = setup.mesh.context, self.cfg.kda_num_heads, self.cfg.kda_head_dim
         return {
-            "kda": Kda(rows, seq_len // shards, *heads, shards > 1),
-            "kda_step": KdaStep(rows, 1, *heads),
+            "kda": Kda(rows, seq_len // shards, heads, size, size, shards > 1),
+            "kda_step": KdaStep(rows, 1, heads, size, size),
         }
 
     def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:

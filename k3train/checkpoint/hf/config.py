@@ -52,7 +52,7 @@ _NESTED = {
     "kda_num_heads": "linear_attn_config.num_heads",
     "short_conv_kernel_size": "linear_attn_config.short_conv_kernel_size",
 }
-_NOT_RELEASED = ("attention_residuals", "draft", "full_attn_interval", "mtp_layers", "vision")
+_NOT_RELEASED = ("attention_residuals", "draft", "full_attn_interval", "mtp_layers", "sublayers", "vision")
 _NAMES = {
     field.name: _NESTED.get(field.name, field.name)
     for field in dataclasses.fields(ModelConfig)
