@@ -15,6 +15,7 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 import k3train.ops.kda.chunk
 from k3train.ops.kda.triton_tiles import dot, dot_precise, dot_split, in_tiles, in_tokens, rounded, split
@@ -83,25 +84,11 @@ def _inverse(a: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def kda_prepare(
-    q_in: tl.tensor,
-    k_in: tl.tensor,
-    g_in: tl.tensor,
-    beta_in: tl.tensor,
-    first_in: tl.tensor,
-    spans_in: tl.tensor,
-    queries_out: tl.tensor,
-    readers_out: tl.tensor,
-    writers_out: tl.tensor,
-    decay_out: tl.tensor,
-    scores_out: tl.tensor,
-    inverse_out: tl.tensor,
-    SCALE: tl.constexpr,
-    LEVELS: tl.constexpr,
-    C: tl.constexpr,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
+    q_in: tensor, k_in: tensor, g_in: tensor, beta_in: tensor, first_in: tensor, spans_in: tensor,
+    queries_out: tensor, readers_out: tensor, writers_out: tensor, decay_out: tensor, scores_out: tensor,
+    inverse_out: tensor,
+    SCALE: constexpr, LEVELS: constexpr, C: constexpr, H: constexpr, K: constexpr, BLOCK_K: constexpr,
+) -> None:  # fmt: skip
     """One head of one chunk: its `triton.Chunks`."""
     dtype: tl.constexpr = scores_out.dtype.element_ty
     tile = tl.program_id(0)
@@ -141,22 +128,10 @@ def kda_prepare(
 
 @triton.jit
 def kda_value_gradients(
-    v_in: tl.tensor,
-    beta_in: tl.tensor,
-    first_in: tl.tensor,
-    written_in: tl.tensor,
-    d_errors_in: tl.tensor,
-    do_in: tl.tensor,
-    dv_out: tl.tensor,
-    d_beta_out: tl.tensor,
-    da_out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    C: tl.constexpr,
-    H: tl.constexpr,
-    V: tl.constexpr,
-    W: tl.constexpr,
-    BLOCK_W: tl.constexpr,
-) -> None:
+    v_in: tensor, beta_in: tensor, first_in: tensor, written_in: tensor, d_errors_in: tensor, do_in: tensor,
+    dv_out: tensor, d_beta_out: tensor, da_out: tensor,
+    OUTPUTS: constexpr, C: constexpr, H: constexpr, V: constexpr, W: constexpr, BLOCK_W: constexpr,
+) -> None:  # fmt: skip
     """One head of one chunk: the gradients of v, `A(q)` and `beta * A(k)`, and v's share of beta's.
 
     `d_errors` is the gradient of what `X` multiplies. Without `OUTPUTS`, `do` is zero and is not read.
@@ -197,32 +172,13 @@ def kda_value_gradients(
 
 @triton.jit
 def kda_key_gradients(
-    q_in: tl.tensor,
-    k_in: tl.tensor,
-    g_in: tl.tensor,
-    beta_in: tl.tensor,
-    first_in: tl.tensor,
-    spans_in: tl.tensor,
-    states_in: tl.tensor,
-    d_states_in: tl.tensor,
-    written_in: tl.tensor,
-    d_errors_in: tl.tensor,
-    do_in: tl.tensor,
-    da_in: tl.tensor,
-    dq_out: tl.tensor,
-    dk_out: tl.tensor,
-    dg_out: tl.tensor,
-    d_beta_out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    SCALE: tl.constexpr,
-    LEVELS: tl.constexpr,
-    C: tl.constexpr,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    W: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_W: tl.constexpr,
-) -> None:
+    q_in: tensor, k_in: tensor, g_in: tensor, beta_in: tensor, first_in: tensor, spans_in: tensor,
+    states_in: tensor, d_states_in: tensor, written_in: tensor, d_errors_in: tensor, do_in: tensor,
+    da_in: tensor,
+    dq_out: tensor, dk_out: tensor, dg_out: tensor, d_beta_out: tensor,
+    OUTPUTS: constexpr, SCALE: constexpr, LEVELS: constexpr, C: constexpr, H: constexpr, K: constexpr,
+    W: constexpr, BLOCK_K: constexpr, BLOCK_W: constexpr,
+) -> None:  # fmt: skip
     """Some key channels of one head of one chunk: the gradients of q, k and g, and their share of beta's."""
     dtype: tl.constexpr = written_in.dtype.element_ty
     tile = tl.program_id(0) // (K // BLOCK_K)

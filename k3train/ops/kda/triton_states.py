@@ -7,36 +7,19 @@ The state has `W` columns. Any beyond the values' `V` see zeros, which is how th
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from k3train.ops.kda.triton_tiles import dot, dot_split, in_tiles, in_tokens
 
 
 @triton.jit
 def kda_advance(
-    queries_in: tl.tensor,
-    readers_in: tl.tensor,
-    writers_in: tl.tensor,
-    decay_in: tl.tensor,
-    scores_in: tl.tensor,
-    inverse_in: tl.tensor,
-    beta_in: tl.tensor,
-    v_in: tl.tensor,
-    initial_in: tl.tensor,
-    final_out: tl.tensor,
-    o_out: tl.tensor,
-    states_out: tl.tensor,
-    written_out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    RECORD: tl.constexpr,
-    N: tl.constexpr,
-    C: tl.constexpr,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    W: tl.constexpr,
-    BLOCK_W: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
+    queries_in: tensor, readers_in: tensor, writers_in: tensor, decay_in: tensor, scores_in: tensor,
+    inverse_in: tensor, beta_in: tensor, v_in: tensor, initial_in: tensor,
+    final_out: tensor, o_out: tensor, states_out: tensor, written_out: tensor,
+    OUTPUTS: constexpr, RECORD: constexpr, N: constexpr, C: constexpr, H: constexpr, K: constexpr,
+    V: constexpr, W: constexpr, BLOCK_W: constexpr, STAGES: constexpr,
+) -> None:  # fmt: skip
     """The state after a piece's `N` chunks. `RECORD` keeps what each chunk was given, and what it wrote."""
     dtype: tl.constexpr = v_in.dtype.element_ty
     lane = tl.program_id(0) // (W // BLOCK_W)
@@ -70,28 +53,12 @@ def kda_advance(
 
 @triton.jit
 def kda_retreat(
-    queries_in: tl.tensor,
-    readers_in: tl.tensor,
-    writers_in: tl.tensor,
-    decay_in: tl.tensor,
-    scores_in: tl.tensor,
-    inverse_in: tl.tensor,
-    beta_in: tl.tensor,
-    do_in: tl.tensor,
-    d_final_in: tl.tensor,
-    d_initial_out: tl.tensor,
-    d_states_out: tl.tensor,
-    d_errors_out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    RECORD: tl.constexpr,
-    N: tl.constexpr,
-    C: tl.constexpr,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    W: tl.constexpr,
-    BLOCK_W: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
+    queries_in: tensor, readers_in: tensor, writers_in: tensor, decay_in: tensor, scores_in: tensor,
+    inverse_in: tensor, beta_in: tensor, do_in: tensor, d_final_in: tensor,
+    d_initial_out: tensor, d_states_out: tensor, d_errors_out: tensor,
+    OUTPUTS: constexpr, RECORD: constexpr, N: constexpr, C: constexpr, H: constexpr, K: constexpr,
+    W: constexpr, BLOCK_W: constexpr, STAGES: constexpr,
+) -> None:  # fmt: skip
     """The transpose of `kda_advance`. `RECORD` keeps the gradients of each chunk's end state and errors."""
     dtype: tl.constexpr = readers_in.dtype.element_ty
     lane = tl.program_id(0) // (W // BLOCK_W)
@@ -124,21 +91,11 @@ def kda_retreat(
 
 @triton.jit
 def kda_step(
-    q_in: tl.tensor,
-    k_in: tl.tensor,
-    v_in: tl.tensor,
-    g_in: tl.tensor,
-    beta_in: tl.tensor,
-    starts_in: tl.tensor,
-    state_in: tl.tensor,
-    o_out: tl.tensor,
-    state_out: tl.tensor,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-) -> None:
+    q_in: tensor, k_in: tensor, v_in: tensor, g_in: tensor, beta_in: tensor, starts_in: tensor,
+    state_in: tensor,
+    o_out: tensor, state_out: tensor,
+    H: constexpr, K: constexpr, V: constexpr, BLOCK_K: constexpr, BLOCK_V: constexpr,
+) -> None:  # fmt: skip
     """One token for some value columns of one head, in float32. The state is read once and written once."""
     lane = tl.program_id(0)
     channel, value = tl.arange(0, BLOCK_K)[:, None], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
