@@ -7,13 +7,18 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and data workers start without JAX.
 _EXPORTS = {
+    "BatchIterator": "k3train.objectives.data",
+    "Dataset": "k3train.objectives.data",
+    "NextToken": "k3train.objectives.pretrain",
+    "Objective": "k3train.objectives.base",
     "Sublayer": "k3train.model.sublayer",
+    "Term": "k3train.objectives.base",
     "build": "k3train.execution.build",
     "generate": "k3train.inference.generation",
     "get_config": "k3train.config.files",
     "hf_tensors": "k3train.checkpoint.hf.layout",
     "load": "k3train.checkpoint.load",
-    "train": "k3train.trainer.loop",
+    "train": "k3train.trainer.run",
     "update_router_biases": "k3train.optim.recipe",
 }
 __all__ = [*_EXPORTS, "layers", "ops", "optim"]

@@ -13,10 +13,9 @@ from k3train.cli.arguments import print_table
 from k3train.config.files import load_config
 from k3train.core.params import fill, values
 from k3train.execution.model import Model
-from k3train.objectives.rl import responses
-from k3train.objectives.rl import teachers as partners
+from k3train.objectives.rl import responses, teachers
 from k3train.objectives.rl.rollouts import Sampler
-from k3train.objectives.rl.tasks import Task, Tasks
+from k3train.objectives.rl.tasks import PromptSet, Task
 from k3train.objectives.rl.workers import Workers
 from k3train.report.runs import read_runs
 from k3train.runtime.devices import configure_runtime
@@ -49,7 +48,7 @@ def rollout_error(sampler: Sampler, model: Model, task: Task, seq_len: int) -> n
     """Between each sampled token's log-probability and that of a training pass over its whole row."""
     groups = responses.try_out(sampler, model, task, None)
     batch = responses.as_batch(groups, [[0.0]] * len(groups), seq_len)
-    return np.abs(partners.log_probs(model, batch, 64) - batch.old_log_probs)[batch.weights > 0]
+    return np.abs(teachers.log_probs(model, batch, 64) - batch.old_log_probs)[batch.weights > 0]
 
 
 def score(folder: pathlib.Path, workers: Workers) -> None:
@@ -57,8 +56,8 @@ def score(folder: pathlib.Path, workers: Workers) -> None:
     tokenizer, seq_len = open_source(folder / "sft").tokenizer(), config.train.seq_len
     sampler = Sampler(config.rl, tokenizer, config.train.batch_size, seq_len, workers.run)
 
-    fetch, rows = partners.Partners(Program(config).model, keep_on_host=True).fetch, []
-    tasks = Tasks(config, tokenizer, None).items
+    fetch, rows = teachers.FrozenModels(Program(config).model, keep_on_host=True).fetch, []
+    tasks = PromptSet(config, tokenizer, None).items
     for task in tasks:
         for name, src, effort in (
             ("SFT", folder / "sft", task.effort),
@@ -77,7 +76,7 @@ def score(folder: pathlib.Path, workers: Workers) -> None:
     print_table(("Task", "Model", "Score", "Tokens", "KL to the teacher"), rows)
 
     student = fetch(str(folder / "distill"))
-    plain = fill(partners.for_sampling(student, student.cfg, None), values(student))
+    plain = fill(teachers.for_sampling(student, student.cfg, None), values(student))
     for name, model in (("on", student), ("off", plain)):
         error = rollout_error(sampler, model, tasks[0], seq_len)
         print(f"Log-probabilities at rollout and in training, QAT {name}: ", end="")

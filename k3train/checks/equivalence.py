@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from k3train.data.batch import Batch
+from k3train.optim.muon import MuonState
 from k3train.optim.schedules import learning_rate
 from k3train.runtime.hosts import on_host
 from k3train.trainer.program import Program
@@ -47,14 +48,14 @@ def _on_host(tree: dict) -> Tensors:
 
 
 def follow(program: Program, state: TrainState, batches: Sequence[Batch]) -> Trajectory:
-    """Runs the real training step. The first gradients are what it leaves in the optimiser's momentum."""
+    """Runs the real training step. The first gradients are what it leaves in our optimiser's momentum."""
     config, cfg, start = program.config, program.config.optimizer, _on_host(state.params)
     reports, gradients = [], {}
     for step, batch in enumerate(batches, 1):
         rate = np.float32(learning_rate(config, min(step, config.steps)))
         state, report = program.train_step(state, program.put(batch), rate)
         reports.append(_on_host(report))
-        if step == 1:
+        if step == 1 and isinstance(state.optimizer, MuonState):
             unclip = max(1, reports[0]["grad_norm"] / cfg.clip_norm) if cfg.clip_norm else 1
             momentum = _on_host(state.optimizer.momentum)
             for path, x in momentum.items():

@@ -43,7 +43,7 @@ def measure_throughput(config: Config, steps: int, started: float) -> dict[str, 
     log.info(f"Timing {steps} steps, after {_WARM_UP_STEPS} to warm up.")
     for number in range(_WARM_UP_STEPS + steps):
         rate = np.float32(learning_rate(config, min(number + 1, config.steps)))
-        batch = program.put(program.objective.stand_in(stream.batch(number)))
+        batch = program.put(program.objective.example_batch(stream.batch(number)))
         state, report = jax.block_until_ready(step(state, batch, rate))
         ends.append(time.perf_counter())
         if not report["finite"]:

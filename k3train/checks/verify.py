@@ -21,8 +21,8 @@ from k3train.data.loader import Loader
 from k3train.errors import InputError
 from k3train.planning.memory import estimate_memory
 from k3train.trainer.capacity import physical_memory
-from k3train.trainer.loop import train
 from k3train.trainer.program import Program
+from k3train.trainer.run import train
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,9 @@ def verify(config: Config) -> Verdict:
     )
     sharded = Program(config).with_kernels()
     single, stream = _on_one_device(sharded.config), Loader(config).stream()
-    batches = [sharded.objective.stand_in(_cut_up(stream.batch(number), number)) for number in range(STEPS)]
+    batches = [
+        sharded.objective.example_batch(_cut_up(stream.batch(number), number)) for number in range(STEPS)
+    ]
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
     got, want = (follow(program, program.initial_state(), batches) for program in (sharded, single))
     log.info("Training an unbroken run, and one that stops and resumes.")

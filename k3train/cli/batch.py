@@ -48,7 +48,7 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
     from k3train import storage
     from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.steps import whole_steps
-    from k3train.trainer.resume import DETOURS
+    from k3train.trainer.resume import ROLLBACKS
 
     root = storage.as_path(workdir)
     folder = root / "checkpoints"
@@ -61,7 +61,7 @@ def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[s
             raise InputError("--batch: the data settings changed after it, and their checkpoints are gone.")
         return batch, progress
     progress = read_metadata(folder / str(next((s for s in steps if s >= step), steps[-1]))).progress
-    path = root / DETOURS
+    path = root / ROLLBACKS
     try:
         detours = json.loads(storage.read_bytes(path)) if storage.exists(path) else progress["detours"]
     except ValueError as error:

@@ -52,12 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _try_out(args: argparse.Namespace) -> dict[str, Any]:
     from k3train.objectives.rl import responses
     from k3train.objectives.rl.environment import open_environment
+    from k3train.objectives.rl.iterator import on_leader
     from k3train.objectives.rl.rollouts import Sampler
-    from k3train.objectives.rl.tasks import Task, check_partner
-    from k3train.objectives.rl.teachers import Partners
+    from k3train.objectives.rl.tasks import Task, check_frozen_model
+    from k3train.objectives.rl.teachers import FrozenModels
     from k3train.objectives.rl.workers import Workers
     from k3train.runtime import hosts
-    from k3train.trainer.supply import on_leader
 
     with hosts.sync_errors():
         tokenizer, cfg = (
@@ -71,7 +71,7 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"{task.environment.path}: problems('test') gives none.")
         task.check(args.seq_len, "--seq-len")
         if args.teacher:
-            check_partner("--teacher", args.teacher, tokenizer)
+            check_frozen_model("--teacher", args.teacher, tokenizer)
     model = arguments.read_weights(args)
     with contextlib.closing(Workers(cfg.workers, cfg.timeout)) as workers:
         sampler = Sampler(
@@ -82,7 +82,9 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
         )
     found = {"responses": len(groups) * args.samples, **responses.figures(groups)}
     if args.teacher:
-        scores = responses.teacher_scores(groups, Partners(model, False).fetch, args.seq_len, args.batch_size)
+        scores = responses.teacher_scores(
+            groups, FrozenModels(model, False).fetch, args.seq_len, args.batch_size
+        )
         found["teacher_kl"] = responses.kl_to_teacher(groups, scores)
     shown = [(group, rollout) for group in groups for rollout in group.rollouts][: args.show or 0]
     found["shown"] = [

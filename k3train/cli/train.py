@@ -14,7 +14,7 @@ from k3train.cli import arguments
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
-    from k3train.config.schema import Config
+    from k3train.trainer.request import Request
 
 EXAMPLE = "k3train train --config tiny --workdir runs/tiny --config.train.steps=200"
 
@@ -41,30 +41,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_processes(parser)
 
 
-def _read_config(args: argparse.Namespace) -> "Config":
-    """With no `--config`, the saved one, and `args` takes the saved sources too."""
-    if args.config:
-        return arguments.read_config(args)
-
-    from k3train.config.files import load_config
+def _request(args: argparse.Namespace) -> "Request":
+    """With no `--config`, the saved one, and the saved sources too."""
+    from k3train.config.files import load_config, with_implied
     from k3train.trainer.inputs import workdir_path
+    from k3train.trainer.request import Request
     from k3train.trainer.start import as_saved
 
-    start = as_saved(workdir_path(args.workdir), args.branch_from)
-    if not (args.init_from or args.branch_from):
-        args.branch_from = start.branch_from
-        args.init_from = None if start.branch_from else start.init_from
-    return load_config(start.config, args.overrides)
-
-
-def _check(args: argparse.Namespace) -> None:
-    from k3train.config.files import with_implied
-    from k3train.trainer.check import check
-
-    config, named = _read_config(args), with_implied(args.overrides)
-    check(config, args.init_from, args.devices, args.workdir, args.branch_from, named)
-    if args.json:
-        arguments.print_json({"valid": True})
+    sources = args.init_from, args.branch_from
+    if args.config:
+        config = arguments.read_config(args)
+    else:
+        start = as_saved(workdir_path(args.workdir), args.branch_from)
+        config = load_config(start.config, args.overrides)
+        if not any(sources):
+            sources = None if start.branch_from else start.init_from, start.branch_from
+    return Request(config, args.workdir, *sources, named=with_implied(args.overrides))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -76,33 +68,29 @@ def run(args: argparse.Namespace) -> None:
     if args.workdir is None:
         args.workdir = f"runs/{pathlib.Path(args.config).stem}"
     if args.check:
-        return _check(args)
+        _request(args).check(args.devices)
+        return arguments.print_json({"valid": True}) if args.json else None
     if args.devices:
         raise InputError("--devices goes with --check. To train on several CPU devices, use --cpu-devices.")
     # Before the slow imports, so that an early signal also ends in exit code 75.
     with catching_signals():
-        from k3train.config.files import with_implied
-        from k3train.trainer.inputs import open_inputs, workdir_path
-
-        config, named = _read_config(args), with_implied(args.overrides)
-        opening = functools.cache(
-            lambda: open_inputs(config, args.init_from, workdir_path(args.workdir), args.branch_from, named)
-        )
-        # Bad input is refused before JAX is imported. Several processes must connect first, to fail together.
-        if not (args.coordinator or args.distributed):
-            opening()
+        request = _request(args)
+        # Bad input is refused before JAX is imported. But several processes must connect first, to fail
+        # together; and a user's file may start JAX, which must wait for its settings.
+        if not (args.coordinator or args.distributed or request.config.user_code):
+            request.open()
 
         from k3train.runtime.devices import configure_runtime
         from k3train.runtime.processes import joined
-        from k3train.trainer import loop
         from k3train.trainer.devices import start_for
+        from k3train.trainer.run import run_request
 
         configure_runtime(args.cpu_devices)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         place = args.coordinator, args.num_processes, args.process_id
-        start = functools.partial(start_for, config, args.init_from)
-        with joined(*place, detect=args.distributed, cluster=config.cluster, start=start):
-            summary = loop.run(opening, args.workdir)
+        start = functools.partial(start_for, request.config, request.init_from)
+        with joined(*place, detect=args.distributed, cluster=request.config.cluster, start=start):
+            summary = run_request(request)
     if args.json:
         arguments.print_json(summary)

@@ -1,5 +1,6 @@
 """Users' code, which a config names as `file.py:Name` or `package.module:Name`."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -61,6 +62,16 @@ def failure(path: str, error: BaseException) -> InputError:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
     where = f"{path}, line {lines[-1]}" if lines else path
     return InputError(f"{where}: {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def blaming(key: str, name: str) -> Iterator[None]:
+    """Turns an error of the code `name` into one message about the config key that names it."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else failure(name.rpartition(":")[0], error)
+        raise InputError(f"{key}: {cause}") from error
 
 
 @functools.cache

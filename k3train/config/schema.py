@@ -79,6 +79,11 @@ class Config:
         return self.objective in ("rl", "distill")
 
     @property
+    def reads_images(self) -> bool:
+        """Whether the objective trains on the images of its data, if the model has a tower."""
+        return not self.samples and self.objective != "draft"
+
+    @property
     def user_code(self) -> list[str]:
         """All that the run imports."""
         return [*self.model.user_code, *filter(is_code, (self.objective, self.optimizer.name))]

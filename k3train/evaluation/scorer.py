@@ -1,22 +1,21 @@
 """Training's evaluation step, bound to a loaded model and its mesh."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from k3train.core.mesh import BATCH, ROW_AXES, build_mesh, device_count
-from k3train.core.params import shardings, values
+from k3train.core.params import fill, shardings, values
 from k3train.data.batch import Batch
 from k3train.errors import InputError
 from k3train.execution.model import Model
-from k3train.objectives.batches import Feed
+from k3train.objectives.batches import HostRows
 from k3train.objectives.text.evaluation import byte_counts, run_batches
+from k3train.objectives.text.scores import eval_step
 from k3train.tokenizers.base import Tokenizer
-from k3train.trainer.step import eval_step
 
 _DEFAULT_ROWS = 8
 _DEFAULT_TOKENS = 2**16
@@ -41,23 +40,16 @@ class Scorer:
             self._weights = jax.device_put(self._weights, shardings(model, self._mesh))
         self._token_bytes = byte_counts(tokenizer, model.cfg.vocab_size)
         self._greedy_among = tokenizer.vocab_size if greedy else None
-        self._steps: dict[int, Callable] = {}
 
     def fit(self, batch_size: int) -> int:
         """The next batch size that gives every device and every stage the same number of rows."""
         return batch_size + -batch_size % device_count(self._layout, (*ROW_AXES, "stage"))
 
-    def _step(self, batch_size: int) -> Callable:
+    def _model_for(self, batch_size: int) -> Model:
         # A pipeline idles least when its rows go in one at a time.
         microbatches = batch_size // device_count(self._layout, ROW_AXES) if self._layout.stage > 1 else 1
-        if microbatches not in self._steps:
-            setup = dataclasses.replace(self._model.setup, microbatches=microbatches)
-            structure = Model(self._model.cfg, setup, self._mesh)
-            self._steps[microbatches] = jax.jit(
-                functools.partial(eval_step, structure, greedy_among=self._greedy_among),
-                out_shardings=NamedSharding(self._mesh, PartitionSpec()),
-            )
-        return self._steps[microbatches]
+        setup = dataclasses.replace(self._model.setup, microbatches=microbatches)
+        return fill(Model(self._model.cfg, setup, self._mesh), self._weights)
 
     def run(
         self, read: Callable[[int, slice], Batch], batches: int, batch_size: int, length: int
@@ -67,11 +59,16 @@ class Scorer:
             raise InputError(f"--batch-size x --seq-len: {batch_size} x {length} must be below 2**31.")
         pieces = self._layout.context
         padded = pieces * max(-(-length // pieces), self._model.cfg.short_conv_kernel_size)
-        feed, step = Feed(NamedSharding(self._mesh, BATCH), batch_size, padded), self._step(batch_size)
+        feed, model = (
+            HostRows(NamedSharding(self._mesh, BATCH), batch_size, padded),
+            self._model_for(batch_size),
+        )
 
         def own(index: int, rows: slice) -> Batch:
             padding = [(0, 0), (0, padded - length), (0, 0)]
             return jax.tree.map(lambda x: np.pad(x, padding[: x.ndim]), read(index, rows))
 
         placed = (feed.place([own(index, rows) for rows in feed.slices]) for index in range(batches))
-        return run_batches(lambda batch: step(self._weights, batch, self._token_bytes), placed)
+        return run_batches(
+            lambda batch: eval_step(model, batch, self._token_bytes, self._greedy_among), placed
+        )

@@ -1,19 +1,22 @@
-"""Puts batches on the mesh. Each host reads only the rows that its own devices hold."""
+"""How a batch gets onto the mesh, and how each device goes through its share."""
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from k3train.core.stats import empty_like, merge
 from k3train.data.batch import Batch
-from k3train.data.loader.stream import Stream
+from k3train.execution.model import Model
+from k3train.parallel.pipeline import Schedule
 
 
-class Feed:
+class HostRows:
+    """The rows of a batch that this host's devices hold, so that it need read no others."""
+
     def __init__(self, sharding: NamedSharding, batch_size: int, seq_len: int) -> None:
         self._sharding, self._shape = sharding, (batch_size, seq_len)
         regions = sharding.addressable_devices_indices_map(self._shape).values()
@@ -36,12 +39,14 @@ class Feed:
 
         return jax.tree.map(whole, *parts)
 
-    def batches(self, stream: Stream, skipped: Collection[int]) -> Generator[tuple[int, Batch], None, None]:
-        """The stream's batches with their numbers, from its position on. Close it when done."""
-        with contextlib.ExitStack() as stack:
-            readers = [stream.iterate(stream.next_batch, rows) for rows in self.slices]
-            for reader in readers:
-                stack.callback(reader.close)
-            for number, *parts in zip(itertools.count(stream.next_batch), *readers):
-                if number not in skipped:
-                    yield number, self.place(parts)
+
+def accumulate(function: Callable[[Any], Any], model: Model, batch: Any) -> Any:
+    """Merges the statistics that `function` gives for each of this device's microbatches."""
+    schedule = Schedule(model.setup.mesh, model.setup.microbatches)
+    rounds = jax.tree.map(schedule.own_rows, batch)
+    first = jax.tree.map(lambda x: x[0], rounds)
+    if schedule.rounds == 1:
+        return function(first)
+    function = jax.jit(function)  # Traced once, for its shapes and for the scan.
+    start = empty_like(jax.eval_shape(function, first))
+    return jax.lax.scan(lambda total, rows: (merge(total, function(rows)), None), start, rounds)[0]

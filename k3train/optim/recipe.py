@@ -8,9 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonDimensionNumbers
 
+from k3train.config.code import is_code
 from k3train.config.optimizer import OptimizerConfig
 from k3train.core.params import ParamSpec, RouterBias, fill, values
 from k3train.ops.routing import balanced_bias, stepped_bias
+from k3train.optim.custom import custom_optimizer
 from k3train.optim.muon import per_head_muon
 
 Arrays = dict[str, Array]
@@ -27,6 +29,8 @@ def _blocks(cfg: OptimizerConfig, spec: ParamSpec) -> MuonDimensionNumbers | Non
 def build_optimizer(
     cfg: OptimizerConfig, specs: dict[str, ParamSpec], learning_rate: ArrayLike, dtype: DTypeLike
 ) -> optax.GradientTransformation:
+    if is_code(cfg.name):
+        return custom_optimizer(cfg, specs, learning_rate)
     return per_head_muon(
         learning_rate,
         dimension_numbers={path: _blocks(cfg, spec) for path, spec in specs.items()},

@@ -8,7 +8,6 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from k3train.config.execution import MeshConfig
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
 from k3train.core.mesh import ROW_AXES, device_count
@@ -18,6 +17,8 @@ from k3train.execution.stage_plan import plan_stages
 from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.model.sublayer import Sublayer
+from k3train.objectives.registry import objective_for
+from k3train.optim.state import state_bytes
 from k3train.parallel.pipeline import Schedule
 from k3train.planning.counts import vision_params
 
@@ -25,19 +26,22 @@ _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "full": 0}
 
 
 @functools.cache
-def _stored(cfg: ModelConfig, mesh: MeshConfig, optimizer: str) -> tuple[int, int]:
+def _variables(cfg: ModelConfig) -> dict[str, nnx.Variable]:
+    return variables(_shapes(cfg))
+
+
+def stored_bytes(config: Config) -> tuple[int, int]:
     """Bytes of one device's shards: of the weights, and of the optimiser's state."""
-    weights = moments = 0
-    for node in variables(_shapes(cfg)).values():
+    mesh, nodes, weights = dataclasses.replace(config.mesh, interleave=1), _variables(config.model), 0
+    for node in nodes.values():
         shape = node.get_value().shape
         if not isinstance(node, nnx.Param):
             weights += 4 * math.prod(shape)
             continue
         shards = device_count(mesh, sum(node.spec.placement(mesh, len(shape)), ()))
-        size = 4 * math.prod(shape) // shards
-        weights += size
-        moments += size if node.spec.matrix and optimizer == "muon" else 2 * size
-    return weights, moments
+        weights += 4 * math.prod(shape) // shards
+    params = {path: node for path, node in nodes.items() if isinstance(node, nnx.Param)}
+    return weights, state_bytes(config.optimizer, objective_for(config).trained(params), mesh)
 
 
 @functools.cache
@@ -112,15 +116,12 @@ def _microbatch_tokens(config: Config) -> int:
 
 def offloaded_bytes(config: Config, platform: str) -> int:
     """What one device keeps in its host's memory. `config.mesh.data` must be set."""
-    compute, mesh = config.compute, dataclasses.replace(config.mesh, interleave=1)
-    weights, moments = _stored(config.model, mesh, config.optimizer.name)
+    compute, (weights, moments) = config.compute, stored_bytes(config)
     total = moments if compute.offload_optimizer else 0
     if compute.offload_activations:
         kept = dataclasses.replace(config, compute=dataclasses.replace(compute, offload_activations=False))
         total += int(_microbatch_tokens(config) * _saved(kept, Setup(compute, config.mesh, platform)))
-    if config.objective == "distill" and config.distill.keep_on_host:  # Each as large as the student.
-        total += len({teacher.path for teacher in config.distill.teachers}) * weights
-    return total
+    return total + objective_for(config).models_on_host * weights
 
 
 def cache_bytes(config: Config, dtype: DTypeLike) -> int:
@@ -147,7 +148,7 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     cfg, mesh, train = config.model, config.mesh, config.train
     setup = Setup(config.compute, mesh, platform)
     tokens, width = _microbatch_tokens(config), setup.dtype.itemsize
-    weights, moments = _stored(cfg, dataclasses.replace(mesh, interleave=1), config.optimizer.name)
+    weights, moments = stored_bytes(config)
     rounded = (config.qat.start_step is not None) * weights  # Nearly all weights are routed experts'.
     copies = 1 + (Schedule(mesh, train.microbatches).rounds > 1) + (mesh.stage > 1)
 
@@ -170,7 +171,7 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         "activations": int(tokens * _saved(config, setup) + after * _saved_by_mtp(config, setup)) + images,
         "workspace": int(overlap * (weights + bank + max(sublayer, head, tower))) + rounded,
     }
-    if config.samples:
+    if objective_for(config).samples:
         # A teacher or the reference, the copy that decodes, and the caches. They and the update take turns.
         sampling = weights + weights * width // 4 + cache_bytes(config, setup.dtype)
         update = memory["gradients"] + memory["activations"] + memory["workspace"]

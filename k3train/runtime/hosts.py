@@ -1,6 +1,7 @@
 """What the processes of a run tell each other. Every host must make the same calls in the same order."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,6 +73,18 @@ def sync_errors() -> Iterator[None]:
     kind, index, message = min(failed)
     everywhere = sum(failure[0] == kind for failure in failed) == len(found)
     raise shared(_KINDS[kind](message if everywhere else f"process {index}: {message}")) from own
+
+
+def leader_only(function: Callable) -> Callable:
+    """Runs `function` in process 0 alone. Every host gets its result, through JSON, or raises its K3Error."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with sync_errors():
+            result = function(*args, **kwargs) if is_leader() else None
+        return gather(result)[0]
+
+    return wrapped
 
 
 def require_equal(facts: dict[str, Any]) -> None:

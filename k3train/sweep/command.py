@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 
 def check_data(sweep: Sweep) -> None:
     """Opens each distinct source of the unfinished runs, as the trainer will."""
-    from k3train.data.loader import Loader
     from k3train.trainer.inputs import open_inputs
 
     def kind(point: Point) -> tuple:
@@ -30,8 +29,7 @@ def check_data(sweep: Sweep) -> None:
             data = open_inputs(point.config, sweep.grid.init_from, None, None, sweep.named(point)).data
         except InputError as error:
             raise InputError(f"{point.name}: {error}") from error
-        scored = data.corpora[-1].eval_sets if isinstance(data, Loader) else point.config.data.held_out
-        if sweep.grid.metric.startswith("eval_") and not scored:
+        if sweep.grid.metric.startswith("eval_") and not data.can_evaluate():
             raise InputError(
                 f"{point.name}: {sweep.grid.metric} needs data.held_out above 0, a validation split or "
                 "data.validation. Give one, or use --metric loss."

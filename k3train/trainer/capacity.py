@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from k3train.errors import InputError
+from k3train.trainer.announce import axes_text
 from k3train.trainer.state import TrainState
 
 
@@ -32,10 +33,9 @@ def check_capacity(state: TrainState, mesh: Mesh) -> None:
         place = "each device"
     if needed > limit:
         weights = sum(math.prod(x.shape) for x in state.params.values())
-        layout = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
         raise InputError(
             f"model: {weights:,} weights, with their gradients and optimiser state, need "
             f"{needed / 2**30:,.1f} GiB on {place}, which has {limit / 2**30:,.1f} GiB (mesh: "
-            f"{layout or 'one device'}). Model keys that a config leaves out take the full K3's values. "
-            "Make the model smaller, or find a mesh that holds it with `k3train plan`."
+            f"{axes_text(mesh) or 'one device'}). Model keys that a config leaves out take the full "
+            "K3's values. Make the model smaller, or find a mesh that holds it with `k3train plan`."
         )

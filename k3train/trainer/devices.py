@@ -10,6 +10,7 @@ from k3train.checkpoint.source import open_source
 from k3train.config.schema import Config
 from k3train.core.mesh import fit_config
 from k3train.errors import K3Error
+from k3train.objectives.registry import objective_for
 from k3train.planning.memory import offloaded_bytes
 from k3train.runtime import gpus
 from k3train.runtime.devices import split_cpu, start_devices
@@ -27,9 +28,10 @@ def start_for(config: Config, init_from: str | os.PathLike | None) -> None:
         split_cpu(config)
     stages = [config.stage(index).compute for index in range(len(config.spans))]
     offloads = any(each.offload_activations or each.offload_optimizer for each in stages)
-    if gpus.visible() and (offloads or config.objective == "distill"):
+    if gpus.visible():
         with contextlib.suppress(K3Error):  # The trainer meets it again, and reports it on all hosts.
-            if init_from is not None:
-                config = dataclasses.replace(config, model=open_source(init_from).model_config())
-            gpus.size_host_pool(most_offloaded(config, gpus.total_count()))
+            if offloads or objective_for(config).models_on_host:
+                if init_from is not None:
+                    config = dataclasses.replace(config, model=open_source(init_from).model_config())
+                gpus.size_host_pool(most_offloaded(config, gpus.total_count()))
     start_devices(config.cluster.accelerator)

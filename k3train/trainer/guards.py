@@ -8,6 +8,7 @@ from etils import epath
 from k3train.checkpoint.metadata import Metadata
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.changes import Changes, as_lines, changes, is_named, unasked
+from k3train.config.code import without_folder
 from k3train.config.files import load_config
 from k3train.config.parse import differences, to_dict
 from k3train.config.schema import Config
@@ -23,6 +24,7 @@ def refuse_other_state(config: Config, metadata: Metadata, workdir: epath.Path) 
         # The optimiser holds moments only for what is trained.
         mtp = "trained" if model.mtp_layers and keys["train"].get("mtp_weight") else "left out"
         kept = {"objective": keys["objective"], "optimizer.name": keys["optimizer"]["name"]}
+        kept = {key: without_folder(name) for key, name in kept.items()}
         return kept | {"model": to_dict(model.simplified()), "the MTP layer (train.mtp_weight)": mtp}
 
     old, new = fixed(metadata.model, metadata.config), fixed(config.model, to_dict(config))
@@ -67,14 +69,3 @@ def refuse_other_model(asked: Config, taken: Config, named: Collection[str], sou
 def refuse_unused(config: Config, named: Collection[str]) -> None:
     if problems := list(unused_keys(config, named)):
         raise InputError("\n".join(problems))
-
-
-def refuse_demo_data(config: Config) -> None:
-    """The default data are a few megabytes, which a run of this size would repeat thousands of times."""
-    stages = [config.stage(index).data for index in range(len(config.spans))]
-    if config.cluster.accelerator and not config.samples and not all(x.path or x.sources for x in stages):
-        raise InputError(
-            "data.path: this config is sized for accelerators, and names no data. Give yours, such as "
-            "--config.data.path=/data/corpus. To try a machine on Python's standard library, give "
-            "--config.data.sources='[{name: stdlib}]'."
-        )

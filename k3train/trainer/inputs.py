@@ -15,14 +15,14 @@ from k3train import __version__, storage
 from k3train.checkpoint.metadata import Metadata, read_metadata, read_tokenizer
 from k3train.checkpoint.source import open_source
 from k3train.checkpoint.steps import whole_steps
-from k3train.config.data import DataConfig
 from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
-from k3train.data.loader import Loader, own_tokenizer
+from k3train.data.loader import own_tokenizer
 from k3train.errors import Damaged, InputError
-from k3train.objectives.rl.tasks import Tasks
+from k3train.objectives.data import Dataset
+from k3train.objectives.registry import objective_for
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import load_tokenizer
 from k3train.trainer import guards
@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 class Inputs:
     config: Config
     """With the model section of `init_from`, if there is one."""
-    data: Loader | Tasks
+    tokenizer: Tokenizer
+    data: Dataset
     init_from: str | None
     branch: epath.Path | None = None
     """Another run's checkpoint, to go on from while the workdir has none."""
@@ -55,14 +56,13 @@ class Inputs:
             "version": {"k3train": __version__, "jax": importlib.metadata.version("jax")},
             "--init-from": self.init_from,
             "--branch-from": self.branch and str(self.branch),
-            "tokenizer": self.data.tokenizer.identity,
+            "tokenizer": self.tokenizer.identity,
             "content of": self.data.content,
         }
 
 
 def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None, saved: Any = None) -> Inputs:
-    data = Tasks(config, tokenizer, init_from) if config.samples else Loader(config, tokenizer, saved)
-    return Inputs(config, data, init_from)
+    return Inputs(config, tokenizer, objective_for(config).dataset(tokenizer, saved, init_from), init_from)
 
 
 def _read(step: epath.Path) -> tuple[Metadata, Tokenizer]:
@@ -154,7 +154,6 @@ def _branched(config: Config, named: Collection[str], branch_from: str) -> Input
 
 
 def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inputs:
-    guards.refuse_demo_data(config)
     config, tokenizer = _cooling_from(config, None), own_tokenizer(config)
     if init_from is not None:
         source = open_source(init_from)
@@ -177,9 +176,9 @@ def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inp
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
     inputs = _with_data(config, tokenizer, init_from)
-    is_asked = "data.held_out" in named and config.data.held_out not in (0, DataConfig().held_out)
-    if is_asked and isinstance(inputs.data, Loader) and all(x.has_own_splits for x in inputs.data.corpora):
-        raise InputError("data.held_out: has no effect when every source has a validation split")
+    for key, when in inputs.data.idle_keys():
+        if key in named:
+            raise InputError(f"{key}: has no effect {when}")
     return inputs
 
 

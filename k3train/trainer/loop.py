@@ -1,137 +1,55 @@
-"""The one training loop."""
+"""The one training loop. To follow a step, read `Trainer.take_steps`, and then `step.train_step`."""
 
 import contextlib
-import dataclasses
 import functools
-import gc
 import logging
-import os
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
 
-from k3train import storage
 from k3train.checkpoint.checkpointer import Checkpointer
 from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.source import open_source
 from k3train.config.changes import as_lines, changes
-from k3train.config.files import load_config, with_implied
-from k3train.console import console, show_logs
-from k3train.core.params import variables
-from k3train.errors import K3Error, Preempted
-from k3train.execution.kernels import check_backends
+from k3train.console import console
+from k3train.core.params import fill, variables
+from k3train.errors import Preempted
 from k3train.execution.model import Model
 from k3train.optim.schedules import learning_rate
 from k3train.runtime import hosts
-from k3train.runtime.devices import configure_runtime
-from k3train.runtime.signals import catching_signals, stop_requested
+from k3train.runtime.signals import stop_requested
 from k3train.runtime.watchdog import Watchdog
 from k3train.trainer import journal, resume
+from k3train.trainer.announce import devices_text, stage_text
 from k3train.trainer.callbacks.display import held_out_text
-from k3train.trainer.capacity import check_capacity
+from k3train.trainer.callbacks.guard import UserCallbacks
 from k3train.trainer.cluster.check import check_cluster
-from k3train.trainer.devices import start_for
-from k3train.trainer.inputs import Inputs, open_inputs, workdir_path
+from k3train.trainer.inputs import Inputs
 from k3train.trainer.monitor import Monitor
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
-from k3train.trainer.stages import naming_stage, stage_text
-from k3train.trainer.state import TrainState
-from k3train.trainer.supply import open_supply
-from k3train.trainer.workdir import Workdir, open_workdir
+from k3train.trainer.state import TrainState, stored
+from k3train.trainer.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 
-def train(
-    config: Any,
-    workdir: str | os.PathLike,
-    *,
-    init_from: str | os.PathLike | None = None,
-    branch_from: str | os.PathLike | None = None,
-    devices: Sequence[Any] | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Trains in `workdir`, going on from its newest checkpoint if it has one.
-
-    Args:
-        config: A ConfigDict, a preset's name or a config file's path.
-        init_from: A workdir, a step or a Hugging Face directory, for its weights and model section.
-        branch_from: Another workdir or one of its steps, to go on from with its optimiser and data position.
-        devices: By default, all of them.
-        overrides: Values by dotted key, as the command line's flags give them. A run that resumes may change
-            what it learns only in these keys, unless `train.allow_change` is set.
-
-    Returns:
-        The last `step`, the `tokens` so far, and that step's `eval_` fields if it was evaluated.
-    """
-    show_logs()
-
-    def opening() -> Inputs:
-        named = with_implied(overrides)
-        return open_inputs(
-            load_config(config, overrides), init_from, workdir_path(workdir), branch_from, named
-        )
-
-    configure_runtime()
-    with catching_signals():
-        if devices is None:
-            start_for(load_config(config, overrides), init_from)
-        return run(opening, workdir, devices)
-
-
-def run(
-    opening: Callable[[], Inputs], workdir: str | os.PathLike, devices: Sequence[Any] | None = None
-) -> dict[str, Any]:
-    """`train`, for a caller that has started the devices, and may have opened the inputs."""
-    with catching_signals():
-        with hosts.sync_errors():
-            inputs, path = opening(), storage.as_path(workdir)
-        hosts.require_equal(inputs.facts())
-        stages = inputs.data.stages
-        with hosts.sync_errors():
-            for index, stage in enumerate(stages):
-                with naming_stage(inputs.config, index):
-                    program = Program(stage, devices)
-                    check_capacity(program.abstract_state, program.mesh)
-                    check_backends(program.setup)
-        # One at a time, so that a finished stage's compiled step is let go.
-        programs = functools.lru_cache(1)(lambda index: Program(stages[index], devices).with_kernels())
-        try:
-            with open_workdir(path) as folder, Watchdog(inputs.config.recovery) as watchdog:
-                watchdog.expect_slow("Trying the kernels")
-                for index in reversed(range(len(stages))):  # While the devices are empty.
-                    programs(index)
-                while True:
-                    with contextlib.suppress(_Resume):
-                        return _Run(inputs, programs, folder, watchdog).run()
-                    inputs = dataclasses.replace(inputs, before=None)
-                    gc.collect()  # The devices may not have room for two states.
-        except K3Error:
-            raise
-        except OSError as error:
-            raise storage.fault(path, error) or K3Error(
-                f"{error}. The checkpoints in {path} are intact; once that is mended, the same command goes "
-                "on from the newest."
-            ) from error
-
-
-class _Resume(Exception):
+class Restart(Exception):
     """The run must go on from the workdir's newest checkpoint: after a rollback, or for the next stage."""
 
 
-class _Started(NamedTuple):
+class _Running(NamedTuple):
     """A step that the devices may still be working on."""
 
     batch: int
-    rate: float
-    data_wait: float
+    figures: dict[str, Any]
+    """Those that the host already knows."""
     report: Any
     stop: Any
     ended: float | None
@@ -142,52 +60,130 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _devices_text(mesh: jax.sharding.Mesh) -> str:
-    first, processes = mesh.devices.flat[0], len({device.process_index for device in mesh.devices.flat})
-    name = "CPU device" if first.platform == "cpu" else first.platform.upper()
-    kind = "" if first.platform == "cpu" else f" ({first.device_kind})"
-    if mesh.size == 1:
-        return f"one {name}{kind}"
-    axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
-    return (
-        f"{mesh.size:,} {name}s{kind}{f' in {processes:,} processes' * (processes > 1)}, as the mesh {axes}"
-    )
-
-
-class _Run:
-    """From the newest good checkpoint to the end of its stage, a signal or a rollback."""
+class Trainer:
+    """Trains from the newest good checkpoint to the end of its stage, a signal or a rollback."""
 
     def __init__(
-        self, inputs: Inputs, programs: Callable[[int], Program], workdir: Workdir, watchdog: Watchdog
+        self,
+        inputs: Inputs,
+        programs: Callable[[int], Program],
+        workdir: Workdir,
+        watchdog: Watchdog,
+        callbacks: UserCallbacks,
     ) -> None:
         self.inputs, self.programs, self.workdir, self.watchdog = inputs, programs, workdir, watchdog
-        self.config, self.stopping = inputs.config, False
-        self.saver = Checkpointer(workdir.checkpoints, self.config, inputs.data.tokenizer)
+        self.config, self.callbacks, self.stopping = inputs.config, callbacks, False
+        self.checkpointer = Checkpointer(workdir.checkpoints, self.config, inputs.tokenizer)
 
     def run(self) -> dict[str, Any]:
         if not self.restore():
             state = "finished" if self.progress.step >= self.config.steps else "reached train.stop_step"
             return self.summary(f"Nothing to do: {self.workdir.path} has already {state}", new=False)
-        if self.ask_hosts(stop_requested()):
+        if self.should_stop():
             raise self.preempted()
         self.compile(self.progress.step + 1)
         with self.watchdog.allowing("Starting"), hosts.sync_errors():
-            self.monitor = Monitor(
-                self.inputs.data.stages[self.index], self.program, self.workdir, self.progress
-            )
-        self.batches = self.supply.batches(set(self.progress.detours.skipped_batches), lambda: self.state)
-        with self.saver, self.monitor, contextlib.closing(self.batches):
+            stage = self.config.stage(self.stage)
+            self.monitor = Monitor(stage, self.program, self.workdir, self.progress, self.callbacks)
+        with self.checkpointer, self.monitor, contextlib.closing(self.batches):
             self.take_steps()
             with self.watchdog.allowing("Saving"), hosts.sync_errors():
                 if self.progress.step == self.last and not self.progress.health.bad_steps:
-                    self.saver.prune()
-                self.saver.wait()
+                    self.checkpointer.prune()
+                self.checkpointer.wait()
         if self.progress.step < self.last:
             raise self.preempted()
         if self.last < self.config.last_step:
             del self.state
-            raise _Resume
+            raise Restart
         return self.summary("Finished" if self.last == self.config.steps else "Stopped", new=True)
+
+    def take_steps(self) -> None:
+        """The host stays one step behind the devices, and catches up only to evaluate, save or compile."""
+        cfg, running = self.config, None
+        for step in range(self.progress.step + 1, self.last + 1):
+            previous, running = running, self.start_step(step)
+            if previous:
+                self.monitor.write(self.finish_step(previous))
+            evaluating = _due(step, cfg.eval.every) or (step == self.last and cfg.eval.every > 0)
+            saving = _due(step, cfg.checkpoint.every) or _due(step, cfg.checkpoint.milestone_every)
+            switching = step < self.last and self.program.at(step + 1) is not self.program.at(step)
+            if not (evaluating or saving or switching or self.stopping or step == self.last):
+                continue
+            row, running = self.finish_step(running), None
+            # An evaluation could outlast the time that a signal leaves for saving.
+            if evaluating and (step == self.last or not self.stopping):
+                with self.watchdog.allowing("Evaluating"):
+                    figures = self.objective.evaluate(self.model(step), self.batches)
+                row, self.progress.held_out = row | figures, journal.strict(figures)
+            self.monitor.write(row)
+            if saving or self.stopping or step == self.last:
+                self.save()
+            if self.stopping:
+                return
+            if switching:
+                self.compile(step + 1)
+            self.monitor.restart_clock()
+
+    def start_step(self, step: int) -> _Running:
+        """Gets a batch, and sets the devices to work on it."""
+        self.monitor.before_step(step)
+        if self.objective.samples:  # Long responses and slow tools are no hang.
+            self.watchdog.expect_slow("Sampling")
+        asked = time.perf_counter()
+        while (number := self.batches.next_batch) in self.progress.rollbacks.skipped_batches:
+            self.batches.skip()
+        batch, figures = self.batches.take(step, functools.partial(self.model, step))
+        batch, rate = self.program.put(batch), learning_rate(self.config, step)
+        figures = {"lr": rate, "data_wait": time.perf_counter() - asked, **figures}
+        if self.objective.samples:
+            self.watchdog.expect_step()
+        self.state, report = self.train_step(self.state, batch, np.float32(rate))
+        ended = time.perf_counter() if self.program.setup.platform == "cpu" else None
+        self.watchdog.expect_step()
+        return _Running(number, figures, report, self.should_stop(), ended)
+
+    def finish_step(self, running: _Running) -> dict[str, Any]:
+        """Waits for the step, judges it, and returns its row of metrics."""
+        report, progress, health = jax.device_get(running.report), self.progress, self.progress.health
+        self.stopping |= bool(running.stop)
+        self.watchdog.expect_step()
+        self.checkpointer.raise_failures()
+        progress.step, progress.tokens = progress.step + 1, progress.tokens + int(report["tokens"])
+        progress.held_out, row = {}, self.monitor.row(report, running.ended) | running.figures
+
+        health.observe(self.config, progress.step, report)
+        if not report["finite"]:
+            layer = first_bad_layer(self.config.model, report, health.peaks)
+            log.warning(
+                f"Step {progress.step} was not finite: skipped ({row['skipped_steps']} so far); {layer}."
+            )
+        # At the end, no later step can show that a spike has passed, and these weights are the result.
+        patience = self.config.recovery.patience // (2 if progress.step == self.config.steps else 1)
+        if not health.bad_steps:
+            self.checkpointer.prune()
+        elif health.bad_steps >= patience:
+            self.monitor.write(row)
+            self.watchdog.expect_slow("Rolling back")
+            self.checkpointer.wait()
+            roll_back(self.workdir, self.config, progress, running.batch, hint=not self.objective.samples)
+            del self.state
+            raise Restart
+        return row
+
+    def model(self, step: int) -> Model:
+        """With the present weights, and quantised exactly when that step's update is."""
+        return fill(self.program.at(step).model, self.state.params | self.state.biases)
+
+    def should_stop(self) -> Any:
+        """On any host. Nothing waits until the answer is read."""
+        return self.any_host(stop_requested() or self.callbacks.failure is not None)
+
+    def save(self) -> None:
+        with self.watchdog.allowing("Saving"):
+            self.workdir.flush()
+            self.progress.data = self.batches.position()
+            self.checkpointer.save(self.progress.step, stored(self.state), self.progress.to_json())
 
     def compile(self, step: int) -> None:
         program = self.program.at(step)
@@ -212,22 +208,20 @@ class _Run:
         self.enter_stage(progress)
         if progress.step >= self.last and not damage:
             return False
-        check_cluster(
-            self.program.at(progress.step + 1), self.watchdog
-        )  # Before a compile spoils its timings.
+        # Before a compile spoils its timings.
+        check_cluster(self.program.at(progress.step + 1), self.watchdog)
         self.watchdog.expect_slow("Restoring")
         may_differ = self.config.data.allow_change or progress.step + 1 == self.span.first
-        if may_differ and self.supply.position(self.supply.next_batch) != progress.data:
+        if may_differ and self.batches.position() != progress.data:
             progress.health = Health()  # Other data has other losses.
         progress.init_from = inputs.init_from
         self.state: TrainState = state or self.initial_state()
         if not state:
             resume.retire_lost_run(workdir, self.config)
-        progress.detours = resume.read_detours(workdir, progress.detours)
+        progress.rollbacks = resume.read_rollbacks(workdir, progress.rollbacks)
 
-        if state:
-            resume.drop_undone(workdir)
-        resume.clear_wreckage(workdir, damage)  # First, as that may be what makes room on a full disk.
+        # First, as that may be what makes room on a full disk.
+        resume.tidy_checkpoints(workdir, damage, restored=bool(state))
         with hosts.sync_errors():
             workdir.begin(self.config, progress.init_from, progress.branch_from)
             if branch:
@@ -235,38 +229,20 @@ class _Run:
             workdir.cut_metrics(progress.step)
         self.announce(branch)
         if branch:  # So that it no longer depends on the other run, which may delete that step.
-            self.saver.save(progress.step, resume.stored(self.state), dataclasses.asdict(progress))
-            self.saver.wait()
+            self.checkpointer.save(progress.step, stored(self.state), progress.to_json())
+            self.checkpointer.wait()
         return progress.step < self.last
 
     def enter_stage(self, progress: resume.Progress) -> None:
         """Takes up the stage of the step that follows `progress`."""
-        self.progress, self.index = progress, self.config.stage_of(progress.step + 1)
-        self.program, self.span = self.programs(self.index), self.config.spans[self.index]
-        self.last = min(self.span.last, self.config.last_step)
-        self.ask_hosts = hosts.any_host(self.program.mesh)
+        self.progress, self.stage = progress, self.config.stage_of(progress.step + 1)
+        self.program, self.span = self.programs(self.stage), self.config.spans[self.stage]
+        self.objective, self.last = self.program.objective, min(self.span.last, self.config.last_step)
+        self.any_host = hosts.any_host(self.program.mesh)
         with hosts.sync_errors():
-            self.supply = open_supply(self.inputs.data, self.index, self.program, progress)
-
-    def announce(self, branch: epath.Path | None) -> None:
-        inputs, workdir, progress = self.inputs, self.workdir, self.progress
-        where = f"in {workdir.path}, on {_devices_text(self.program.mesh)}."
-        if changed := changes(inputs.before or self.config, self.config):
-            where += f" These keys change:{as_lines(changed)}"
-        if branch:
-            workdir.event(progress.step, "branch", f"Branching from {branch} {where}", changes=changed)
-        elif progress.step:
-            workdir.event(
-                progress.step, "resume", f"Resuming from step {progress.step} {where}", changes=changed
+            self.batches = self.objective.batches(
+                self.inputs.data, progress.step, progress.data, self.program.model
             )
-        else:
-            workdir.event(0, "start", f"Starting from {inputs.init_from or 'fresh weights'} {where}")
-        if self.config.stages:
-            workdir.event(progress.step, "stage", stage_text(self.config, self.index))
-        if hosts.is_leader():
-            console.print(self.supply.describe(self.span.last - progress.step))
-        if ahead := sum(number >= self.supply.next_batch for number in progress.detours.skipped_batches):
-            log.info(f"{ahead} of the coming batches will be skipped, as a rollback decided.")
 
     def initial_state(self) -> TrainState:
         if self.inputs.init_from is None:
@@ -278,88 +254,28 @@ class _Run:
             {path: weights[path] for path in weights.keys() & variables(program.model)}
         )
 
-    def take_steps(self) -> None:
-        """The host stays one step behind the devices, and catches up only to evaluate, save or compile."""
-        cfg, running = self.config, None
-        for step in range(self.progress.step + 1, self.last + 1):
-            previous, running = running, self.start_step(step)
-            if previous:
-                self.monitor.write(self.finish_step(previous))
-            evaluating = _due(step, cfg.eval.every) or (step == self.last and cfg.eval.every > 0)
-            saving = _due(step, cfg.checkpoint.every) or _due(step, cfg.checkpoint.milestone_every)
-            switching = step < self.last and self.program.at(step + 1) is not self.program.at(step)
-            if not (evaluating or saving or switching or self.stopping or step == self.last):
-                continue
-            row, running = self.finish_step(running), None
-            # An evaluation could outlast the time that a signal leaves for saving.
-            if evaluating and (step == self.last or not self.stopping):
-                with self.watchdog.allowing("Evaluating"):
-                    figures = self.supply.evaluate(step, self.state)
-                row, self.progress.held_out = row | figures, journal.strict(figures)
-            self.monitor.write(row)
-            if saving or self.stopping or step == self.last:
-                self.save()
-            if self.stopping:
-                return
-            if switching:
-                self.compile(step + 1)
-            self.monitor.restart_clock()
-
-    def start_step(self, step: int) -> _Started:
-        self.monitor.before_step(step)
-        if self.config.samples:  # Long responses and slow tools are no hang.
-            self.watchdog.expect_slow("Sampling")
-        asked = time.perf_counter()
-        number, batch = next(self.batches)
-        data_wait = time.perf_counter() - asked
-        if self.config.samples:
-            self.watchdog.expect_step()
-        rate = learning_rate(self.config, step)
-        self.state, report = self.train_step(self.state, batch, np.float32(rate))
-        ended = time.perf_counter() if self.program.setup.platform == "cpu" else None
-        self.watchdog.expect_step()
-        return _Started(number, rate, data_wait, report, self.ask_hosts(stop_requested()), ended)
-
-    def finish_step(self, started: _Started) -> dict[str, Any]:
-        """Waits for the step, judges it, and returns its row of metrics."""
-        report, progress, health = jax.device_get(started.report), self.progress, self.progress.health
-        self.stopping |= bool(started.stop)
-        self.watchdog.expect_step()
-        self.saver.raise_failures()
-        progress.step, progress.tokens = progress.step + 1, progress.tokens + int(report["tokens"])
-        progress.held_out, self.next_batch = {}, started.batch + 1
-        row = self.monitor.row(report, started.rate, started.data_wait, started.ended)
-        row |= self.supply.figures(started.batch)
-
-        health.observe(self.config, progress.step, report)
-        if not report["finite"]:
-            layer = first_bad_layer(self.config.model, report, health.peaks)
-            log.warning(
-                f"Step {progress.step} was not finite: skipped ({row['skipped_steps']} so far); {layer}."
-            )
-        # At the end, no later step can show that a spike has passed, and these weights are the result.
-        patience = self.config.recovery.patience // (2 if progress.step == self.config.steps else 1)
-        if not health.bad_steps:
-            self.saver.prune()
-        elif health.bad_steps >= patience:
-            self.monitor.write(row)
-            self.watchdog.expect_slow("Rolling back")
-            self.saver.wait()
-            roll_back(self.workdir, self.config, progress, started.batch)
-            del self.state
-            raise _Resume
-        return row
-
-    def save(self) -> None:
-        with self.watchdog.allowing("Saving"):
-            self.workdir.flush()
-            self.progress.data = self.supply.position(self.next_batch)
-            self.saver.save(self.progress.step, resume.stored(self.state), dataclasses.asdict(self.progress))
+    def announce(self, branch: epath.Path | None) -> None:
+        inputs, workdir, step = self.inputs, self.workdir, self.progress.step
+        where = f"in {workdir.path}, on {devices_text(self.program.mesh)}."
+        if changed := changes(inputs.before or self.config, self.config):
+            where += f" These keys change:{as_lines(changed)}"
+        if branch:
+            workdir.event(step, "branch", f"Branching from {branch} {where}", changes=changed)
+        elif step:
+            workdir.event(step, "resume", f"Resuming from step {step} {where}", changes=changed)
+        else:
+            workdir.event(0, "start", f"Starting from {inputs.init_from or 'fresh weights'} {where}")
+        if self.config.stages:
+            workdir.event(step, "stage", stage_text(self.config, self.stage))
+        if hosts.is_leader():
+            console.print(self.batches.describe(self.span.last - step))
+        if ahead := sum(x >= self.batches.next_batch for x in self.progress.rollbacks.skipped_batches):
+            log.info(f"{ahead} of the coming batches will be skipped, as a rollback decided.")
 
     def preempted(self) -> Preempted:
-        step = self.progress.step
+        step, cause = self.progress.step, "a callback's error" if self.callbacks.failure else "a signal"
         with hosts.sync_errors():
-            self.workdir.event(step, "preempt", f"Stopping on a signal, at step {step}.")
+            self.workdir.event(step, "preempt", f"Stopping on {cause}, at step {step}.")
         saved = f"Step {step} is saved." if step else "No step had been taken."
         return Preempted(f"{saved} Run the same command again to go on.")
 

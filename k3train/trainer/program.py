@@ -1,4 +1,4 @@
-"""A config bound to devices: the mesh, the model's structure, the state's layout and the jitted steps."""
+"""A config bound to devices: the mesh, the model's structure, the state's layout and the jitted step."""
 
 import concurrent.futures
 import dataclasses
@@ -15,8 +15,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.core.mesh import BATCH, build_mesh, fit_config
-from k3train.core.params import RouterBias, initialize, shardings, specs, variables
-from k3train.data.batch import Batch, ImageBatch, image_fields
+from k3train.core.params import RouterBias, initialize, partition_specs, specs, variables
+from k3train.data.batch import pack_for
 from k3train.execution.build import run_keys
 from k3train.execution.kernels import check_backends, for_training
 from k3train.execution.model import Model
@@ -24,11 +24,12 @@ from k3train.model.setup import Setup
 from k3train.objectives.registry import objective_for
 from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
+from k3train.optim.state import state_specs
 from k3train.runtime.flags import step_options
 from k3train.runtime.heap import SteadyStep
 from k3train.trainer.cluster.collectives import equations
 from k3train.trainer.state import TrainState
-from k3train.trainer.step import eval_step, train_step
+from k3train.trainer.step import train_step
 
 
 class Program:
@@ -54,12 +55,9 @@ class Program:
         self.abstract_state = self._abstract_state()
         self.state_shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self.train_step = jax.jit(
-            functools.partial(train_step, config, self.model),
+            functools.partial(train_step, self.objective, self.model),
             out_shardings=(self.state_shardings, self.everywhere),
             donate_argnums=0,
-        )
-        self.eval_step = jax.jit(
-            functools.partial(eval_step, self.model), out_shardings=self.everywhere, static_argnums=3
         )
 
     def with_kernels(self) -> "Program":
@@ -90,15 +88,18 @@ class Program:
     def _abstract_state(self) -> TrainState:
         shapes = {path: node.get_value() for path, node in variables(self.model).items()}
         state = jax.eval_shape(lambda weights: self._start(weights, jax.random.key(0)), shapes)
-        stored = shardings(self.model, self.mesh)
+        stored: Any = partition_specs(self.model, self.setup.mesh)
+        moments = state_specs(state.optimizer, variables(self.model, nnx.Param), self.setup.mesh)
+        params, biases = ({path: stored[path] for path in group} for group in state[:2])
 
-        def locate(path: tuple, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            sharding = stored.get(getattr(path[-1], "key", ""), self.everywhere)
+        def locate(path: tuple, x: jax.ShapeDtypeStruct, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+            sharding = NamedSharding(self.mesh, spec)
             if self.config.compute.offload_optimizer and path[0].name == "optimizer" and x.ndim:
                 sharding = sharding.with_memory_kind("pinned_host")
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(locate, state)
+        whole: Any = PartitionSpec()
+        return jax.tree.map_with_path(locate, state, TrainState(params, biases, moments, whole, whole))
 
     def initial_state(self, weights: Arrays | None = None) -> TrainState:
         """A run's first state, from `weights` that are already on the mesh, and fresh ones for the rest."""
@@ -118,19 +119,11 @@ class Program:
     def trace(self) -> jax.stages.Traced:
         """The training step, from shapes alone."""
         shape = self.config.train.batch_size, self.config.train.seq_len
-        ids, weights = (
-            jax.ShapeDtypeStruct(shape, kind, sharding=self.batch_sharding) for kind in ("i4", "f4")
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(shape + x.shape[2:], x.dtype, sharding=self.batch_sharding),
+            self.objective.example_batch(pack_for(self.config.model.vision, [[]], 2)),
         )
-        rate = jax.ShapeDtypeStruct((), jnp.float32)
-        kind = self.objective.batch_type
-        batch = kind(ids, ids, ids, *[weights] * (len(kind._fields) - len(kind._field_defaults) - 3))
-        if kind is Batch and (vision := self.config.model.vision):
-            images = (
-                jax.ShapeDtypeStruct((*shape, size), dtype, sharding=self.batch_sharding)
-                for size, dtype in image_fields(vision)
-            )
-            batch = ImageBatch(*batch, *images)
-        return self.train_step.trace(self.abstract_state, batch, rate)
+        return self.train_step.trace(self.abstract_state, batch, jax.ShapeDtypeStruct((), jnp.float32))
 
     def lower(self) -> jax.stages.Lowered:
         return self.trace().lower()
@@ -155,7 +148,9 @@ class Program:
         return self._compiling
 
     def put(self, batch: Any) -> Any:
-        """A whole batch of the objective's kind, placed on the mesh."""
+        """Places a whole NumPy batch on the mesh. One that is there already is left alone."""
+        if isinstance(batch.inputs, jax.Array):
+            return batch
         return jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, self.batch_sharding, x.__getitem__), batch
         )

@@ -87,7 +87,7 @@ class Health:
 
 
 @dataclasses.dataclass(frozen=True)
-class Detours:
+class Rollbacks:
     """What the rollbacks so far have decided."""
 
     skipped_batches: list[int] = dataclasses.field(default_factory=list)
@@ -100,7 +100,7 @@ class Detours:
         """Trouble that comes a whole window after the last is new trouble."""
         return self.attempts if first_bad <= self.trouble_step + WINDOW else 0
 
-    def after_rollback(self, *, target: int, first_bad: int, step: int, batch: int) -> "Detours":
+    def after_rollback(self, *, target: int, first_bad: int, step: int, batch: int) -> "Rollbacks":
         """Also skips the bad steps' batches, of which `batch` is the last, and some before them.
 
         A step's loss shows the update before it, so one earlier batch goes, and more at each attempt.
@@ -109,7 +109,7 @@ class Detours:
         count = step - max(first_bad - 4**attempts - 1, target)
         trained = (number for number in range(batch, -1, -1) if number not in skipped)
         batches = sorted([*skipped, *itertools.islice(trained, count)])
-        return Detours(batches, attempts + 1, max(step, self.trouble_step))
+        return Rollbacks(batches, attempts + 1, max(step, self.trouble_step))
 
 
 def last_good_step(saved: list[int], first_bad: int) -> int:

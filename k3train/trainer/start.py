@@ -18,9 +18,9 @@ from k3train.errors import Damaged, InputError
 
 MARK, VERSION = "workdir.json", 1
 METRICS, EVENTS, CONFIG = "metrics.jsonl", "events.jsonl", "config.yaml"
-UNDONE_METRICS, DETOURS = "metrics.undone.jsonl", "recovery.json"
+UNDONE_METRICS, ROLLBACKS = "metrics.undone.jsonl", "recovery.json"
 # All that a run writes to, renames or deletes.
-_OURS = (MARK, CONFIG, METRICS, EVENTS, UNDONE_METRICS, DETOURS, "checkpoints", "tensorboard", "profile")
+_OURS = (MARK, CONFIG, METRICS, EVENTS, UNDONE_METRICS, ROLLBACKS, "checkpoints", "tensorboard", "profile")
 _PATH_KEYS = ("path", "tokenizer", "environment", "reference")
 
 

@@ -1,6 +1,5 @@
-"""The pure training and evaluation steps."""
+"""The pure training step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,33 +8,31 @@ import optax
 from flax import nnx
 from jax import Array
 
-from k3train.config.schema import Config
 from k3train.core.mesh import BATCH, active
 from k3train.core.params import fill, partition_specs, specs, values
-from k3train.core.stats import Stats, Sum, all_reduce, empty_like, merge, unwrap
+from k3train.core.stats import Stats, Sum, all_reduce, is_loss, unwrap
 from k3train.data.batch import Batch
+from k3train.errors import InputError
 from k3train.execution.model import Model, on_shards
 from k3train.objectives.base import Objective
-from k3train.objectives.registry import objective_for
-from k3train.objectives.text.scores import row_numbers, score_rows
+from k3train.objectives.batches import accumulate
 from k3train.optim.recipe import Arrays, build_optimizer, next_biases, qk_clip
-from k3train.parallel.pipeline import Schedule
 from k3train.parallel.weights import sum_over_copies
 from k3train.trainer.state import TrainState
 
-_WHOLE = jax.sharding.PartitionSpec()
 
-
-def _accumulate(function: Callable[[Batch], Any], model: Model, batch: Batch) -> Any:
-    """Merges the statistics that `function` gives for each of this device's microbatches."""
-    schedule = Schedule(model.setup.mesh, model.setup.microbatches)
-    rounds = jax.tree.map(schedule.own_rows, batch)
-    first = jax.tree.map(lambda x: x[0], rounds)
-    if schedule.rounds == 1:
-        return function(first)
-    function = jax.jit(function)  # Traced once, for its shapes and for the scan.
-    start = empty_like(jax.eval_shape(function, first))
-    return jax.lax.scan(lambda total, rows: (merge(total, function(rows)), None), start, rounds)[0]
+def _loss(objective: Objective, counts: Arrays, model: Model, rows: Batch) -> tuple[Array, Stats]:
+    """What one device's microbatch adds to the loss. `counts` are the whole batch's."""
+    (found, stats), total = objective.values(model, rows), jnp.zeros(())
+    for name in list(filter(is_loss, stats)):
+        part = stats[name].value.sum() / jnp.maximum(counts["tokens"], 1)
+        stats[f"terms.{name}"], total = Sum(part), total + part
+    for name, (weights_BT, scale) in objective.terms(rows, model.setup.mesh).items():
+        if jnp.shape(found.get(name, ())) != weights_BT.shape:
+            raise InputError(f"objective: values() must give {name!r}, in the shape of that term's weights")
+        part = jnp.sum(found[name] * weights_BT) / jnp.maximum(counts[name], 1)
+        stats[f"terms.{name}"], total = Sum(part), total + scale * part if scale else total
+    return total, stats
 
 
 def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
@@ -50,29 +47,23 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
         working, to_stored = jax.vjp(Model.arranged, model)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
         counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
+        if "loss" not in counts:
+            raise InputError("objective: terms() must have one that is named 'loss'")
         counts["tokens"] = Sum((batch.segment_ids != 0).sum())
         counts = unwrap(all_reduce(counts, active(mesh, ("replica", "data", "expert", "context"))))
 
-        def loss(model: Model, rows: Batch) -> tuple[Array, Stats]:
-            (found, stats), total = objective.values(model, rows), jnp.zeros(())
-            for name, (weights_BT, scale) in objective.terms(rows, mesh).items():
-                part = jnp.sum(found[name] * weights_BT) / jnp.maximum(counts[name], 1)
-                stats[f"terms.{name}"], total = Sum(part), total + scale * part if scale else total
-            return total, stats
-
         def microbatch(rows: Batch) -> Any:
-            found, stats = jax.grad(loss, has_aux=True)(working, rows)
+            found, stats = jax.grad(_loss, 2, has_aux=True)(objective, counts, working, rows)
             return Sum(found), stats
 
-        total, stats = _accumulate(microbatch, model, batch)
+        total, stats = accumulate(microbatch, model, batch)
         stats = unwrap(all_reduce(stats, active(mesh)))
         stats |= {"loss": stats.pop("terms.loss"), "targets": counts["loss"], "tokens": counts["tokens"]}
         return values(sum_over_copies(to_stored(total.value)[0], mesh), nnx.Param), stats
 
     stored = partition_specs(model, mesh)
-    return on_shards(local, model, (BATCH,), ({path: stored[path] for path in specs(model)}, _WHOLE))(
-        model, batch
-    )
+    results = {path: stored[path] for path in specs(model)}, jax.sharding.PartitionSpec()
+    return on_shards(local, model, (BATCH,), results)(model, batch)
 
 
 def batch_hash(batch: Batch) -> Array:
@@ -90,10 +81,10 @@ def batch_hash(batch: Batch) -> Array:
 
 
 def train_step(
-    config: Config, model: Model, state: TrainState, batch: Batch, learning_rate: Array
+    objective: Objective, model: Model, state: TrainState, batch: Batch, learning_rate: Array
 ) -> tuple[TrainState, Arrays]:
     """One update of `state`, and what the host logs about it. `model` gives the structure only."""
-    cfg, objective = config.optimizer, objective_for(config)
+    cfg = objective.config.optimizer
     grads, stats = gradients(objective, fill(model, state.params | state.biases), batch)
     param_specs, grads = objective.trained(specs(model)), objective.trained(grads)
     old_params, old_biases = objective.trained(state.params), objective.trained(state.biases)
@@ -104,7 +95,7 @@ def train_step(
 
     optimizer = build_optimizer(cfg, param_specs, learning_rate, model.setup.dtype)
     moments = state.optimizer
-    if config.compute.offload_optimizer:
+    if model.setup.compute.offload_optimizer:
         moments = jax.device_put(moments, jax.memory.Space.Device)
     updates, new_moments = optimizer.update(grads, moments, old_params)
     params = optax.apply_updates(old_params, updates)
@@ -116,7 +107,7 @@ def train_step(
     biases = next_biases(cfg, old_biases, stats, model.cfg.num_experts_per_token)
 
     finite = jnp.isfinite(stats["loss"]) & jnp.isfinite(norm)
-    taken = finite & objective.teaches(stats)
+    taken = finite & objective.has_signal(stats)
     params, biases, moments = jax.tree.map(
         lambda new, old: jnp.where(taken, new, old),
         (params, biases, new_moments),
@@ -133,22 +124,3 @@ def train_step(
         own = [x for path, x in squares.items() if path.startswith(f"stack.{kind}.")]
         report[f"stack.{kind}.grad_norm"] = jnp.sqrt(sum(own, jnp.zeros(len(model.cfg.layers_of(kind)))))
     return state, report
-
-
-def eval_step(
-    model: Model, weights: Arrays, batch: Batch, token_bytes: Array, greedy_among: int | None = None
-) -> Arrays:
-    """The batch's sums, as `score_rows` names them. `model` gives the structure only."""
-    mesh, size = model.setup.mesh, len(batch.inputs)
-
-    def local(model: Model, batch: Batch) -> Arrays:
-        working = model.arranged()
-
-        def microbatch(part: Any) -> Any:
-            rows, numbers = part
-            return score_rows(working, rows, numbers, size, token_bytes, greedy_among)
-
-        numbered: Any = batch, row_numbers(len(batch.inputs))
-        return unwrap(all_reduce(_accumulate(microbatch, model, numbered), active(mesh)))
-
-    return on_shards(local, model, (BATCH,), _WHOLE)(fill(model, weights), batch)

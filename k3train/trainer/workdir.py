@@ -103,7 +103,8 @@ class Workdir:
             else:
                 self._flush_if_possible()
 
-    def write_metrics(self, row: dict[str, Any]) -> None:
+    def write_metrics(self, step: int, row: dict[str, Any]) -> None:
+        """The first of the callbacks."""
         journal.append(self.local / METRICS, row)
         if storage.is_bucket(self.path) and time.monotonic() > self._next_upload:
             self._flush_if_possible()

@@ -1,6 +1,5 @@
 """Checkpoints as stored: checksums, versions, meshes and `k3train.load`."""
 
-import dataclasses
 import json
 import os
 import pathlib
@@ -25,6 +24,7 @@ from k3train.storage import as_path
 from k3train.tokenizers.base import ByteTokenizer
 from k3train.trainer import resume
 from k3train.trainer.program import Program
+from k3train.trainer.state import stored
 from k3train.trainer.workdir import open_workdir
 from tests.trainer import runs
 
@@ -112,7 +112,7 @@ def test_saved_on_eight_devices_read_on_one_and_resumed_on_four(
         steps.remove_step(folder.checkpoints, 4)
         monkeypatch.setattr(checkpointer, "CHUNK_BYTES", 1024)
         writer = checkpointer.Checkpointer(folder.checkpoints, config, ByteTokenizer())
-        writer.save(4, resume.stored(state), dataclasses.asdict(progress))
+        writer.save(4, stored(state), progress.to_json())
         writer.wait()
 
     arrays = slices.SliceReader(as_path(workdir / "checkpoints/4"))._arrays.values()

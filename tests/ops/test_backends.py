@@ -396,5 +396,5 @@ def test_experts_equal_dense_matmuls_and_never_read_empty_tiles(
 @pytest.mark.long
 def test_the_trainer_imports_no_kernel_library():
     libraries = {"jax.experimental.pallas", "triton"}
-    code = f"import sys, k3train.trainer.loop; assert not {libraries} & sys.modules.keys()"
+    code = f"import sys, k3train.trainer.run; assert not {libraries} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

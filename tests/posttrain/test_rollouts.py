@@ -12,8 +12,7 @@ import pytest
 from k3train.chat import xtml
 from k3train.config.posttrain import RlConfig
 from k3train.inference.engine import Sample
-from k3train.objectives.rl import responses, rewards
-from k3train.objectives.rl import teachers as partners
+from k3train.objectives.rl import responses, rewards, teachers
 from k3train.objectives.rl.environment import Environment
 from k3train.objectives.rl.policy import policy_losses
 from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
@@ -157,7 +156,7 @@ def test_budgets_count_thinking_or_everything_and_come_from_the_best_responses()
         ("unfinished", 0, 90, 90),
     )
     general, agentic = finished(*rollouts, agentic=False), finished(*rollouts)
-    assert rewards.usual_lengths(general) == (15, 40) and rewards.usual_lengths(agentic) == (40, 40)
+    assert rewards.reference_length(general) == (15, 40) and rewards.reference_length(agentic) == (40, 40)
     assert rewards.floored([(0, 40), (30, 4), (30, 16)]) == [(10, 40), (30, 10), (30, 16)]
     assert rewards.over_budget(general, 20) == [False, False, False, True]
     assert rewards.over_budget(agentic, 20) == [True, True, False, True]
@@ -186,7 +185,7 @@ def test_each_teacher_scores_its_own_responses_without_the_effort(monkeypatch):
         seen.append((model.name, len(batch.inputs), "effort" in BYTES.decode(batch.inputs[0])))
         return batch.targets * {"a": 1.0, "b": 2.0}[model.name]
 
-    monkeypatch.setattr(partners, "log_probs", log_probs)
+    monkeypatch.setattr(teachers, "log_probs", log_probs)
     scores = responses.teacher_scores(groups, lambda name: types.SimpleNamespace(name=name), 700, 4)
     assert seen == [("a", 2, False), ("b", 1, False)]
     batch = responses.as_batch(groups, scores, 700)

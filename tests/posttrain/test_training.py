@@ -13,8 +13,8 @@ from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.errors import Diverged, InputError, K3Error
-from k3train.objectives.rl import loader
-from k3train.objectives.rl.policy import Responses
+from k3train.objectives.rl import iterator
+from k3train.objectives.rl.responses import Responses
 from tests.trainer import runs
 from tests.trainer.runs import column, rows, train
 
@@ -69,14 +69,14 @@ def whole(rl, unbroken, quick, babble, tmp_path_factory):
 @pytest.fixture
 def batches(monkeypatch):
     """Each step's policy, as it was, and its batch."""
-    seen, make = [], loader.Practice.batch
+    seen, make = [], iterator.RolloutIterator.take
 
-    def batch(self, policy, step):
-        made = make(self, policy, step)
-        seen.append((jax.tree.map(jax.numpy.copy, policy), made[0]))
+    def batch(self, step, model):
+        made = make(self, step, model)
+        seen.append((jax.tree.map(jax.numpy.copy, iterator.as_policy(model())), made[0]))
         return made
 
-    monkeypatch.setattr(loader.Practice, "batch", batch)
+    monkeypatch.setattr(iterator.RolloutIterator, "take", batch)
     return seen
 
 
@@ -147,7 +147,7 @@ def test_four_devices_match_one(rl, unbroken, whole, tmp_path, mesh):
 
 @pytest.mark.long
 def test_with_qat_rollouts_use_the_quantised_model(rl, unbroken, batches, tmp_path, monkeypatch):
-    monkeypatch.setattr(runs.loop, "Program", runs.Program)
+    monkeypatch.setattr(runs.run, "Program", runs.Program)
     train(rl(qat__start_step=0, train__stop_step=1), tmp_path, init_from=unbroken)
     ((model, batch),) = batches
     model.setup = dataclasses.replace(model.setup, qat=None)
@@ -213,13 +213,13 @@ def test_weights_that_cannot_be_sampled_from_are_rolled_back(rl, unbroken, tmp_p
 
 
 def test_a_rollback_goes_on_with_other_prompts(rl, unbroken, tmp_path, monkeypatch):
-    make = loader.Practice.batch
+    make = iterator.RolloutIterator.take
 
-    def poisoned(self, policy, step):
-        batch, figures = make(self, policy, step)
+    def poisoned(self, step, model):
+        batch, figures = make(self, step, model)
         return batch._replace(signal=batch.signal * (np.nan if self.next_batch == 4 else 1)), figures
 
-    monkeypatch.setattr(loader.Practice, "batch", poisoned)
+    monkeypatch.setattr(iterator.RolloutIterator, "take", poisoned)
     train(rl(recovery__patience=1), tmp_path, init_from=unbroken)
     assert ("rollback", 4) in runs.events(tmp_path) and column(tmp_path, "skipped_steps") == [0] * 4
     assert read_metadata(tmp_path / "checkpoints/4").progress["data"]["next_batch"] == 6

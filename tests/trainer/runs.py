@@ -1,12 +1,12 @@
 """One very small run, and ways to start it cheaply and to read what it leaves."""
 
-import dataclasses
 import functools
 import json
 import os
 import pathlib
 import pickle
 import random
+import re
 import time
 import types
 
@@ -16,13 +16,21 @@ from jax.experimental import serialize_executable
 
 import k3train
 from k3train.checkpoint.metadata import digest, read_metadata
+from k3train.config.changes import changes as changed_keys
 from k3train.config.files import load_config, to_yaml
 from k3train.config.parse import to_dict
-from k3train.trainer import loop, monitor
+from k3train.config.schema import Config
+from k3train.trainer import monitor, run
 from k3train.trainer import workdir as workdirs
 from k3train.trainer.program import Program
 
 TIMED = ("tokens_per_second", "mfu", "data_wait", "peak_flops")
+# Keys that only the host reads. Any other, and so any new one, gets a compiled step of its own.
+UNTRACED = re.compile(
+    r"(data|eval|checkpoint|recovery|monitor|cluster|cooldown)\..*|train\.(steps|tokens|stop_step|seed)"
+    r"|optimizer\.(peak_lr|schedule|warmup_.*|decay_.*|final_lr_fraction)|rl\.(?!ratio_).*"
+    r"|distill\.(teachers|keep_on_host)"
+)
 
 
 def write_corpus(path, seed=0, documents=24):
@@ -53,6 +61,12 @@ def toy_file(path, corpus, **changes):
     return str(path)
 
 
+def step_key(config):
+    return digest(
+        {key: new for key, (_, new) in changed_keys(Config(), config).items() if not UNTRACED.fullmatch(key)}
+    )
+
+
 class TracedOnce(Program):
     """Tracing takes far longer than these runs do, so the compiled step is kept until pytest ends."""
 
@@ -69,10 +83,8 @@ class TracedOnce(Program):
         return jax.device_get(super().initial_state())
 
     def _compiled(self, options):
-        config = self.config
-        shape = config.train.batch_size, config.train.seq_len, jax.process_count(), jax.process_index()
         name = digest(
-            [to_dict(config.model), to_dict(self.setup.mesh), config.optimizer.name, shape, config.objective]
+            [step_key(self.config), to_dict(self.setup.mesh), jax.process_count(), jax.process_index()]
         )
         path = pathlib.Path(os.environ["K3_TEST_STEPS"]) / name
         if not path.exists():
@@ -91,17 +103,12 @@ def speed_up(patch):
     programs = {}
 
     def program(config, devices):
-        key = (
-            config.objective,
-            config.model,
-            config.mesh,
-            dataclasses.replace(config.train, steps=1, stop_step=None),
-        )
-        found = programs.setdefault((key, tuple(devices or ())), TracedOnce(config, devices))
+        key = step_key(config), config.train.seed, tuple(devices or ())
+        found = programs.setdefault(key, TracedOnce(config, devices))
         found.config = config
         return found
 
-    patch(loop, "Program", program)
+    patch(run, "Program", program)
     patch(workdirs, "SHARING_SECONDS", 1.0)
     patch(monitor, "peak_flops", lambda device, dtype: (1e9, "a test's figure"))
 

@@ -27,7 +27,7 @@ def wandb(monkeypatch):
 def write_rows(dashboard):
     with dashboard as write:
         for step in (1, 2, 3):
-            write({"step": step, "loss": 1.0})
+            write(step, {"step": step, "loss": 1.0})
 
 
 def test_wandb_is_opened_again_after_a_failure(wandb, tmp_path, monkeypatch, said):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from k3train.cli.main import main
-from k3train.trainer import journal, loop
+from k3train.trainer import journal
 from tests.trainer import runs
 
 pytest_plugins = ["tests.trainer.fixtures"]
@@ -18,8 +18,10 @@ pytestmark = pytest.mark.usefixtures("quick")
 @pytest.fixture
 def train(corpus, tmp_path, monkeypatch, capsys):
     """The command on one device, with the toy config unless `config` is None. Gives code and output."""
-    whole = loop.run
-    monkeypatch.setattr(loop, "run", lambda *x, **y: whole(*x, **y, devices=runs.jax.devices()[:1]))
+    whole = runs.run.run_request
+    monkeypatch.setattr(
+        runs.run, "run_request", lambda *x, **y: whole(*x, **y, devices=runs.jax.devices()[:1])
+    )
     toy = runs.toy_file(tmp_path / "toy.yaml", corpus)
 
     def run(*words, config=toy, workdir=tmp_path / "run", **keys):

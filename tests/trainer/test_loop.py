@@ -20,7 +20,7 @@ from k3train.errors import Diverged, InputError, Preempted
 from k3train.optim.schedules import learning_rate
 from k3train.planning.counts import flops_per_token
 from k3train.runtime import lock
-from k3train.trainer import loop
+from k3train.trainer.loop import Trainer
 from tests.trainer import runs
 from tests.trainer.runs import column, events, rows, saved, toy, train
 
@@ -31,20 +31,19 @@ pytestmark = pytest.mark.usefixtures("quick")
 @pytest.fixture
 def meddle(monkeypatch):
     """`meddle(n, change)` puts `change(batch, rate)` before every step that trains on batch `n`."""
-    changes, start_step = {}, loop._Run.start_step
+    changes, compile_step = {}, Trainer.compile
 
-    def start(run, step):
-        batches, train_step = run.batches, run.train_step
-        number, batch = next(batches)
-        change = changes.get(number, lambda *same: same)
-        run.batches = iter([(number, batch)])
-        run.train_step = lambda state, *inputs: train_step(state, *change(*inputs))
-        try:
-            return start_step(run, step)
-        finally:
-            run.batches, run.train_step = batches, train_step
+    def compile_meddling(trainer, step):
+        compile_step(trainer, step)
+        train_step = trainer.train_step
 
-    monkeypatch.setattr(loop._Run, "start_step", start)
+        def meddling(state, *inputs):
+            change = changes.get(trainer.batches.next_batch - 1, lambda *same: same)
+            return train_step(state, *change(*inputs))
+
+        trainer.train_step = meddling
+
+    monkeypatch.setattr(Trainer, "compile", compile_meddling)
     return changes.__setitem__
 
 
@@ -68,6 +67,26 @@ def test_metrics_have_one_full_row_a_step(corpus, unbroken):
     assert all(sum(x) == pytest.approx(1, abs=1e-4) for x in layers["depth_weights"].values())
     assert events(unbroken) == [("start", 0), ("finish", 12)]
     assert load_config(unbroken / "config.yaml").model == config.model
+
+
+def test_a_callback_gets_every_row_and_one_that_raises_loses_nothing(corpus, unbroken, tmp_path):
+    seen = []
+
+    def spoil(step, metrics):
+        metrics.clear()
+        if step == 2:
+            raise OSError("enough")
+
+    def note(step, metrics):
+        seen.append((step, metrics))
+
+    config = toy(corpus, eval={"every": 5})
+    with pytest.raises(OSError, match="^enough$"):
+        train(config, tmp_path, callbacks=[spoil, note])
+    assert 2 <= saved(tmp_path)[-1] == len(seen) <= 5
+    train(config, tmp_path, callbacks=[note])
+    assert seen == list(enumerate(rows(tmp_path), 1)) and "eval_loss" in seen[-1][1]
+    runs.assert_same_run(tmp_path, unbroken)
 
 
 def test_tensorboard_has_the_losses(unbroken):

@@ -11,7 +11,7 @@ from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
 from k3train.core.mesh import BATCH, build_mesh
 from k3train.data.batch import Batch
-from k3train.objectives.batches import Feed
+from k3train.objectives.batches import HostRows
 from k3train.trainer import journal
 from k3train.trainer.metrics import layer_figures, step_figures
 
@@ -61,7 +61,7 @@ def test_figures_go_to_their_own_layers():
 def test_a_host_reads_only_its_devices_rows():
     regions = [(slice(a, a + 2), slice(b, b + 2)) for a in (2, 4, 10) for b in (0, 2)]
     sharding = types.SimpleNamespace(addressable_devices_indices_map=lambda shape: dict(enumerate(regions)))
-    feed, whole = Feed(sharding, 12, 4), np.arange(48).reshape(12, 4)
+    feed, whole = HostRows(sharding, 12, 4), np.arange(48).reshape(12, 4)
     assert feed.slices == [slice(2, 6), slice(10, 12)]
     own = np.concatenate([whole[rows] for rows in feed.slices])
     for region in regions:
@@ -71,4 +71,4 @@ def test_a_host_reads_only_its_devices_rows():
 def test_a_batch_is_placed_on_a_mesh():
     mesh = build_mesh(MeshConfig(stage=2, expert=2, context=2), jax.devices())
     batch = Batch(*np.arange(4 * 8 * 6, dtype=np.int32).reshape(4, 8, 6))
-    np.testing.assert_equal(jax.device_get(Feed(NamedSharding(mesh, BATCH), 8, 6).place([batch])), batch)
+    np.testing.assert_equal(jax.device_get(HostRows(NamedSharding(mesh, BATCH), 8, 6).place([batch])), batch)

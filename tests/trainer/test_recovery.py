@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from k3train.config.files import load_config
-from k3train.trainer.recovery import WINDOW, Detours, Health, first_bad_layer, last_good_step
+from k3train.trainer.recovery import WINDOW, Health, Rollbacks, first_bad_layer, last_good_step
 
 CONFIG = load_config("smoke")
 KINDS = ("kda", "mla", "dense", "moe")
@@ -75,12 +75,12 @@ def test_the_first_bad_layer_is_named(loss, changes, words):
 
 
 def test_each_attempt_skips_more_but_nothing_that_the_checkpoint_has_read():
-    first = Detours().after_rollback(target=100, first_bad=110, step=114, batch=113)
-    assert first == Detours(list(range(108, 114)), 1, 114)
+    first = Rollbacks().after_rollback(target=100, first_bad=110, step=114, batch=113)
+    assert first == Rollbacks(list(range(108, 114)), 1, 114)
     second = first.after_rollback(target=100, first_bad=110, step=114, batch=119)
-    assert second == Detours(list(range(105, 120)), 2, 114)
+    assert second == Rollbacks(list(range(105, 120)), 2, 114)
     third = second.after_rollback(target=100, first_bad=110, step=114, batch=128)
-    assert third == Detours(list(range(100, 129)), 3, 114)
+    assert third == Rollbacks(list(range(100, 129)), 3, 114)
     assert (third.attempts_at(114 + WINDOW), third.attempts_at(115 + WINDOW)) == (3, 0)
 
 

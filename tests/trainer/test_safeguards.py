@@ -19,7 +19,7 @@ from k3train.cli.main import build_parser
 from k3train.config.files import load_config
 from k3train.errors import Damaged, Diverged, InputError
 from k3train.trainer import capacity, loop, resume
-from k3train.trainer.recovery import Detours, Health
+from k3train.trainer.recovery import Health, Rollbacks
 from k3train.trainer.rollback import roll_back
 from k3train.trainer.state import TrainState
 from k3train.trainer.workdir import Workdir
@@ -32,14 +32,14 @@ def workdir(tmp_path):
     return Workdir(epath.Path(tmp_path), tmp_path)
 
 
-def trouble(workdir, saved, detours=None):
+def trouble(workdir, saved, rollbacks=None):
     """Steps 7 to 9 are bad."""
     for step in saved:
         record = Metadata({}, {"step": step, "data": {"next_batch": step}}, {}, "")
         storage.write_atomically(workdir.checkpoints / str(step) / METADATA, json.dumps(record.to_json()))
     for step in range(1, 10):
-        workdir.write_metrics({"step": step})
-    progress = resume.Progress(step=9, health=Health(bad_steps=3), detours=detours or Detours())
+        workdir.write_metrics(step, {"step": step})
+    progress = resume.Progress(step=9, health=Health(bad_steps=3), rollbacks=rollbacks or Rollbacks())
     roll_back(workdir, CONFIG, progress, 8)
 
 
@@ -48,7 +48,7 @@ def test_later_steps_outlive_a_target_that_cannot_be_read(workdir):
     with pytest.raises(InputError, match=r"8\.undone was set aside"):
         resume.restore(workdir, None)
     assert sorted(os.listdir(workdir.checkpoints)) == ["4", "8.undone"]
-    resume.drop_undone(workdir)
+    resume.tidy_checkpoints(workdir, {}, restored=True)
     assert os.listdir(workdir.checkpoints) == ["4"]
 
 
@@ -60,10 +60,10 @@ def test_the_hint_is_a_whole_command(workdir):
 
 
 def test_giving_up_forgets_the_attempts_that_a_checkpoint_holds(workdir):
-    detours = Detours([1, 5, 6], CONFIG.recovery.max_rollbacks, 9)
+    rollbacks = Rollbacks([1, 5, 6], CONFIG.recovery.max_rollbacks, 9)
     with pytest.raises(Diverged):
-        trouble(workdir, [4], detours)
-    assert resume.read_detours(workdir, detours) == Detours([1])
+        trouble(workdir, [4], rollbacks)
+    assert resume.read_rollbacks(workdir, rollbacks) == Rollbacks([1])
 
 
 @pytest.mark.parametrize(("saved", "lost"), [([8], False), ([8], True), ([4, 8], True)])
@@ -72,21 +72,21 @@ def test_only_a_run_that_lost_its_checkpoints_loses_its_skips(workdir, saved, lo
     if lost:
         shutil.rmtree(workdir.checkpoints)
     resume.retire_lost_run(workdir, CONFIG)
-    assert (resume.read_detours(workdir, Detours()) == Detours()) == lost
+    assert (resume.read_rollbacks(workdir, Rollbacks()) == Rollbacks()) == lost
 
 
 def test_a_newer_recovery_file_is_not_called_damaged(workdir):
-    resume.write_detours(workdir, Detours([1]), 0)
+    resume.write_rollbacks(workdir, Rollbacks([1]), 0)
     path = workdir.path / "recovery.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "new": 1}))
     with pytest.raises(InputError, match="format_version 2; this k3train reads 1. Upgrade"):
-        resume.read_detours(workdir, Detours())
+        resume.read_rollbacks(workdir, Rollbacks())
 
 
 def test_a_run_killed_before_its_first_save_keeps_its_skips_and_its_rows(workdir):
-    resume.write_detours(workdir, Detours([1]), 0)
+    resume.write_rollbacks(workdir, Rollbacks([1]), 0)
     for step in range(1, 5):
-        workdir.write_metrics({"step": step})
+        workdir.write_metrics(step, {"step": step})
     resume.retire_lost_run(workdir, CONFIG)
     assert sorted(os.listdir(workdir.path)) == ["metrics.1.jsonl", "metrics.jsonl", "recovery.json"]
 
@@ -115,9 +115,9 @@ def test_a_failed_read_is_not_damage(tmp_path, monkeypatch, cause, kind):
 
 def test_a_signal_saves_without_evaluating():
     run = mock.MagicMock(config=CONFIG, progress=resume.Progress(), last=20, stopping=True)
-    loop._Run.take_steps(run)
+    loop.Trainer.take_steps(run)
     run.save.assert_called_once()
-    run.supply.evaluate.assert_not_called()
+    run.objective.evaluate.assert_not_called()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -9,7 +9,7 @@ import pytest
 
 from k3train.checks.equivalence import follow
 from k3train.data.loader.corpus import Corpus
-from k3train.trainer import loop
+from k3train.trainer import run
 from tests.data.test_xtml import BYTES
 from tests.toys import random_state
 from tests.trainer import runs
@@ -40,7 +40,7 @@ def test_it_learns_and_resumes(config, tmp_path):
 
 
 def test_a_user_tokens_target_has_no_gradient(config):
-    program = loop.Program(config, jax.devices()[:1])
+    program = run.Program(config, jax.devices()[:1])
     batch = Corpus(config.data, 288, BYTES, config).stream(batch_size=2, seq_len=224, seed=0).batch(0)
 
     def gradients(changed):

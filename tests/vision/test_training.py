@@ -124,7 +124,7 @@ def test_the_step_lowers_for_accelerators(platform):
     cfg = seeing(**SMALL, mesh__data=2, mesh__context=2, compute__dtype="bfloat16")
     own = Program(cfg, jax.devices()[:4])
     model = Model(cfg.model, dataclasses.replace(own.setup, platform=platform), own.mesh)
-    own.train_step = jax.jit(functools.partial(train_step, cfg, model))
+    own.train_step = jax.jit(functools.partial(train_step, own.objective, model))
     text = own.trace().lower(lowering_platforms=(platform,)).as_text()
     # Tags and pixels go out, results come back, and their gradients go out.
     assert text.count("@ragged_all_to_all") >= 4

@@ -19,7 +19,7 @@ from k3train.config.schema import Config
 from k3train.core.mesh import fit_config
 from k3train.errors import Diverged
 from k3train.report.runs import read_runs
-from k3train.trainer.loop import train
+from k3train.trainer.run import train
 
 _SHORTEST_PIECE = 16
 

@@ -101,7 +101,7 @@ class Opener:
     @property
     def _packing(self) -> ImagePacking | None:
         run = self.run
-        if run and run.model.vision and run.objective in ("pretrain", "sft"):
+        if run and run.model.vision and run.reads_images:
             return ImagePacking(run.model.vision, run.train.seq_len, run.data.held_out)
         return self.packing
 

@@ -4,16 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.util
 import json
 import logging
 import pathlib
 import sys
-import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from k3train.config import code
 from k3train.config.files import presets_folder
 from k3train.errors import InputError
 
@@ -46,20 +45,6 @@ def among_neighbours(path: pathlib.Path) -> Iterator[None]:
             top = name.partition(".")[0]
             if top not in before and ((folder / top).is_dir() or (folder / f"{top}.py").is_file()):
                 own[name] = sys.modules.pop(name)
-
-
-def run_file(path: pathlib.Path) -> types.ModuleType:
-    spec: Any = importlib.util.spec_from_file_location(f"k3train_environment_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def describe_error(error: BaseException, path: pathlib.Path) -> str:
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-    ]
-    return f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +80,7 @@ class Environment:
 
 
 def _read(path: pathlib.Path) -> Environment:
-    module = run_file(path)
+    module = code.import_file.__wrapped__(str(path))  # Not cached: the file may be edited between runs.
     has = {
         name: callable(getattr(module, name, None)) for name in ("problems", "verify", "judge", "run_tool")
     }
@@ -129,4 +114,4 @@ def open_environment(name: str) -> Environment:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(describe_error(error, path)) from error
+        raise code.failure(str(path), error) from error

@@ -1,36 +1,33 @@
-"""The policy objective of RL, and of on-policy distillation."""
+"""The objectives that train on the model's own responses: RL, and on-policy distillation."""
 
-import dataclasses
+from __future__ import annotations
+
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from etils import epy
 
 from k3train.config.execution import MeshConfig
 from k3train.config.posttrain import RlConfig
-from k3train.core.stats import Stats
+from k3train.config.schema import Config
 from k3train.data.batch import Batch
-from k3train.execution.model import Model
 from k3train.objectives.base import Objective, Term
+from k3train.objectives.data import BatchIterator, Position
+from k3train.objectives.rl.tasks import PromptSet
+from k3train.tokenizers.base import Tokenizer
 
-# Equal rewards less their mean leave less than this.
-NO_ADVANTAGE = 1e-9
+with epy.lazy_imports():
+    import jax
+    import jax.numpy as jnp
 
+    from k3train.objectives.rl import iterator, responses
 
-class Responses(NamedTuple):
-    """A `Batch` of one response a row, whose weights mark the targets that the policy sampled."""
+if TYPE_CHECKING:
+    from jax import Array
 
-    inputs: Any
-    targets: Any
-    segment_ids: Any
-    weights: Any
-    old_log_probs: Any
-    """Of each target, under the weights that sampled it."""
-    signal: Any
-    """For RL, the response's advantage. For distillation, the teacher's log-probability of the target."""
+    from k3train.core.stats import Stats
+    from k3train.execution.model import Model
 
 
 def policy_losses(cfg: RlConfig, log_ratio: Array, advantage: Array) -> Array:
@@ -39,44 +36,64 @@ def policy_losses(cfg: RlConfig, log_ratio: Array, advantage: Array) -> Array:
     return cfg.ratio_penalty * log_ratio**2 - ratio * advantage
 
 
-@dataclasses.dataclass(frozen=True)
 class Policy(Objective):
-    cfg: RlConfig
-    vocab_size: int
-    reward_limit: float | None = None
-    """Set for distillation."""
+    """A clipped policy gradient, where a token's advantage is its response's reward less its group's mean."""
 
-    batch_type = Responses
+    samples = True
+    reported: tuple[str, ...] = ("loss", "log_ratio", "masked", "with_advantage")
 
-    def terms(self, batch: Responses, mesh: MeshConfig) -> dict[str, Term]:
-        reported = ["loss", "log_ratio", "masked", "with_advantage"] + ["teacher_kl"] * (
-            self.reward_limit is not None
-        )
-        return {"policy_loss": Term(batch.weights, 1.0)} | dict.fromkeys(reported, Term(batch.weights))
+    def advantages(self, log_probs_BT: Array, batch: responses.Responses) -> tuple[Array, dict[str, Array]]:
+        """With the values of any terms that they came from."""
+        return batch.signal, {}
 
-    def values(self, model: Model, batch: Responses) -> tuple[dict[str, Array], Stats]:
+    def terms(self, batch: responses.Responses, mesh: MeshConfig) -> dict[str, Term]:
+        return {"policy_loss": Term(batch.weights, 1.0)} | dict.fromkeys(self.reported, Term(batch.weights))
+
+    def values(self, model: Model, batch: responses.Responses) -> tuple[dict[str, Array], Stats]:
         features_BTD, stats = model.features(batch.inputs, batch.segment_ids)
-        log_probs_BT = model.log_probs(features_BTD, batch.targets)
-        log_ratio_BT, advantage_BT = log_probs_BT - batch.old_log_probs, batch.signal
-        outside_BT = (log_ratio_BT < math.log(self.cfg.ratio_low)) | (
-            log_ratio_BT > math.log(self.cfg.ratio_high)
-        )
-        found = {"loss": -log_probs_BT, "log_ratio": jnp.abs(log_ratio_BT), "masked": outside_BT}
-        if self.reward_limit is not None:
-            found["teacher_kl"] = jax.lax.stop_gradient(log_probs_BT - batch.signal)
-            advantage_BT = jnp.clip(-found["teacher_kl"], -self.reward_limit, self.reward_limit)
-        found["with_advantage"] = jnp.abs(advantage_BT) > NO_ADVANTAGE
-        return found | {"policy_loss": policy_losses(self.cfg, log_ratio_BT, advantage_BT)}, stats
-
-    def teaches(self, stats: dict[str, Array]) -> Array:
-        # Muon and Adam would scale what is left, which is rounding, up to a whole step.
-        return stats["terms.with_advantage"] != 0
-
-    def stand_in(self, text: Batch) -> Responses:
-        """As if a fresh model had sampled the text, to mixed effect."""
-        old_log_probs = np.full(text.weights.shape, -math.log(self.vocab_size), np.float32)
-        signal = np.cos(text.targets, dtype=np.float32) + old_log_probs * (self.reward_limit is not None)
-        return Responses(*text[:4], old_log_probs, signal)
+        cfg, log_probs_BT = self.config.rl, model.log_probs(features_BTD, batch.targets)
+        log_ratio_BT = log_probs_BT - batch.old_log_probs
+        advantage_BT, found = self.advantages(log_probs_BT, batch)
+        return found | {
+            "policy_loss": policy_losses(cfg, log_ratio_BT, advantage_BT),
+            "loss": -log_probs_BT,
+            "log_ratio": jnp.abs(log_ratio_BT),
+            "masked": (log_ratio_BT < math.log(cfg.ratio_low)) | (log_ratio_BT > math.log(cfg.ratio_high)),
+            "with_advantage": jnp.abs(advantage_BT) > responses.NO_ADVANTAGE,
+        }, stats
 
     def trains(self, path: str) -> bool:
         return path.startswith(("stack.", "read.", "embed_tokens", "lm_head"))
+
+    def has_signal(self, stats: dict[str, Array]) -> Array:
+        # Muon and Adam would scale what is left, which is rounding, up to a whole step.
+        return stats["terms.with_advantage"] != 0
+
+    def dataset(self, tokenizer: Tokenizer, position: Position, init_from: str | None) -> PromptSet:
+        return PromptSet(self.config, tokenizer, init_from)
+
+    def batches(self, dataset: Any, done: int, position: Position, model: Model) -> BatchIterator:
+        return iterator.RolloutIterator(dataset, position, model)
+
+    def example_batch(self, text: Batch) -> responses.Responses:
+        """As if a fresh model had sampled the text, to mixed effect."""
+        old_log_probs = np.full(text.weights.shape, -math.log(self.config.model.vocab_size), np.float32)
+        return responses.Responses(*text[:4], old_log_probs, np.cos(text.targets, dtype=np.float32))
+
+
+class Distillation(Policy):
+    """A token's advantage is its log-probability under the teacher less that under the student, clipped."""
+
+    reported = (*Policy.reported, "teacher_kl")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.models_on_host = len({x.path for x in config.distill.teachers}) * config.distill.keep_on_host
+
+    def advantages(self, log_probs_BT: Array, batch: responses.Responses) -> tuple[Array, dict[str, Array]]:
+        kl_BT, limit = jax.lax.stop_gradient(log_probs_BT - batch.signal), self.config.distill.reward_limit
+        return jnp.clip(-kl_BT, -limit, limit), {"teacher_kl": kl_BT}
+
+    def example_batch(self, text: Batch) -> responses.Responses:
+        batch = super().example_batch(text)
+        return batch._replace(signal=batch.signal + batch.old_log_probs)

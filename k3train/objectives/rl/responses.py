@@ -1,21 +1,36 @@
 """Finished groups as rows, and as figures."""
 
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from k3train.data.batch import Batch, Chunk, pack
 from k3train.execution.model import Model
-from k3train.objectives.rl import teachers as partners
-from k3train.objectives.rl.policy import Responses
+from k3train.objectives.rl import teachers
 from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
 from k3train.objectives.rl.tasks import Task
 
 Scores = list[list[np.ndarray]]
 """By group and response, a number for each sampled token."""
+# Equal rewards less their mean leave less than this.
+NO_ADVANTAGE = 1e-9
+
+
+class Responses(NamedTuple):
+    """A `Batch` of one response a row, whose weights mark the targets that the policy sampled."""
+
+    inputs: Any
+    targets: Any
+    segment_ids: Any
+    weights: Any
+    old_log_probs: Any
+    """Of each target, under the weights that sampled it."""
+    signal: Any
+    """For RL, the response's advantage. For distillation, the teacher's log-probability of the target."""
 
 
 def _sampled(rollout: Rollout) -> list[float]:
@@ -37,17 +52,11 @@ def as_batch(groups: Sequence[Group], signals: Sequence[Any], seq_len: int) -> R
     """`signals` has, by group and response, one number or one for each sampled token."""
     batch = _rows(groups, seq_len)
     old_log_probs, signal = np.zeros((2, *batch.weights.shape), np.float32)
-    pairs = (
-        pair
-        for group, own in zip(groups, signals, strict=True)
-        for pair in zip(group.rollouts, own, strict=True)
-    )
-    for row, (rollout, own) in enumerate(pairs):
-        old_log_probs[row, batch.weights[row] > 0], signal[row, batch.weights[row] > 0] = (
-            _sampled(rollout),
-            own,
-        )
-    return Responses(batch.inputs, batch.targets, batch.segment_ids, batch.weights, old_log_probs, signal)
+    rollouts = (rollout for group in groups for rollout in group.rollouts)
+    for row, (rollout, own) in enumerate(zip(rollouts, itertools.chain(*signals), strict=True)):
+        sampled = batch.weights[row] > 0
+        old_log_probs[row, sampled], signal[row, sampled] = _sampled(rollout), own
+    return Responses(*batch, old_log_probs, signal)
 
 
 def not_finite(rows: int, seq_len: int) -> Responses:
@@ -68,7 +77,7 @@ def teacher_scores(
             if group.task.teacher == teacher
         }
         batch = _rows(list(own.values()), seq_len)
-        found = partners.log_probs(fetch(teacher), batch, at_once)
+        found = teachers.log_probs(fetch(teacher), batch, at_once)
         rows = (row[weights > 0] for row, weights in zip(found, batch.weights, strict=True))
         scores |= {index: [next(rows) for _ in group.rollouts] for index, group in own.items()}
     return [scores[index] for index in range(len(groups))]

@@ -10,7 +10,7 @@ import numpy as np
 from k3train.objectives.rl.rollouts import Group, Rollout
 
 
-class Usual(NamedTuple):
+class ReferenceLength(NamedTuple):
     """How long the reference model's responses to a problem are."""
 
     effort: float
@@ -23,19 +23,19 @@ def effort(group: Group, rollout: Rollout) -> int:
     return rollout.length if everything else rollout.thinking
 
 
-def usual_lengths(group: Group) -> Usual:
+def reference_length(group: Group) -> ReferenceLength:
     """The mean of its best responses: what a wrong guess costs says nothing of what the problem needs."""
     best = max((rollout.status == "answered", rollout.score) for rollout in group.rollouts)
     chosen = [rollout for rollout in group.rollouts if (rollout.status == "answered", rollout.score) == best]
-    return Usual(
+    return ReferenceLength(
         statistics.fmean(effort(group, x) for x in chosen), statistics.fmean(x.length for x in chosen)
     )
 
 
-def floored(usual: Sequence[Usual]) -> list[Usual]:
+def floored(lengths: Sequence[ReferenceLength]) -> list[ReferenceLength]:
     """At least half of the mean: a problem solved by a lucky guess would allow no thinking at all."""
-    least = np.mean(usual, axis=0) / 2
-    return [Usual(*np.maximum(each, least).tolist()) for each in usual]
+    least = np.mean(lengths, axis=0) / 2
+    return [ReferenceLength(*np.maximum(each, least).tolist()) for each in lengths]
 
 
 def _contending(group: Group, longest: float) -> list[bool]:

@@ -1,4 +1,4 @@
-"""What a run practises: environments with their efforts and teachers, and the order of their problems."""
+"""An RL run's data: environments with their efforts and teachers, and the order of their problems."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from k3train.data.formats.chat_records import read_conversation
 from k3train.data.loader.corpus import warn_of_epochs
 from k3train.data.loader.order import permutation
 from k3train.errors import InputError
+from k3train.objectives.data import Dataset, Position
 from k3train.objectives.rl.environment import Environment, Problem, open_environment
 from k3train.tokenizers.base import Tokenizer
 
@@ -60,7 +61,7 @@ class Task:
                     )
 
 
-def check_partner(key: str, src: str, tokenizer: Tokenizer) -> None:
+def check_frozen_model(key: str, src: str, tokenizer: Tokenizer) -> None:
     """That a teacher or a reference model is there, and reads the same ids."""
     try:
         source = open_source(src)
@@ -71,11 +72,11 @@ def check_partner(key: str, src: str, tokenizer: Tokenizer) -> None:
         raise InputError(f"{key}: {src} was not trained with this run's tokenizer, {tokenizer.identity}.")
 
 
-class Tasks:
-    """In place of a `Loader`, for a run that makes its own data. Everything is checked at once."""
+class PromptSet(Dataset):
+    """The tasks of a run, and the models that it consults."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, init_from: str | None) -> None:
-        self.config, self.tokenizer, self.stages = config, tokenizer, [config.stage(0)]
+        self.config, self.tokenizer = config, tokenizer
         cfg, opened = config.rl, functools.cache(open_environment)
         if config.model.vocab_size < tokenizer.vocab_size:
             raise InputError(f"model.vocab_size: must be at least the tokenizer's, {tokenizer.vocab_size}.")
@@ -89,15 +90,15 @@ class Tasks:
                 self.items[index] = dataclasses.replace(task, suffix=f"-{index + 1}")
             task.check(config.train.seq_len, "train.seq_len")
             if task.teacher:
-                check_partner(f"distill.teachers[{index}].path", task.teacher, tokenizer)
-        self.judged = config.objective == "rl" and self.items[0].environment.judges
+                check_frozen_model(f"distill.teachers[{index}].path", task.teacher, tokenizer)
+        self.judged = not config.distill.teachers and self.items[0].environment.judges
         self.reference = None
         if cfg.budget or (self.judged and cfg.verbosity):
             if not (reference := cfg.reference or init_from):
                 raise InputError(
                     "rl.reference: a budget or a judge needs the SFT model. Set it, or --init-from."
                 )
-            check_partner("rl.reference", reference, tokenizer)
+            check_frozen_model("rl.reference", reference, tokenizer)
             self.reference = reference
         self._order = functools.lru_cache(2 * len(self.items))(permutation)
 
@@ -110,9 +111,11 @@ class Tasks:
         turn, index = divmod(serial, len(self.items))
         problems = self.items[index].environment.problems["train"]
         epoch, place = divmod(turn, len(problems))
-        return self.items[index], problems[
-            self._order(len(problems), self.config.train.seed, epoch, index)[place]
-        ]
+        order = self._order(len(problems), self.config.train.seed, epoch, index)
+        return self.items[index], problems[order[place]]
+
+    def preview(self, stage: int, done: int, position: Position) -> Table:
+        return self.describe(self.config.steps * self.config.train.batch_size // self.config.rl.group_size)
 
     def describe(self, prompts: int) -> Table:
         numbers = (Column(text, justify="right") for text in ("problems", "held out", "epochs at the end"))

@@ -32,7 +32,7 @@ def _moved(model: Model, memory: str) -> Model:
     return jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind(memory)), model)
 
 
-class Partners:
+class FrozenModels:
     def __init__(self, like: Model, keep_on_host: bool) -> None:
         self._like, self._keep_on_host = like, keep_on_host
         self._kept: dict[str, Model] = {}

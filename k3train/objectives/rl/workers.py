@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import faulthandler
-import functools
 import json
 import os
 import pathlib
@@ -15,7 +14,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from k3train.objectives.rl.environment import among_neighbours, describe_error, run_file
+from k3train.config import code
+from k3train.objectives.rl.environment import among_neighbours
 
 # For a worker to start and import an environment, which does not count against a call's time.
 _START_SECONDS = 600.0
@@ -51,16 +51,11 @@ class _Worker:
     def call(self, call: Call, seconds: float) -> Result:
         if self._process is None:
             # In a session of its own, so that Ctrl-C spares it and its children can be ended with it.
-            self._process, self._loaded = (
-                subprocess.Popen(
-                    [sys.executable, "-m", __name__],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    start_new_session=True,
-                ),
-                set[str](),
+            command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, text=True, start_new_session=True
             )
+            self._loaded: set[str] = set()
         try:
             if call.path not in self._loaded:
                 self._ask([call.path, None, []], _START_SECONDS)
@@ -117,16 +112,15 @@ def _serve() -> None:
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    module_of = functools.cache(run_file)
     for line in requests:
         path, function, arguments, seconds = json.loads(line)
         faulthandler.dump_traceback_later(2 * seconds + 10, exit=True)  # In case the trainer has been killed.
         try:
             with among_neighbours(pathlib.Path(path)):
-                module = module_of(pathlib.Path(path))
+                module = code.import_file(path)
                 result = Result(function and _checked(function, getattr(module, function)(*arguments)))
         except Exception as error:
-            result = Result(error=describe_error(error, pathlib.Path(path)))
+            result = Result(error=str(code.failure(path, error)))
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), file=answers, flush=True)
 

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from k3train.config.schema import Config
 from k3train.data.batch import Batch
 from k3train.data.loader.corpus import Corpus
-from k3train.objectives.batches import Feed
+from k3train.execution.model import Model
+from k3train.objectives.batches import HostRows
+from k3train.objectives.text.scores import eval_step
 from k3train.optim.recipe import Arrays
 from k3train.tokenizers.base import Tokenizer
-from k3train.trainer.program import Program
-from k3train.trainer.state import TrainState
 
 
 def byte_counts(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
@@ -69,20 +70,17 @@ def add_accuracy(
         overall["accuracy"] = float(np.average([*accuracy.values()], weights=_weights(accuracy, shares)))
 
 
-def evaluate(corpus: Corpus, program: Program, feed: Feed, state: TrainState) -> dict[str, Any]:
+def evaluate(corpus: Corpus, config: Config, model: Model, rows: HostRows) -> dict[str, Any]:
     """The fields of a row of `metrics.jsonl`. The overall figures weigh the sources as the mixture does."""
-    config = program.config
     sources = corpus.held_out(
         seq_len=config.train.seq_len, batch_size=config.train.batch_size, batches=config.eval.batches
     )
-    weights, token_bytes = state.params | state.biases, byte_counts(corpus.tokenizer, config.model.vocab_size)
+    token_bytes = byte_counts(corpus.tokenizer, config.model.vocab_size)
     evaluated, sums, accuracy = {item.name: item for item in corpus.eval_sets}, {}, {}
     for name, held_out in sources.items():
-        batches = (
-            feed.place([held_out.batch(i, rows) for rows in feed.slices]) for i in range(len(held_out))
-        )
+        batches = (rows.place([held_out.batch(i, own) for own in rows.slices]) for i in range(len(held_out)))
         among = corpus.tokenizer.vocab_size if evaluated[name].source.has_answers else None
-        results = list(run_batches(lambda x, n=among: program.eval_step(weights, x, token_bytes, n), batches))
+        results = list(run_batches(lambda x, n=among: eval_step(model, x, token_bytes, n), batches))
         if (own := add_up(results))[1].any():
             sums[name] = own
             if among:

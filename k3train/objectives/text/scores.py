@@ -1,4 +1,6 @@
-"""What the evaluation step adds up for one device's rows."""
+"""The evaluation step: sums of the next-token loss, by context size and by row."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from k3train.config.execution import MeshConfig
-from k3train.core.mesh import ROW_AXES
-from k3train.core.stats import Stats, Sum
+from k3train.core.mesh import BATCH, ROW_AXES, active
+from k3train.core.stats import Stats, Sum, all_reduce, unwrap
 from k3train.data.batch import Batch
-from k3train.execution.model import Model
+from k3train.execution.model import Model, on_shards
+from k3train.objectives.batches import accumulate
 from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.parallel.context import first_position, whole_row
 
@@ -20,11 +23,6 @@ _ARGMAX_AT_ONCE = 1024
 def bucket_ends(length: int) -> list[int]:
     """The longest context in each bucket, for rows of `length`: 8, 16, 32 and so on."""
     return [_FIRST_BUCKET << doubling for doubling in range(((length - 1) // _FIRST_BUCKET).bit_length() + 1)]
-
-
-def row_numbers(own: int) -> Array:
-    """Where this device's `own` rows are in the whole batch."""
-    return jax.lax.axis_index(ROW_AXES) * own + jnp.arange(own)
 
 
 def _context_sizes(segment_ids_BT: Array, mesh: MeshConfig) -> Array:
@@ -59,7 +57,7 @@ def _answers(rows: Batch, missed_BT: Array, mesh: MeshConfig) -> Stats:
     return {name: Sum(jax.lax.dynamic_slice_in_dim(x, first, length, 1).sum()) for name, x in found.items()}
 
 
-def score_rows(
+def _score_rows(
     model: Model,
     rows: Batch,
     numbers_B: Array,
@@ -98,3 +96,20 @@ def score_rows(
         missed_BT = counted_BT & (_likeliest(model, features_BTD, greedy_among) != rows.targets)
         sums |= {"row_misses": by_row(missed_BT.astype(jnp.int32)), **_answers(rows, missed_BT, mesh)}
     return sums
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def eval_step(model: Model, batch: Batch, token_bytes: Array, greedy_among: int | None) -> dict[str, Array]:
+    """The whole batch's sums, as `_score_rows` names them."""
+    size = len(batch.inputs)
+
+    def local(model: Model, batch: Batch) -> dict[str, Array]:
+        working, own = model.arranged(), len(batch.inputs)
+
+        def microbatch(part: tuple[Batch, Array]) -> Stats:
+            return _score_rows(working, *part, size, token_bytes, greedy_among)
+
+        numbered = batch, jax.lax.axis_index(ROW_AXES) * own + jnp.arange(own)
+        return unwrap(all_reduce(accumulate(microbatch, model, numbered), active(model.setup.mesh)))
+
+    return on_shards(local, model, (BATCH,), jax.sharding.PartitionSpec())(model, batch)

@@ -17,8 +17,9 @@ from etils import epath
 from k3train import storage
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
+from k3train.trainer.callbacks.guard import Callback
 
-Sink = Callable[[dict[str, Any]], None]
+Dashboard = contextlib.AbstractContextManager[Callback]
 
 REOPEN_SECONDS = 300.0
 # The longest that the end of a run waits for W&B.
@@ -39,22 +40,22 @@ def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _optional(name: str, start: Callable[[int], contextlib.AbstractContextManager[Sink]]) -> Iterator[Sink]:
-    """The sink that `start(step)` opens at the first row. After a failure it is opened again, later."""
+def _optional(name: str, start: Callable[[int], Dashboard]) -> Iterator[Callback]:
+    """The callback that `start(step)` opens at the first row. After a failure it is opened again, later."""
     opened, next_try = contextlib.ExitStack(), 0.0
-    sink: Sink | None = None
+    callback: Callback | None = None
 
-    def write(row: dict[str, Any]) -> None:
-        nonlocal sink, next_try
+    def write(step: int, row: dict[str, Any]) -> None:
+        nonlocal callback, next_try
         if time.monotonic() < next_try:
             return
         try:
-            sink = sink or opened.enter_context(start(row["step"]))
-            sink(row)
+            callback = callback or opened.enter_context(start(step))
+            callback(step, row)
         except Exception as error:  # Whatever it is, metrics.jsonl has the row.
-            sink, next_try = None, time.monotonic() + REOPEN_SECONDS
+            callback, next_try = None, time.monotonic() + REOPEN_SECONDS
             log.warning(
-                f"{name} failed at step {row['step']}: {error}\nTraining goes on, and metrics.jsonl holds "
+                f"{name} failed at step {step}: {error}\nTraining goes on, and metrics.jsonl holds "
                 f"every row. {name} is tried again in {REOPEN_SECONDS:g} s."
             )
             with contextlib.suppress(Exception):
@@ -70,18 +71,18 @@ def _optional(name: str, start: Callable[[int], contextlib.AbstractContextManage
 
 
 @contextlib.contextmanager
-def _in_background(dashboard: contextlib.AbstractContextManager[Sink]) -> Iterator[Sink]:
+def _in_background(dashboard: Dashboard) -> Iterator[Callback]:
     rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
 
     def drain() -> None:
         with dashboard as write:
             while (row := rows.get()) is not None:
-                write(row)
+                write(row["step"], row)
 
     thread = threading.Thread(target=drain, name="dashboard", daemon=True)
     thread.start()
     try:
-        yield lambda row: rows.put(dict(row))
+        yield lambda step, row: rows.put(dict(row))
     finally:
         rows.put(None)
         thread.join(FINISH_SECONDS)
@@ -90,7 +91,7 @@ def _in_background(dashboard: contextlib.AbstractContextManager[Sink]) -> Iterat
 
 
 @contextlib.contextmanager
-def _events(folder: pathlib.Path, first_step: int) -> Iterator[Sink]:
+def _events(folder: pathlib.Path, first_step: int) -> Iterator[Callback]:
     # The plain writer, because SummaryWriter's thread dies on a full disk and then blocks the run.
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -101,9 +102,9 @@ def _events(folder: pathlib.Path, first_step: int) -> Iterator[Sink]:
     # Tells TensorBoard to forget what an earlier start logged from this step on.
     writer.write_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status="START")))
 
-    def write(row: dict[str, Any]) -> None:
+    def write(step: int, row: dict[str, Any]) -> None:
         values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars(row).items() if tag != "step"]
-        writer.write_event(Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values)))
+        writer.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
         writer.flush()
 
     with contextlib.closing(writer):
@@ -111,7 +112,7 @@ def _events(folder: pathlib.Path, first_step: int) -> Iterator[Sink]:
 
 
 @contextlib.contextmanager
-def _wandb_run(config: Config, workdir: epath.PathLike, name: str, run_id: str) -> Iterator[Sink]:
+def _wandb_run(config: Config, workdir: epath.PathLike, name: str, run_id: str) -> Iterator[Callback]:
     import wandb
 
     # All the time W&B adds to its files, and a bucket could only take each anew, whole.
@@ -126,7 +127,7 @@ def _wandb_run(config: Config, workdir: epath.PathLike, name: str, run_id: str) 
         with run:
             # W&B's own step may never go back, and ours does after a resume.
             run.define_metric("*", step_metric="step")
-            yield lambda row: run.log(scalars(row))
+            yield lambda step, row: run.log(scalars(row))
     finally:
         if in_bucket and is_offline:  # What `wandb sync` needs.
             storage.write_atomically(
@@ -134,13 +135,11 @@ def _wandb_run(config: Config, workdir: epath.PathLike, name: str, run_id: str) 
             )
 
 
-def tensorboard(folder: pathlib.Path, first_step: int) -> contextlib.AbstractContextManager[Sink]:
+def tensorboard(folder: pathlib.Path, first_step: int) -> Dashboard:
     return _optional("TensorBoard", lambda step: _events(folder, max(step, first_step)))
 
 
-def weights_and_biases(
-    config: Config, workdir: epath.PathLike, name: str, run_id: str
-) -> contextlib.AbstractContextManager[Sink]:
+def weights_and_biases(config: Config, workdir: epath.PathLike, name: str, run_id: str) -> Dashboard:
     # Importing it parses source code, which Python 3.11 cannot do in two threads at once.
     with contextlib.suppress(Exception):  # The thread meets the same error, and reports it.
         importlib.import_module("wandb")

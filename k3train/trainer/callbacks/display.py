@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress
 
 from k3train.console import console
-from k3train.trainer.callbacks.dashboards import Sink
+from k3train.trainer.callbacks.guard import Callback
 
 _LINE_SECONDS = 10.0
 _SHARED = {
@@ -39,7 +39,7 @@ def held_out_text(figures: dict[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(done: int, last: int) -> Iterator[Sink]:
+def progress_bar(done: int, last: int) -> Iterator[Callback]:
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
     text = progress.TextColumn("{task.description}")
     bar = progress.Progress(
@@ -52,9 +52,8 @@ def progress_bar(done: int, last: int) -> Iterator[Sink]:
     )
     task, next_line = bar.add_task("", total=last, completed=done), 0.0
 
-    def show(row: dict[str, Any]) -> None:
+    def show(step: int, row: dict[str, Any]) -> None:
         nonlocal next_line
-        step = row["step"]
         figures = _text(row, _STEP)
         bar.update(task, completed=step, description=figures)
         if bar.disable and (time.monotonic() > next_line or step == last):

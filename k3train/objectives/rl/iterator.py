@@ -1,22 +1,28 @@
 """A step's batch, from the present weights: the prompts in flight, their rollouts and their rewards."""
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from rich.table import Table
 
 from k3train.config.parse import differences
+from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error, NotFinite
 from k3train.execution.model import Model
+from k3train.objectives.data import BatchIterator, Position
 from k3train.objectives.rl import responses, rewards
-from k3train.objectives.rl.policy import NO_ADVANTAGE, Responses
-from k3train.objectives.rl.rewards import Usual
+from k3train.objectives.rl.responses import NO_ADVANTAGE, Responses
+from k3train.objectives.rl.rewards import ReferenceLength
 from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
-from k3train.objectives.rl.tasks import Tasks
-from k3train.objectives.rl.teachers import Partners
+from k3train.objectives.rl.tasks import PromptSet
+from k3train.objectives.rl.teachers import FrozenModels, for_sampling
+from k3train.objectives.rl.workers import Call, Result, Workers
+from k3train.runtime import hosts
 
 # Covers the order of prompts and the keys of draws as well as the fields.
 VERSION = 1
@@ -27,20 +33,36 @@ _IDLE_STEPS = 3
 log = logging.getLogger(__name__)
 
 
-class Practice:
-    """Prompts are known by their serial number in the run."""
+def on_leader(workers: Workers, calls: Sequence[Call]) -> list[Result]:
+    """Only process 0 runs the environments' code, so that the hosts cannot disagree."""
+    return [Result(*x) for x in hosts.gather(workers.run(calls) if hosts.is_leader() else None)[0]]
 
-    def __init__(
-        self, tasks: Tasks, sampler: Sampler, partners: Partners, saved: dict[str, Any] | None
-    ) -> None:
-        self.tasks, self.sampler, self.partners = tasks, sampler, partners
-        self.cfg, self.train = tasks.config.rl, tasks.config.train
+
+def as_policy(model: Model) -> Model:
+    return fill(for_sampling(model, model.cfg, model.setup.qat), values(model))
+
+
+class RolloutIterator(BatchIterator):
+    """A batch waits for the step before it, whose weights it needs. Prompts go by their serial number."""
+
+    def __init__(self, tasks: PromptSet, saved: Position, model: Model) -> None:
+        self.tasks, self.cfg, self.train = tasks, tasks.config.rl, tasks.config.train
+        self.frozen = FrozenModels(model, tasks.config.distill.keep_on_host)
+        self._workers = Workers(self.cfg.workers, self.cfg.timeout)
+        rows, run_calls = self.cfg.rows or self.train.batch_size, functools.partial(on_leader, self._workers)
+        self.sampler = Sampler(self.cfg, tasks.tokenizer, rows, self.train.seq_len, run_calls)
         self.prompts = self.train.batch_size // self.cfg.group_size
         self.next_batch = self.next_prompt = self._idle = 0
         self.groups: dict[int, Group] = {}
-        self.usual: dict[int, Usual] = {}
+        self.lengths: dict[int, ReferenceLength] = {}
         if saved is not None:
             self._resume(saved)
+
+    def describe(self, steps_left: int) -> Table:
+        return self.tasks.describe(self.next_prompt + steps_left * self.prompts)
+
+    def close(self) -> None:
+        self._workers.close()
 
     def _settings(self) -> dict[str, Any]:
         """What the paused rollouts depend on."""
@@ -59,7 +81,7 @@ class Practice:
             "groups": [
                 [n, [dataclasses.asdict(x) for x in group.rollouts]] for n, group in self.groups.items()
             ],
-            "usual": [[serial, *usual] for serial, usual in self.usual.items()],
+            "usual": [[serial, *lengths] for serial, lengths in self.lengths.items()],
         }
 
     def _resume(self, saved: dict[str, Any]) -> None:
@@ -80,14 +102,14 @@ class Practice:
         self.groups = {
             n: Group(*self.tasks.problem(n), [Rollout(**x) for x in own]) for n, own in saved["groups"]
         }
-        self.usual = {serial: Usual(*usual) for serial, *usual in saved["usual"]}
+        self.lengths = {serial: ReferenceLength(*lengths) for serial, *lengths in saved["usual"]}
 
     def skip(self) -> None:
         """Leaves out a batch's worth of prompts, earliest first."""
         self._top_up()
         for serial in list(self.groups)[: self.prompts]:
             del self.groups[serial]
-            self.usual.pop(serial, None)
+            self.lengths.pop(serial, None)
         self.next_batch += 1
 
     def _begin(self, serial: int, size: int, purpose: str) -> Group:
@@ -98,18 +120,18 @@ class Practice:
             self.groups[self.next_prompt] = self._begin(self.next_prompt, self.cfg.group_size, "train")
             self.next_prompt += 1
 
-    def _measure_usual(self, reference: str, step: int) -> None:
-        if missing := [serial for serial in self.groups if serial not in self.usual]:
+    def _measure_reference(self, reference: str, step: int) -> None:
+        if missing := [serial for serial in self.groups if serial not in self.lengths]:
             ahead = min(_STEPS_AHEAD - 1, self.tasks.config.steps - step) * self.prompts
             serials = [*missing, *range(self.next_prompt, self.next_prompt + ahead)]
             groups = [self._begin(serial, self.cfg.reference_samples, "usual") for serial in serials]
-            self.sampler.sample(self.partners.fetch(reference), groups, len(groups))
+            self.sampler.sample(self.frozen.fetch(reference), groups, len(groups))
             self.sampler.verify(groups)
-            usual = rewards.floored([rewards.usual_lengths(group) for group in groups])
-            self.usual |= dict(zip(serials, usual, strict=True))
+            lengths = rewards.floored([rewards.reference_length(group) for group in groups])
+            self.lengths |= dict(zip(serials, lengths, strict=True))
 
-    def _judge(self, groups: Sequence[Group], usual: Sequence[Usual]) -> list[np.ndarray]:
-        longest = [each.length * (self.cfg.verbosity or math.inf) for each in usual]
+    def _judge(self, groups: Sequence[Group], lengths: Sequence[ReferenceLength]) -> list[np.ndarray]:
+        longest = [each.length * (self.cfg.verbosity or math.inf) for each in lengths]
         pairs = list(map(rewards.pairs_to_judge, groups, longest))
         calls = [
             group.call("judge", group.rollouts[a].replies, group.rollouts[b].replies)
@@ -120,42 +142,42 @@ class Practice:
         verdicts = [{pair: next(results).value for pair in own} for own in pairs]
         return list(map(rewards.win_rates, groups, longest, verdicts))
 
-    def _advantages(self, groups: Sequence[Group], usual: Sequence[Usual], step: int) -> tuple[list, dict]:
+    def _advantages(
+        self, groups: Sequence[Group], lengths: Sequence[ReferenceLength], step: int
+    ) -> tuple[list, dict]:
         found, figures = np.array([[rollout.score for rollout in group.rollouts] for group in groups]), {}
         if self.tasks.judged:
             before = self.sampler.failures
-            found += self._judge(groups, usual)
+            found += self._judge(groups, lengths)
             figures["failed_judgements"] = float(self.sampler.failures - before)
         if budget := self.cfg.budget_at(step, self.tasks.config.steps):
             over = np.array(
-                [rewards.over_budget(g, budget * u.effort) for g, u in zip(groups, usual, strict=True)]
+                [rewards.over_budget(g, budget * u.effort) for g, u in zip(groups, lengths, strict=True)]
             )
-            found, figures = (
-                np.where(over, -1.0, found),
-                figures | {"budget": budget, "over_budget": over.mean()},
-            )
+            found = np.where(over, -1.0, found)
+            figures |= {"budget": budget, "over_budget": over.mean()}
         return list(map(rewards.advantages, groups, found)), figures
 
     def teacher_scores(self, groups: Sequence[Group]) -> responses.Scores:
         at_once = max(1, self.train.batch_size // max(self.train.microbatches, len(self.tasks.items)))
-        return responses.teacher_scores(groups, self.partners.fetch, self.train.seq_len, at_once)
+        return responses.teacher_scores(groups, self.frozen.fetch, self.train.seq_len, at_once)
 
-    def batch(self, policy: Model, step: int) -> tuple[Responses, dict[str, Any]]:
+    def take(self, step: int, model: Callable[[], Model]) -> tuple[Responses, dict[str, Any]]:
         """The responses to the first prompts that are done, and their fields of `metrics.jsonl`."""
         self._top_up()
         if self.tasks.reference:
-            self._measure_usual(self.tasks.reference, step)
+            self._measure_reference(self.tasks.reference, step)
         engine = self.sampler.engine
         prefilled, reused = engine.prefilled, engine.reused
         try:
-            self.sampler.sample(policy, list(self.groups.values()), self.prompts)
+            self.sampler.sample(as_policy(model()), list(self.groups.values()), self.prompts)
         except NotFinite:
             self.skip()
             return responses.not_finite(self.train.batch_size, self.train.seq_len), {}
         prefilled, reused = engine.prefilled - prefilled, engine.reused - reused
         serials = [serial for serial, group in self.groups.items() if group.done][: self.prompts]
         groups = [self.groups.pop(serial) for serial in serials]
-        usual = [self.usual.pop(serial, Usual(math.inf, math.inf)) for serial in serials]
+        lengths = [self.lengths.pop(serial, ReferenceLength(math.inf, math.inf)) for serial in serials]
         self.sampler.verify(groups)
         figures = responses.figures(groups)
         if figures["failed_rollouts"] == self.train.batch_size:
@@ -164,10 +186,9 @@ class Practice:
             x.status == "running" for g in self.groups.values() for x in g.rollouts
         )
         figures["prefix_hits"] = reused / max(prefilled + reused, 1)
+        distils = self.tasks.config.distill.teachers
         signals, more = (
-            (self.teacher_scores(groups), {})
-            if self.tasks.config.distill.teachers
-            else self._advantages(groups, usual, step)
+            (self.teacher_scores(groups), {}) if distils else self._advantages(groups, lengths, step)
         )
         self.next_batch += 1
         batch = responses.as_batch(groups, signals, self.train.seq_len)
@@ -179,11 +200,15 @@ class Practice:
             )
         return batch, figures | more
 
-    def evaluate(self, policy: Model) -> dict[str, Any]:
+    def evaluate(self, model: Model) -> dict[str, Any]:
         """On held-out problems, at temperature 1. Each task counts alike."""
-        limit, by_task = self.tasks.config.eval.batches * self.train.batch_size, {}
+        policy, limit, by_task = as_policy(model), self.tasks.config.eval.batches * self.train.batch_size, {}
         for task in self.tasks.items:
-            if groups := responses.try_out(self.sampler, policy, task, limit):
+            try:
+                groups = responses.try_out(self.sampler, policy, task, limit)
+            except NotFinite:  # The next steps will be bad, and roll back.
+                return {}
+            if groups:
                 by_task[task.name] = responses.figures(groups)
                 if task.teacher:
                     by_task[task.name]["teacher_kl"] = responses.kl_to_teacher(
