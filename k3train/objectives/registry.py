@@ -1,6 +1,7 @@
 """From a config to its objective. The built-in ones import JAX lazily, as their data are opened first."""
 
 import inspect
+from typing import Any
 
 from k3train.config import code
 from k3train.config.schema import Config
@@ -10,7 +11,13 @@ from k3train.objectives.draft import Draft
 from k3train.objectives.pretrain import NextToken
 from k3train.objectives.rl.policy import Distillation, Policy
 
-_BUILT_IN = {"pretrain": NextToken, "sft": NextToken, "rl": Policy, "distill": Distillation, "draft": Draft}
+_BUILT_IN: dict[str, Any] = {
+    "pretrain": NextToken,
+    "sft": NextToken,
+    "rl": Policy,
+    "distill": Distillation,
+    "draft": Draft,
+}
 
 
 def objective_for(config: Config) -> Objective:

@@ -63,6 +63,8 @@ def _due(step: int, every: int) -> bool:
 class Trainer:
     """Trains from the newest good checkpoint to the end of its stage, a signal or a rollback."""
 
+    state: TrainState
+
     def __init__(
         self,
         inputs: Inputs,
@@ -215,7 +217,7 @@ class Trainer:
         if may_differ and self.batches.position() != progress.data:
             progress.health = Health()  # Other data has other losses.
         progress.init_from = inputs.init_from
-        self.state: TrainState = state or self.initial_state()
+        self.state = state or self.initial_state()
         if not state:
             resume.retire_lost_run(workdir, self.config)
         progress.rollbacks = resume.read_rollbacks(workdir, progress.rollbacks)

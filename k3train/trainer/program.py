@@ -3,13 +3,14 @@
 import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.config.qat import QatConfig
@@ -27,9 +28,19 @@ from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.optim.state import state_specs
 from k3train.runtime.flags import step_options
 from k3train.runtime.heap import SteadyStep
-from k3train.trainer.cluster.collectives import equations
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import train_step
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of nested jaxprs too, each of which is visited once."""
+    left, seen = [jaxpr], set[int]()
+    while left:
+        for equation in left.pop().eqns:
+            yield equation
+            inner = {id(body): body for body in core.jaxprs_in_params(equation.params)}
+            left += [body for key, body in inner.items() if key not in seen]
+            seen.update(inner)
 
 
 class Program:

@@ -51,7 +51,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Progress":
-        fields = saved | {"health": Health(**saved["health"])}
+        fields: dict[str, Any] = saved | {"health": Health(**saved["health"])}
         return cls(rollbacks=Rollbacks(**fields.pop("detours")), **fields)
 
 

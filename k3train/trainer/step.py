@@ -28,7 +28,7 @@ def _loss(objective: Objective, counts: Arrays, model: Model, rows: Batch) -> tu
         part = stats[name].value.sum() / jnp.maximum(counts["tokens"], 1)
         stats[f"terms.{name}"], total = Sum(part), total + part
     for name, (weights_BT, scale) in objective.terms(rows, model.setup.mesh).items():
-        if jnp.shape(found.get(name, ())) != weights_BT.shape:
+        if name not in found or jnp.shape(found[name]) != weights_BT.shape:
             raise InputError(f"objective: values() must give {name!r}, in the shape of that term's weights")
         part = jnp.sum(found[name] * weights_BT) / jnp.maximum(counts[name], 1)
         stats[f"terms.{name}"], total = Sum(part), total + scale * part if scale else total

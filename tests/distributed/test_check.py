@@ -11,8 +11,8 @@ from k3train.config.execution import MeshConfig
 from k3train.core.mesh import build_mesh
 from k3train.trainer.cluster import collectives, speeds
 from k3train.trainer.cluster.check import check_cluster
-from k3train.trainer.cluster.collectives import KINDS, Collective, Trials, equations, used_by
-from k3train.trainer.program import Program
+from k3train.trainer.cluster.collectives import KINDS, Collective, Trials, used_by
+from k3train.trainer.program import Program, equations
 from tests.trainer.commands import assert_exit
 from tests.trainer.runs import events, toy, toy_file
 

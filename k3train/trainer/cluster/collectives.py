@@ -4,17 +4,17 @@ import concurrent.futures
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from k3train.parallel.exchange import all_to_all, emulated_ragged_all_to_all, packed_slices
+from k3train.trainer.program import equations
 
 # Each kind of collective, and the one that carries its gradient back.
 _BACKWARD = {
@@ -43,17 +43,6 @@ class Collective:
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.dtype} over {' x '.join(self.axes)}"
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Those of nested jaxprs too, each of which is visited once."""
-    left, seen = [jaxpr], set[int]()
-    while left:
-        for equation in left.pop().eqns:
-            yield equation
-            inner = {id(body): body for body in core.jaxprs_in_params(equation.params)}
-            left += [body for key, body in inner.items() if key not in seen]
-            seen.update(inner)
 
 
 def used_by(traced: jax.stages.Traced, mesh: Mesh) -> dict[Collective, int]:
