@@ -26,7 +26,7 @@ from k3train.model.k3 import K3, final_mix
 from k3train.model.layers import cheap
 from k3train.model.setup import Setup, Tokens
 from k3train.ops.buffers import look_up
-from k3train.ops.cross_entropy import target_log_probs
+from k3train.ops.cross_entropy import reduce_logits, target_log_probs
 from k3train.ops.matmul import einsum
 from k3train.parallel.weights import gather_weights, quantize_weights
 
@@ -155,6 +155,12 @@ class Model(K3):
         hidden_BTD, head_DV = self._head(features_BTD, read)
         flat = target_log_probs(hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel())
         return flat.reshape(targets_BT.shape)
+
+    def reduce_logits(self, function: Callable, features_BTD: Array, targets_BT: Array) -> Any:
+        """`function(logits_SV, targets_S)` on chunks of tokens, with each `[S]` result joined to `[B, T]`."""
+        hidden_BTD, head_DV = self._head(features_BTD, None)
+        found = reduce_logits(function, hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel())
+        return jax.tree.map(lambda x: x.reshape(targets_BT.shape), found)
 
     def unstacked(self) -> "Model":
         """The form that decodes. For each token, a scan would copy out every weight and every cache."""
