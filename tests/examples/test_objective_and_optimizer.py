@@ -54,7 +54,7 @@ def by_hand(config, workdir):
 
 def test_the_z_loss_is_reported_and_minimised(workdir, by_hand):
     (gradients, terms), row = by_hand, runs.rows(workdir)[1]
-    assert [row["loss"], row["z_loss"]] == pytest.approx(terms, rel=1e-5)
+    assert [row["loss"], row["z_loss"]] == pytest.approx(np.array(terms), rel=1e-5)
     norm = np.sqrt(sum(np.square(x).sum() for x in gradients.values()))
     assert row["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
