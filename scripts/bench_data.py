@@ -27,11 +27,12 @@ from k3train import storage
 from k3train.config.data import DataConfig
 from k3train.data.loader.corpus import Corpus
 from k3train.data.prepare import job as prepare
-from k3train.data.prepare.shard import Mark
+from k3train.data.prepare.manifest import complete
+from k3train.data.prepare.shard import Commit
 from k3train.data.sources import store
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.stdlib import StandardLibrary
-from k3train.data.sources.tokenizing import usable_cores
+from k3train.data.threads import usable_cores
 from k3train.tokenizers.base import ByteTokenizer
 from k3train.tokenizers.load import load_tokenizer
 
@@ -115,15 +116,15 @@ def write_megatron(prefix: Path, count: int, length: int) -> str:
 def write_store(path: Path, count: int, length: int) -> str:
     """`count` equal documents, written without reading or tokenising any text."""
     root, step = storage.as_path(path), 2**22
-    shard, draw = store.shard_folder(root, 0), np.random.default_rng(0).integers
+    shard, hashes = store.shard_folder(root, 0), np.random.default_rng(0).integers
     document = BYTES.encode_documents(["x" * (length - 1)])
     for start in range(0, count, step):
         stop = min(start + step, count)
         store.write_at(shard / "tokens", start * length, np.tile(document, stop - start))
         store.write_at(shard / "ends", start, np.arange(start + 1, stop + 1) * length)
-        store.write_at(shard / "draws", start, draw(2**32, size=stop - start, dtype=np.uint32))
+        store.write_at(shard / "draws", start, hashes(2**32, size=stop - start, dtype=np.uint32))
     manifest = prepare.new_manifest(prepare.Job([], str(path)), [], BYTES)
-    prepare.complete(root, manifest, [Mark(tokens=count * length, fingerprint=Fingerprint(count, 1))])
+    complete(root, manifest, [Commit(tokens=count * length, fingerprint=Fingerprint(count, 1))])
     return str(path)
 
 

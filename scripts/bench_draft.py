@@ -17,8 +17,7 @@ import numpy as np
 
 from k3train.chat import xtml
 from k3train.cli import arguments
-from k3train.data.formats.chat_files import read_records
-from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats.chat_records import read_conversation, read_records
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import find_files
 from k3train.data.formats.records import BadRecord

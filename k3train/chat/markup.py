@@ -1,6 +1,5 @@
 """XTML's tags as tokens. A tag is `<|open|>name key="value"<|sep|>`, and `<|close|>name<|sep|>` ends it."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator
@@ -157,12 +156,13 @@ class Scanner:
     def opens(self, tag: str) -> bool:
         """Whether this tag is next. Nothing is consumed."""
         start = self.at
-        with contextlib.suppress(Malformed):
+        try:
             self.attributes(tag)
+        except Malformed:
+            return False
+        finally:
             self.at = start
-            return True
-        self.at = start
-        return False
+        return True
 
     def close(self, tag: str) -> None:
         self._tag(self._marks.close, tag)

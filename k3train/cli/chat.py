@@ -45,7 +45,7 @@ def show(text: str, aside: bool = False) -> None:
 
 
 def _read_record(path: str) -> Any:
-    from k3train.data.formats.chat_files import read_records
+    from k3train.data.formats.chat_records import read_records
     from k3train.data.formats.files import find_files
     from k3train.data.formats.records import BadRecord
 

@@ -6,7 +6,6 @@ stopped, the same command goes on from where it was.
 """
 
 import argparse
-import dataclasses
 import logging
 import math
 import os
@@ -129,26 +128,9 @@ def _packings(args: argparse.Namespace) -> list["ImagePacking"]:
     return [ImagePacking(vision, length, config.data.held_out) for length in lengths]
 
 
-def _pack(out: str, manifest: dict[str, Any], packings: list["ImagePacking"]) -> None:
-    from k3train.console import console
-    from k3train.data.images.store import write_index
-    from k3train.data.loader.factory import with_sides
-    from k3train.data.sources import store
-    from k3train.storage import as_path
-    from k3train.tokenizers.load import load_tokenizer
-
-    root = as_path(out)
-    if manifest.get("validation") and (own := store.read_manifest(root / store.VALIDATION)):
-        packings = [dataclasses.replace(packing, held_out=0.0) for packing in packings]
-        _pack(str(root / store.VALIDATION), own, packings)
-    for packing in dict.fromkeys(packings) if manifest.get("images") else ():
-        text = store.TokenStore(root, manifest, load_tokenizer(out))
-        rows = write_index(root, manifest, with_sides(packing, text))
-        console.print(f"Packed {out} into {rows:,} rows of {packing.seq_len:,} tokens.", soft_wrap=True)
-
-
 def run(args: argparse.Namespace) -> None:
     from k3train.data.formats.interleaved import FIELDS
+    from k3train.data.images.store import write_indexes
     from k3train.data.prepare.job import Job, prepare
     from k3train.data.sources.store import read_manifest
     from k3train.storage import as_path, fault
@@ -161,7 +143,7 @@ def run(args: argparse.Namespace) -> None:
         if not (result and result["complete"]):
             result = prepare(Job(args.inputs, args.out, *how))
         if packings and result["complete"]:
-            _pack(args.out, result, packings)
+            write_indexes(as_path(args.out), result, packings)
     except K3Error:
         raise
     except OSError as error:

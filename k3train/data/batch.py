@@ -1,4 +1,4 @@
-"""A batch of packed rows, and how runs of tokens become one."""
+"""A batch of packed rows, and how chunks of tokens become one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ def image_fields(vision: VisionConfig) -> list[tuple[int, str]]:
 class Picture(NamedTuple):
     """An image, or a chunk of video, as the tower takes it."""
 
-    start: int  # its first placeholder's place in the run
+    start: int  # its first placeholder's place in the chunk
     grid: tuple[int, int, int]  # frames, and height and width in patches
     patches: np.ndarray  # uint8 [frames, height, width, 3, 14, 14]
 
@@ -57,29 +57,29 @@ class Chunk(NamedTuple):
 
 
 def pack(rows: Sequence[Sequence[Chunk]], seq_len: int) -> Batch:
-    """Lays each row's runs end to end. A segment ends with each document and with each run."""
+    """Lays each row's chunks end to end. A segment ends with each document and with each chunk."""
     shape = (len(rows), seq_len)
     inputs, targets, segment_ids = (np.zeros(shape, np.int32) for _ in range(3))
     weights = np.zeros(shape, np.float32)
-    for i, runs in enumerate(rows):
-        if not runs:
+    for i, chunks in enumerate(rows):
+        if not chunks:
             continue
-        tokens = np.concatenate([run.tokens for run in runs])
-        last = np.concatenate([run.last for run in runs])
+        tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        last = np.concatenate([chunk.last for chunk in chunks])
         size = len(tokens)
         inputs[i, :size] = tokens
         targets[i, : size - 1] = tokens[1:]
         weights[i, :size] = ~last
         end = -1
-        for run in runs:
-            end += len(run.tokens)
+        for chunk in chunks:
+            end += len(chunk.tokens)
             last[end] = True
-            if run.scored is not None:
-                weights[i, end + 1 - len(run.tokens) : end] *= run.scored[1:]
-            if run.following is None:
+            if chunk.scored is not None:
+                weights[i, end + 1 - len(chunk.tokens) : end] *= chunk.scored[1:]
+            if chunk.following is None:
                 weights[i, end] = 0
             else:
-                targets[i, end] = run.following
+                targets[i, end] = chunk.following
         segment_ids[i, :size] = 1 + np.cumsum(last) - last
     return Batch(inputs, targets, segment_ids, weights)
 
@@ -90,13 +90,13 @@ def pack_for(vision: VisionConfig | None, rows: Sequence[Sequence[Chunk]], seq_l
     if vision is None:
         return batch
     pixels, grids = (np.zeros((len(rows), seq_len, size), dtype) for size, dtype in image_fields(vision))
-    for i, runs in enumerate(rows):
+    for i, chunks in enumerate(rows):
         before = 0
-        for run in runs:
-            for picture in run.pictures:
+        for chunk in chunks:
+            for picture in chunk.pictures:
                 own = picture.by_token()
                 at = slice(before + picture.start, before + picture.start + len(own))
                 pixels[i, at, : own.shape[1]] = own
                 grids[i, at, :3], grids[i, at, 3] = picture.grid, np.arange(len(own))
-            before += len(run.tokens)
+            before += len(chunk.tokens)
     return ImageBatch(*batch, pixels, grids)

@@ -12,7 +12,7 @@ from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.factory import open_for_eval
+from k3train.data.loader.factory import SourceFactory
 from k3train.data.loader.holdout import Holdout
 from k3train.data.loader.position import Position
 from k3train.data.loader.stream import EvalBatches
@@ -60,9 +60,8 @@ def whole_source(
 ) -> list[Text]:
     if not path:
         raise InputError("--data: the path is empty.")
-    source = open_for_eval(
-        path, tokenizer, text_field, packing=ImagePacking(vision, seq_len) if vision else None
-    )
+    packing = ImagePacking(vision, seq_len) if vision else None
+    source = SourceFactory(tokenizer, text_field, packing).for_eval(path)
     blocks, _ = source.split(0)
     if blocks.size < 2:
         raise InputError(f"{path} has no token to predict: a document's first is never scored.")

@@ -17,7 +17,7 @@ BYTES = load_tokenizer("bytes")
 
 
 def source(path, seq_len=256):
-    return open_task(f"task:{path}", BYTES, toys.config(train__seq_len=seq_len))
+    return open_task(f"task:{path}", BYTES, seq_len)
 
 
 def documents(run):

@@ -16,13 +16,15 @@ from k3train.cli.main import main
 from k3train.data.batch import pack
 from k3train.data.formats.chat_records import read_conversation
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.factory import open_for_eval
-from k3train.data.sources.conversations import Conversations, best_fit, open_conversations
+from k3train.data.loader.factory import SourceFactory
+from k3train.data.sources.conversations import Conversations, best_fit
 from k3train.errors import InputError
 from k3train.tokenizers.base import ByteTokenizer
+from tests.data.xtml_parser import parse
 from tests.toys import config
 
 BYTES, RUN = ByteTokenizer(), config(objective="sft", train__seq_len=512)
+FACTORY = SourceFactory.for_run(RUN, BYTES, "text", by_content=True)
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 TOOLS = [{"name": "f"}, {"name": "g"}]
 F, G = {"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}
@@ -77,7 +79,7 @@ def test_a_records_options_and_weights():
     options = {"thinking": False, "tool_choice": "none", "response_format": {"type": "json_object"}}
     messages = [USER, {"role": "assistant", "content": "Wrong", "weight": 0}, USER, ANSWER]
     ids, scored = map(np.array, rendered({"messages": messages, "reasoning_effort": "low", **options}))
-    parsed = xtml.parse(BYTES, ids)
+    parsed = parse(BYTES, ids)
     assert parsed.pop("messages")[1]["content"] == "Wrong" and parsed == options | {"effort": "low"}
     assert "Hello" in BYTES.decode(ids[scored]) and "Wrong" not in BYTES.decode(ids[scored])
 
@@ -100,9 +102,9 @@ def test_every_layout_gives_the_same_source(tmp_path):
     (tmp_path / "parts").mkdir()
     for i, record in enumerate(RECORDS):
         (tmp_path / f"parts/{i}.jsonl").write_text(lines([record]), "utf-8")
-    expected = Conversations([xtml.render(BYTES, **record) for record in RECORDS], 512, RUN.data.held_out)
+    expected = Conversations([xtml.render(BYTES, **record) for record in RECORDS], 512, 0)
     for name in (*LAYOUTS, "table.parquet", "parts", "parts/*.jsonl"):
-        assert open_conversations(str(tmp_path / name), BYTES, RUN).fingerprint == expected.fingerprint, name
+        assert FACTORY.for_eval(str(tmp_path / name)).fingerprint == expected.fingerprint, name
 
 
 @pytest.mark.parametrize(
@@ -135,14 +137,14 @@ def test_a_bad_conversation_is_named_by_its_line(tmp_path, record, message):
     path = tmp_path / "chats.jsonl"
     path.write_text(lines([chat("a")]) + "\n" + (record if isinstance(record, str) else json.dumps(record)))
     with pytest.raises(InputError, match=f"chats.jsonl, line 3: .*{message}"):
-        open_conversations(str(path), BYTES, RUN)
+        FACTORY.for_eval(str(path))
 
 
 def test_further_problems_are_counted(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([chat("a"), *[{}] * 4]))
     (tmp_path / "b.jsonl").write_text("{oops\n" * 3 + lines([chat("a" * 900)]))
     with pytest.raises(InputError, match=r"(?s)a.json, line 1 \(record 2\).*and 3 more.*at least 1003"):
-        open_conversations(str(tmp_path), BYTES, RUN)
+        FACTORY.for_eval(str(tmp_path))
 
 
 def test_what_holds_no_conversations_is_refused(tmp_path):
@@ -162,7 +164,7 @@ def test_what_holds_no_conversations_is_refused(tmp_path):
         "absent": "does not exist",
     }.items():
         with pytest.raises(InputError, match=message):
-            open_for_eval(name and str(tmp_path / name), BYTES, "text", RUN)
+            FACTORY.for_eval(name and str(tmp_path / name))
 
 
 LENGTHS = st.lists(st.integers(2, 32), min_size=1, max_size=40)

@@ -16,10 +16,9 @@ from k3train.cli.main import main
 from k3train.data.formats.chat_records import read_conversation
 from k3train.data.formats.decoding import zstd
 from k3train.data.formats.json_records import read_json
-from k3train.data.sources.conversations import open_conversations
+from k3train.data.loader.factory import SourceFactory
 from k3train.errors import InputError
 from k3train.tokenizers.base import ByteTokenizer
-from tests.toys import config
 
 TEXTS = ["First,\nwith a second line.", 'Zwölf "Boxkämpfer"\t你好', "007", "NA"]
 
@@ -36,9 +35,7 @@ def stored(path, *options):
 
 
 def chats(path):
-    return open_conversations(
-        str(path), ByteTokenizer(), config(objective="sft", train__seq_len=999)
-    ).fingerprint
+    return SourceFactory(ByteTokenizer(), "text", seq_len=999, is_chat=True).for_eval(str(path)).fingerprint
 
 
 @pytest.mark.parametrize("name", ["train-00001", "a.jsonl.1", "a.dump"])
@@ -115,7 +112,7 @@ def test_a_png_with_much_metadata_is_read(tmp_path, kind):
 # In a process of its own, whose peak is its own: `ru_maxrss` would start from this one's.
 _MEASURED = """
 import re, sys
-from k3train.data.formats.chat_files import read_records
+from k3train.data.formats.chat_records import read_records
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import find_files
 from k3train.data.formats.records import BadRecord

@@ -118,14 +118,14 @@ def test_a_passing_fault_of_a_store_is_retried_and_then_restartable(tmp_path, mo
     assert main(["prepare", write(tmp_path / "a.jsonl", ["Some text."] * 9), "--out", out]) == 0
     monkeypatch.setattr(store, "_READ_WHOLE", 0)
     stream = Corpus(DataConfig(path=out, held_out=0), 272).stream(batch_size=1, seq_len=11, seed=0)
-    request, calls = store.TokenStore._request, itertools.count()
+    request, calls = store.ShardedArray._request, itertools.count()
 
     def failing(self, start, stop):
         if next(calls) < failures:  # As TensorStore words it.
             raise ValueError(f"UNAVAILABLE: {os.strerror(errno.ECONNRESET)} [source locations='x.cc:1']")
         return request(self, start, stop)
 
-    monkeypatch.setattr(store.TokenStore, "_request", failing)
+    monkeypatch.setattr(store.ShardedArray, "_request", failing)
     if failures == 1:
         assert BYTES.decode(stream.batch(0).inputs[0]) == "Some text.[EOS]"
         return

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from k3train.cli.main import main
-from k3train.data.loader.factory import open_for_eval
+from k3train.data.loader.factory import SourceFactory
 from k3train.errors import InputError
 from k3train.tokenizers.load import load_tokenizer, tokenizer_from_json
 from tests.small_tokenizers import KINDS, WORDS, library, ours, saved
@@ -54,7 +54,7 @@ def test_text_that_would_be_dropped_is_refused(tmp_path, capsys, name):
     said = " ".join(capsys.readouterr().err.split())
     assert f"{name}, {place}" in said and "'é' (U+00E9)" in said
     with pytest.raises(InputError, match=place):  # As `train` and `eval` read it.
-        open_for_eval(str(source), load_tokenizer(tokenizer), "text")
+        SourceFactory(load_tokenizer(tokenizer), "text").for_eval(str(source))
 
 
 def test_skip_bad_leaves_it_out_and_counts_it(tmp_path, capsys, monkeypatch):

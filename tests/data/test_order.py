@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from k3train.data.loader.mixture import Mixture
-from k3train.data.loader.order import Leg, Order
+from k3train.data.loader.order import Order, Phase
 from k3train.data.sources.spans import Spans
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 block_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=20)
-legs = st.builds(Leg, rows=st.integers(1, 40), seq_len=st.integers(1, 50), seed=st.integers(0, 3))
+legs = st.builds(Phase, rows=st.integers(1, 40), seq_len=st.integers(1, 50), seed=st.integers(0, 3))
 
 
 def blocks_of(sizes):
@@ -57,13 +57,13 @@ def test_epochs_and_seeds_differ_in_order():
 
 
 def test_long_documents_stay_whole_in_long_rows_after_short_ones():
-    order = Order(blocks_of([2**22] * 4096), [Leg(100_000, 8192, 0)], 2**20, 0)
+    order = Order(blocks_of([2**22] * 4096), [Phase(100_000, 8192, 0)], 2**20, 0)
     pieces = [len(order.row(k)) for k in range(200)]
     assert max(pieces) <= 4 and np.mean(pieces) < 1.5
 
 
 def test_a_row_far_into_a_trillion_tokens_needs_no_replay():
-    order = Order(blocks_of([2**24] * 2**16), [Leg(10**8, 8192, 0)], 65536, 0)
+    order = Order(blocks_of([2**24] * 2**16), [Phase(10**8, 8192, 0)], 65536, 0)
     assert sum(piece.stop - piece.start for piece in order.row(10**9)) == 65536
 
 

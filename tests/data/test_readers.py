@@ -223,7 +223,7 @@ def test_an_array_reads_the_same_through_any_window(items, indent, window):
 @given(st.text('[]{}",: \ntex1\\', max_size=30), st.booleans())
 def test_no_text_crashes_the_json_reader(content, named_as_lines):
     for record in json_records.read_json(io.StringIO(content), named_as_lines):
-        assert isinstance(record, records.Found | records.BadRecord)
+        assert isinstance(record, records.Record | records.BadRecord)
 
 
 def test_folders_and_globs_give_each_file_once_in_order_without_clutter(tmp_path):

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from k3train import storage
 from k3train.cli.main import main
 from k3train.config.data import DataConfig
-from k3train.data.formats import splits
+from k3train.data.formats import split_names
 from k3train.data.formats.splits import files_to_score, find_splits
 from k3train.data.loader import Loader
 from k3train.data.loader.corpus import Corpus
@@ -59,7 +59,9 @@ def found(root, *inputs):
 
 
 def test_the_keywords_are_the_library_s():
-    assert {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words} == splits.KEYWORDS
+    assert {
+        word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words
+    } == split_names.KEYWORDS
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from k3train import storage
-from k3train.data.formats import csv_records, packed_sizes, records, table_records
-from k3train.data.formats.chat_files import read_records
-from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats import csv_records, records, table_records, unpacked_sizes
+from k3train.data.formats.chat_records import read_conversation, read_records
 from k3train.data.formats.csv_records import read_csv
 from k3train.data.formats.document_files import DocumentReader
 from k3train.data.formats.documents import read_documents
@@ -195,7 +194,7 @@ def test_page_headers_add_up_to_the_footers_sizes(options):
     table = pyarrow.table({"text": [f"{i:0300}" for i in range(5000)]})
     file = io.BytesIO(parquet(table, data_page_size=2**16, write_page_checksum=True, **options))
     chunk = pyarrow.parquet.read_metadata(file).row_group(0).column(0)
-    pages = list(packed_sizes.parquet_pages(file, chunk))
+    pages = list(unpacked_sizes.parquet_pages(file, chunk))
     assert len(pages) > 1 and max(page.size for page in pages) > 304 * 200
     saved = chunk.total_uncompressed_size - chunk.total_compressed_size
     assert sum(page.size - page.stored for page in pages) == saved
@@ -205,7 +204,7 @@ def test_page_headers_add_up_to_the_footers_sizes(options):
 def test_a_compressed_batch_is_measured_without_unpacking_it(new):
     table = pyarrow.table({"text": ["x" * 1000] * 99})
     for compression, expected in ((None, []), ("zstd", [(99 * 1000 + 100 * 4, 99)])):
-        pieces = packed_sizes.arrow_batches(pyarrow.py_buffer(arrow(table, new, compression=compression)))
+        pieces = unpacked_sizes.arrow_batches(pyarrow.py_buffer(arrow(table, new, compression=compression)))
         assert [(piece.size, piece.values) for piece in pieces] == expected
 
 

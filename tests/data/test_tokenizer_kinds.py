@@ -17,6 +17,7 @@ from k3train.tokenizers.base import Unencodable
 from k3train.tokenizers.hf import HuggingFaceTokenizer
 from k3train.tokenizers.load import load_tokenizer
 from k3train.tokenizers.text_stream import TextStream
+from tests.data.xtml_parser import parse
 from tests.small_tokenizers import KINDS, SPECIALS, WORDS, library, ours
 
 PARTS = [*WORDS, " ", " ", " ", "  ", "\n", "🙂", "x", "1234567"]
@@ -181,7 +182,7 @@ def test_a_conversation_comes_back(pair):
         with pytest.raises(xtml.Malformed, match="turns the tag 'call tool"):
             xtml.render(tokenizer, messages)
         messages[1]["tool_calls"] = []
-    assert xtml.parse(tokenizer, xtml.render(tokenizer, messages).ids)["messages"] == messages
+    assert parse(tokenizer, xtml.render(tokenizer, messages).ids)["messages"] == messages
 
 
 def test_a_conversation_that_would_lose_text_is_malformed():

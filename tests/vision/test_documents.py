@@ -19,12 +19,12 @@ from k3train.cli.main import main
 from k3train.data.batch import pack_for
 from k3train.data.formats import documents
 from k3train.data.formats.files import find_files
-from k3train.data.formats.interleaved import Interleaved, Item
+from k3train.data.formats.interleaved import Interleaved, MediaItem
 from k3train.data.images import rows as image_rows
 from k3train.data.images import store as image_store
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.loader import Loader
-from k3train.data.loader.factory import open_for_eval
+from k3train.data.loader.factory import SourceFactory
 from k3train.data.prepare import shard
 from k3train.data.prepare.job import Job, prepare
 from k3train.data.sources.base import MemorySource
@@ -48,7 +48,7 @@ def wrapped(label, tokens):
 
 
 def rows_of(path, seq_len=128):
-    source = open_for_eval(str(path), BYTES, "text", packing=ImagePacking(VISION, seq_len))
+    source = SourceFactory(BYTES, "text", ImagePacking(VISION, seq_len)).for_eval(str(path))
     return [source.row(number) for number in range(source.edges[-1] // seq_len)]
 
 
@@ -202,7 +202,7 @@ def test_bad_archives_and_tables_name_their_record(folder):
 
 
 def item(width, height, frames):
-    return Item("image", width, height, (encoded(np.zeros((1, 1), np.uint8)),) * frames)
+    return MediaItem("image", width, height, (encoded(np.zeros((1, 1), np.uint8)),) * frames)
 
 
 PARTS = st.text("ab", min_size=1, max_size=70) | st.builds(item, *[st.integers(1, 40)] * 2, st.integers(1, 2))

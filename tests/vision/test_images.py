@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from k3train.config.vision import VisionConfig
 from k3train.data.formats import images
-from k3train.data.images import sets as image_sets
+from k3train.data.images import builtin
 from tests.vision.toys import encoded, noise
 
 COLOURS = np.kron(np.array([[[200, 30, 30], [30, 200, 30], [30, 30, 200]]] * 2), np.ones((16, 16, 1))).astype(
@@ -128,7 +128,7 @@ def test_an_image_keeps_its_shape_within_any_limit(width, height, most):
 
 @pytest.mark.parametrize("number", range(5))
 def test_a_drawing_is_what_its_code_draws(number):
-    item, code = image_sets.drawing(number).parts
+    item, code = builtin.drawing(number).parts
     exec(code, scope := {"Image": Image, "ImageDraw": ImageDraw})
     assert images.decode(item.frames[0])[0].tobytes() == scope["image"].tobytes()
     for line in code.splitlines()[2:]:

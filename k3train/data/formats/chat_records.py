@@ -3,17 +3,29 @@
 A null is the same as a missing field, since tables give every record the fields of all.
 """
 
+import io
 import json
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any
 
 from k3train.chat.xtml import Malformed, Message
-from k3train.data.formats.json_records import parse_json
-from k3train.data.formats.records import MAX_VALUES, Struct, TooLarge, first_invalid
+from k3train.data.formats.files import InputFile
+from k3train.data.formats.json_records import parse_json, text_head
+from k3train.data.formats.readers import Reader
+from k3train.data.formats.records import (
+    MAX_VALUES,
+    BadRecord,
+    Columns,
+    Record,
+    Struct,
+    TooLarge,
+    first_invalid,
+)
 
-TURNS = ("messages", "conversations", "conversation")
+_TURNS = ("messages", "conversations", "conversation")
 _MEDIA = ("image", "images", "videos", "audios")
 _OPTIONS = ("system", "tools", "functions", "thinking", "reasoning_effort", "tool_choice", "response_format")
-FIELDS = (*TURNS, *_MEDIA, *_OPTIONS)  # all that is read of a record
+_FIELDS = (*_TURNS, *_MEDIA, *_OPTIONS)  # all that is read of a record
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -24,6 +36,12 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "input_audio", "file")
 _KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
+_NOT_CHAT = BadRecord(
+    "",
+    "not JSON or a table, so it holds no conversations. Leave it out, with a glob if it is in a folder; or, "
+    "to train on plain documents, set data.format=text.",
+    ends_file=True,
+)
 
 
 def _expect(value: Any, what: str, *kinds: type) -> Any:
@@ -164,15 +182,15 @@ class _History:
                 self.messages.append(message)
 
 
-def no_messages(names: list[str]) -> str:
+def _no_messages(names: list[str]) -> str:
     fields = ", ".join(f"{name!r:.40}" for name in names[:20]) or "none"
     hint = " (for plain documents, set data.format=text)" * ("text" in names)
     return f"the record has no field 'messages' or 'conversations'; it has {fields}{hint}"
 
 
 def _messages(record: Message) -> list[Message]:
-    if (turns := _first(record, *TURNS)) is None:
-        raise Malformed(no_messages(list(record)))
+    if (turns := _first(record, *_TURNS)) is None:
+        raise Malformed(_no_messages(list(record)))
     history = _History()
     for number, turn in enumerate(_expect(turns, "the list of messages", list), 1):
         try:
@@ -207,3 +225,26 @@ def read_conversation(record: Any) -> dict[str, Any]:
     if first_invalid(json.dumps(conversation, ensure_ascii=False, default=str)) is not None:
         raise Malformed("it has bytes that are not UTF-8, or half of a surrogate pair")
     return conversation
+
+
+class _ChatReader(Reader[Record]):
+    def choose(self, names: list[str]) -> Columns | BadRecord:
+        if any(name in _TURNS for name in names):
+            return Columns([name for name in names if name in _FIELDS])
+        # `generate --messages` takes a table with a message in each row.
+        return Columns(names) if {"role", "from"} & {*names} else BadRecord("", f"{_no_messages(names)}.")
+
+    def is_json(self, head: str) -> bool:
+        return head.startswith(("{", "["))
+
+    def read_plain(self, text: io.TextIOWrapper) -> Iterator[BadRecord]:
+        if text_head(text):
+            yield _NOT_CHAT
+
+    def read_tar(self, content: IO[bytes]) -> Iterator[BadRecord]:
+        yield _NOT_CHAT
+
+
+def read_records(file: InputFile) -> Iterator[Record | BadRecord]:
+    """A file that cannot be read to its end, or that has an oversized record, ends with a `BadRecord` one."""
+    return iter(_ChatReader(file))

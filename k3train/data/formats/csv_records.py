@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE, lines
-from k3train.data.formats.records import BadRecord, Choose, Found, TooLarge
+from k3train.data.formats.records import BadRecord, Choose, Record, TooLarge
 
 _MAX_LINES, _MAX_CELLS = 1_500_000, 2**18  # of a row. A book of 60 MB has about 1,200,000 lines.
 _QUOTING = "Put a cell that holds quotes, separators or line ends in quotes, and double those inside it."
@@ -28,7 +28,7 @@ class _Layout(NamedTuple):
     quoted: bool = True
 
 
-class _Rows:
+class _Parser:
     """The rows that are not blank. `line` is where the latest begins."""
 
     def __init__(self, file: IO[str], layout: _Layout) -> None:
@@ -80,7 +80,7 @@ class _Rows:
             self.line, self._size, self._spanned, self._cells = self.line + self._spanned, 0, 0, 0
 
 
-def _is_quoted(rows: _Rows) -> bool:
+def _is_quoted(rows: _Parser) -> bool:
     """TSV is written with CSV's quotes, or with none. Only the second kind has cells like `"No," I said`."""
     try:
         for _ in rows:
@@ -100,7 +100,7 @@ def _layout(file: IO[str], usual_separator: str) -> _Layout:
     return _Layout(separator, spaced=0 < unquoted.count(separator) == unquoted.count(separator + " "))
 
 
-def _found(rows: _Rows, choose: Choose) -> Iterator[Found | BadRecord]:
+def _records(rows: _Parser, choose: Choose) -> Iterator[Record | BadRecord]:
     following = iter(rows)
     if not (names := [name.strip() for name in next(following, [])]):
         return
@@ -122,15 +122,15 @@ def _found(rows: _Rows, choose: Choose) -> Iterator[Found | BadRecord]:
             problem = f"the header has {len(names)} cells, and this row {len(cells)}. {_QUOTING}"
             yield BadRecord(f"line {rows.line}", problem)
         else:
-            yield Found(f"line {rows.line}", blank | {name: cells[at] for name, at in places.items()})
+            yield Record(f"line {rows.line}", blank | {name: cells[at] for name, at in places.items()})
 
 
-def read_csv(file: IO[str], usual_separator: str, choose: Choose) -> Iterator[Found | BadRecord]:
-    rows = _Rows(file, layout := _layout(file, usual_separator))
+def read_csv(file: IO[str], usual_separator: str, choose: Choose) -> Iterator[Record | BadRecord]:
+    rows = _Parser(file, layout := _layout(file, usual_separator))
     try:
         if layout.separator == "\t":
-            rows = _Rows(file, layout._replace(quoted=_is_quoted(rows)))
-        yield from _found(rows, choose)
+            rows = _Parser(file, layout._replace(quoted=_is_quoted(rows)))
+        yield from _records(rows, choose)
     except TooLarge as error:
         problem = records.too_long("", *error.args).problem
         yield BadRecord(

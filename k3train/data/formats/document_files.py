@@ -9,9 +9,9 @@ from typing import IO, Any, NamedTuple
 from k3train.data.formats import records
 from k3train.data.formats.decoding import lines
 from k3train.data.formats.files import InputFile
-from k3train.data.formats.interleaved import FIELDS, PARALLEL_TEXTS, Pending, record_of
+from k3train.data.formats.interleaved import FIELDS, PARALLEL_TEXTS, MediaRecord, record_of
 from k3train.data.formats.readers import Reader, suffix_of
-from k3train.data.formats.records import BadRecord, Columns, Found
+from k3train.data.formats.records import BadRecord, Columns, Record
 from k3train.data.formats.webdataset import read_tar
 
 # A longer text file becomes several documents, so that it streams. Each ends with a line.
@@ -59,7 +59,7 @@ def _is_binary(head: str, encoding: str) -> bool:
     return zeros > len(head) / 50 or has_invalid or encoding.endswith(("-le", "-be"))
 
 
-class DocumentReader(Reader[str | Pending]):
+class DocumentReader(Reader[str | MediaRecord]):
     """`origin` is that of the latest document."""
 
     def __init__(self, file: InputFile, text_field: str, images: bool = False, read_on: bool = False) -> None:
@@ -87,8 +87,8 @@ class DocumentReader(Reader[str | Pending]):
             return records.too_long(place)
         return text if records.first_invalid(text) is None else records.not_unicode(place)
 
-    def convert(self, found: Found) -> str | Pending | BadRecord:
-        place, fields = found
+    def convert(self, record: Record) -> str | MediaRecord | BadRecord:
+        place, fields = record
         self.origin = Origin(self.file.path, place)
         if not isinstance(fields, dict):
             advice = f"Make it an object with the text in {self._field!r}."
@@ -119,7 +119,7 @@ class DocumentReader(Reader[str | Pending]):
                 yield records.not_unicode(f"line {start}")
             line += document.count("\n")
 
-    def read_tar(self, content: IO[bytes]) -> Iterator[str | Pending | BadRecord]:
+    def read_tar(self, content: IO[bytes]) -> Iterator[str | MediaRecord | BadRecord]:
         for place, record in read_tar(content, self._field, self._images):
             self.origin = Origin(self.file.path, place)
             yield record

@@ -1,18 +1,17 @@
 """The documents of many files, in batches, from any point on."""
 
-import collections
 import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from k3train.data.formats.document_files import DocumentReader, Origin, warn_of_images
 from k3train.data.formats.files import InputFile
-from k3train.data.formats.interleaved import Pending, beside, load
+from k3train.data.formats.interleaved import MediaRecord, file_reader, load
 from k3train.data.formats.records import BadRecord
+from k3train.data.threads import parallel_map
 from k3train.errors import InputError
 
 BATCH_CHARACTERS = 2**20
@@ -31,7 +30,7 @@ class Cursor:
     empty: int = 0  # records with nothing but white space
 
 
-class Texts(NamedTuple):
+class DocumentBatch(NamedTuple):
     texts: list[Any]  # strings; if images are read, `Interleaved` too
     cursor: Cursor  # just after them
     bytes_read: int
@@ -39,38 +38,21 @@ class Texts(NamedTuple):
     skip_bad: bool = False
 
 
-def usable_cores() -> int:
-    # A cluster's scheduler grants a job some of the machine's cores.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _without_images(reader: DocumentReader, path: str) -> Iterator[tuple[Origin, Any]]:
-    for record in reader:
-        if isinstance(record, Pending):
-            warn_of_images(path)
-        yield reader.origin, record.text if isinstance(record, Pending) else record
-
-
-def _with_images(reader: DocumentReader, path: str, done: int) -> Iterator[tuple[Origin, Any]]:
+def _documents(reader: DocumentReader, images: bool, done: int) -> Iterator[tuple[Origin, Any]]:
     """Images are read and decoded on every core, except those of the first `done` records."""
     records = ((reader.origin, record) for record in reader)
-    read, cores = beside(os.path.dirname(path) or "."), usable_cores()
+    read = file_reader(os.path.dirname(reader.file.path) or ".")
+
+    def loaded(item: tuple[Origin, Any]) -> tuple[Origin, Any]:
+        origin, record = item
+        if not isinstance(record, MediaRecord):
+            return item
+        if not images:
+            warn_of_images(origin.path)
+        return origin, load(record, read) if images else record.text
+
     yield from itertools.islice(records, done)
-    waiting: collections.deque[tuple[Origin, Any]] = collections.deque()
-
-    def oldest() -> tuple[Origin, Any]:
-        origin, record = waiting.popleft()
-        return origin, record.result() if isinstance(record, Future) else record
-
-    with ThreadPoolExecutor(cores) as pool:
-        for origin, record in records:
-            waiting.append(
-                (origin, pool.submit(load, record, read) if isinstance(record, Pending) else record)
-            )
-            while waiting and (len(waiting) > 2 * cores or not isinstance(waiting[0][1], Future)):
-                yield oldest()
-        while waiting:
-            yield oldest()
+    yield from parallel_map(loaded, records, lambda item: images and isinstance(item[1], MediaRecord))
 
 
 def read_documents(
@@ -80,7 +62,7 @@ def read_documents(
     skip_bad: bool = False,
     start: Cursor | None = None,
     images: bool = False,
-) -> Iterator[Texts]:
+) -> Iterator[DocumentBatch]:
     """The last batch, which may be empty, has the final counts."""
     at = dataclasses.replace(start or Cursor())
     bytes_before = sum(file.size for file in files[: at.file])
@@ -91,8 +73,7 @@ def read_documents(
         if index != at.file:
             at.file, at.records = index, 0
         reader, path = DocumentReader(files[index], text_field, images, skip_bad), files[index].path
-        records = _with_images(reader, path, at.records) if images else _without_images(reader, path)
-        for number, (origin, record) in enumerate(records, 1):
+        for number, (origin, record) in enumerate(_documents(reader, images, at.records), 1):
             # A file that fails before the point it reached last time must not pass for finished.
             failed_early = number < at.records and isinstance(record, BadRecord) and record.ends_file
             if number <= at.records and not failed_early:
@@ -109,10 +90,10 @@ def read_documents(
                 size += len(record)
                 if size >= BATCH_CHARACTERS:
                     so_far = bytes_before + reader.bytes_read()
-                    yield Texts(texts, dataclasses.replace(at), so_far, origins, skip_bad)
+                    yield DocumentBatch(texts, dataclasses.replace(at), so_far, origins, skip_bad)
                     texts, origins, size = [], [], 0
         bytes_before += files[index].size
-    yield Texts(texts, at, bytes_before, origins, skip_bad)
+    yield DocumentBatch(texts, at, bytes_before, origins, skip_bad)
 
 
 def skip(record: BadRecord, path: str, allowed: bool, count: int) -> None:

@@ -21,7 +21,7 @@ OR_LEAVE = "To keep only the text, use `k3train prepare --text-only`."
 Read = Callable[[str], bytes]
 
 
-class Item(NamedTuple):
+class MediaItem(NamedTuple):
     """An image, or a chunk of video: what the tower attends within."""
 
     kind: str
@@ -32,14 +32,14 @@ class Item(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Interleaved:
-    parts: tuple[str | Item, ...]
+    parts: tuple[str | MediaItem, ...]
 
     def __len__(self) -> int:
         """Characters and bytes."""
         return sum(len(x) if isinstance(x, str) else sum(map(len, x.frames)) for x in self.parts)
 
 
-class Pending(NamedTuple):
+class MediaRecord(NamedTuple):
     """A record whose images have not been read yet."""
 
     place: str
@@ -58,17 +58,17 @@ def _is_parallel(fields: Mapping[str, Any]) -> bool:
 
 def record_of(
     place: str, fields: Mapping[str, Any], text: str | BadRecord, read: Read | None = None
-) -> Pending | str | BadRecord:
+) -> MediaRecord | str | BadRecord:
     """`text` is what its text field gave. An empty media field counts if the text has a mark for it."""
     if _is_parallel(fields):
         if isinstance(text, BadRecord):
             text = _joined(place, fields[PARALLEL_TEXTS])
             if None in fields[PARALLEL_TEXTS]:
-                return Pending(place, fields, text, read)
+                return MediaRecord(place, fields, text, read)
         elif has_media(fields):
             return BadRecord(place, f"it has both a text and {PARALLEL_TEXTS!r}. Keep one of them.")
     marked = isinstance(text, str) and any(f"<{x.rstrip('s')}>" in text for x in FIELDS if x in fields)
-    return Pending(place, fields, text, read) if marked or has_media(fields) else text
+    return MediaRecord(place, fields, text, read) if marked or has_media(fields) else text
 
 
 def _joined(place: str, texts: list[Any]) -> str | BadRecord:
@@ -78,7 +78,7 @@ def _joined(place: str, texts: list[Any]) -> str | BadRecord:
     return "".join(filter(None, texts))
 
 
-def beside(folder: str) -> Read:
+def file_reader(folder: str) -> Read:
     def located(name: str) -> Any:
         return storage.as_path(name) if storage.is_bucket(name) else storage.as_path(folder) / name
 
@@ -124,12 +124,12 @@ def _frames(value: Any, kind: str, number: int, read: Read) -> list[tuple[tuple[
     return [(frame.size, images.as_png(frame) if len(frames) > 1 else data) for frame in frames]
 
 
-def _items(value: Any, kind: str, number: int, read: Read) -> list[Item]:
+def _items(value: Any, kind: str, number: int, read: Read) -> list[MediaItem]:
     frames = _frames(value, kind, number, read)
     if len({size for size, _ in frames}) != 1 or len(frames) > images.MAX_FRAMES:
         raise Unreadable(f"video {number} must have 1 to {images.MAX_FRAMES} frames, all of one size.")
     chunks = (frames[start : start + CHUNK_FRAMES] for start in range(0, len(frames), CHUNK_FRAMES))
-    return [Item(kind, *chunk[0][0], tuple(data for _, data in chunk)) for chunk in chunks]
+    return [MediaItem(kind, *chunk[0][0], tuple(data for _, data in chunk)) for chunk in chunks]
 
 
 def _listed(fields: Mapping[str, Any], kind: str) -> list[Any]:
@@ -140,7 +140,7 @@ def _listed(fields: Mapping[str, Any], kind: str) -> list[Any]:
     return [value for value in found if value not in (None, "", [])]
 
 
-def _marked(text: str, fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
+def _marked(text: str, fields: Mapping[str, Any], read: Read) -> Iterator[str | MediaItem]:
     """Each goes at its `<image>` or `<video>` in the text; with no such marks, before the text."""
     waiting = {}
     for kind in ("image", "video"):
@@ -160,7 +160,7 @@ def _marked(text: str, fields: Mapping[str, Any], read: Read) -> Iterator[str | 
         yield from next(waiting[part]) if part in waiting else [part]
 
 
-def _parallel(fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
+def _parallel(fields: Mapping[str, Any], read: Read) -> Iterator[str | MediaItem]:
     texts, values = fields[PARALLEL_TEXTS], fields["images"]
     if has_media({**fields, "images": None}):
         raise Unreadable(f"only 'images' can go with {PARALLEL_TEXTS!r}. Use a text with marks.")
@@ -173,7 +173,7 @@ def _parallel(fields: Mapping[str, Any], read: Read) -> Iterator[str | Item]:
         yield text or ""
 
 
-def load(record: Pending, read: Read) -> Interleaved | str | BadRecord:
+def load(record: MediaRecord, read: Read) -> Interleaved | str | BadRecord:
     fields, read = record.fields, record.read or read
     if isinstance(record.text, BadRecord):
         return record.text

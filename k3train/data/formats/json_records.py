@@ -9,10 +9,10 @@ import numpy as np
 
 from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE, lines
-from k3train.data.formats.records import BadRecord, Found, TooLarge
+from k3train.data.formats.records import BadRecord, Record, TooLarge
 
 _CHUNK = 2**16
-# Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+# ShardedArray files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
 _BLANK = " \t\r\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _NESTING = np.array([(chr(code) in "[{") - (chr(code) in "]}") for code in range(256)], np.int8)
@@ -48,7 +48,7 @@ def _malformed(line: int, error: Exception) -> BadRecord:
     return BadRecord(f"line {line}", f"not valid JSON ({reason}). Correct or remove the record.")
 
 
-def _lines(file: IO[str]) -> Iterator[Found | BadRecord]:
+def _lines(file: IO[str]) -> Iterator[Record | BadRecord]:
     number = 0
     try:
         for number, line in enumerate(lines(file), 1):
@@ -56,7 +56,7 @@ def _lines(file: IO[str]) -> Iterator[Found | BadRecord]:
                 yield records.too_long(f"line {number}")
             elif _NOT_BLANK.search(line):
                 try:
-                    yield Found(f"line {number}", parse_json(line, _BLANK))
+                    yield Record(f"line {number}", parse_json(line, _BLANK))
                 except TooLarge as error:
                     yield records.too_long(f"line {number}", *error.args)
                 except (ValueError, RecursionError) as error:
@@ -121,17 +121,17 @@ class _Scanner:
         return self.value(is_whole=True)
 
 
-def _values(file: IO[str]) -> Iterator[Found | BadRecord]:
+def _values(file: IO[str]) -> Iterator[Record | BadRecord]:
     scanner = _Scanner(file)
     try:
         while scanner.peek():
             if not scanner.accept("["):
-                yield Found(f"line {scanner.line}", scanner.value())
+                yield Record(f"line {scanner.line}", scanner.value())
                 continue
             # An array is often a single line, so its records are numbered too.
             count = 0
             while not scanner.accept("]"):
-                yield Found(f"line {scanner.line} (record {(count := count + 1)})", scanner.value())
+                yield Record(f"line {scanner.line} (record {(count := count + 1)})", scanner.value())
                 if not scanner.accept(",") and scanner.peek() != "]":
                     raise ValueError("Expecting ',' or ']'" if scanner.peek() else "the array is cut short")
     except TooLarge as error:
@@ -142,7 +142,7 @@ def _values(file: IO[str]) -> Iterator[Found | BadRecord]:
         yield _malformed(scanner.line, error).ending_the_file()
 
 
-def opening(file: IO[str]) -> str:
+def text_head(file: IO[str]) -> str:
     """The first few thousand characters, from the first that is not blank."""
     for _ in range(records.MAX_RECORD // 4096 + 1):
         if not (head := file.read(4096)) or head.lstrip(_BLANK):
@@ -152,9 +152,9 @@ def opening(file: IO[str]) -> str:
     return head
 
 
-def read_json(file: IO[str], named_as_lines: bool) -> Iterator[Found | BadRecord]:
+def read_json(file: IO[str], named_as_lines: bool) -> Iterator[Record | BadRecord]:
     """The layout is found from the first line, since `.json` and `.jsonl` are both used for all of them."""
-    first, is_whole, _ = opening(file).partition("\n")
+    first, is_whole, _ = text_head(file).partition("\n")
     first = first.rstrip(_BLANK)
     spans_lines = first == "{" or (is_whole and not first.endswith("}") and not named_as_lines)
     return (_values if first.startswith("[") or spans_lines else _lines)(file)

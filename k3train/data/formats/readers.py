@@ -8,15 +8,15 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 from k3train import storage
 from k3train.data.formats import records
 from k3train.data.formats.csv_records import read_csv
 from k3train.data.formats.decoding import DAMAGE, as_text, decompress, peek
 from k3train.data.formats.files import InputFile
-from k3train.data.formats.json_records import opening, read_json
-from k3train.data.formats.records import BadRecord, Columns, Found
+from k3train.data.formats.json_records import read_json, text_head
+from k3train.data.formats.records import BadRecord, Columns, Record
 
 FORMATS = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines"), "JSON Lines"),
@@ -56,9 +56,9 @@ class Reader(abc.ABC, Generic[Item]):
     def choose(self, names: list[str]) -> Columns | BadRecord:
         """Which columns of a table to read."""
 
-    @abc.abstractmethod
-    def convert(self, found: Found) -> Item | BadRecord:
+    def convert(self, record: Record) -> Any:
         """What a JSON value or a table's row gives."""
+        return record
 
     @abc.abstractmethod
     def is_json(self, head: str) -> bool:
@@ -80,7 +80,7 @@ class Reader(abc.ABC, Generic[Item]):
 
     def _table(
         self, kind: str, content: IO[bytes], stack: contextlib.ExitStack
-    ) -> Iterator[Found | BadRecord]:
+    ) -> Iterator[Record | BadRecord]:
         from k3train.data.formats.table_records import read_arrow, read_parquet
 
         # Parquet is read from its end, which a compressed stream cannot seek cheaply, and Arrow is mapped.
@@ -106,7 +106,7 @@ class Reader(abc.ABC, Generic[Item]):
             found = self._table(kind, content, stack)
         else:
             text = stack.enter_context(as_text(content))
-            if kind == "text" and not self.is_json(opening(text)):
+            if kind == "text" and not self.is_json(text_head(text)):
                 return self.read_plain(text)
             if kind in ("CSV", "TSV"):
                 found = read_csv(text, "," if kind == "CSV" else "\t", self.choose)

@@ -17,7 +17,7 @@ class TooLarge(Exception):
     """Raised with the unit and the limit that `too_long` takes."""
 
 
-class Found(NamedTuple):
+class Record(NamedTuple):
     """A JSON value, or a table's row as a dict."""
 
     place: str  # such as "line 3"

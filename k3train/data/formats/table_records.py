@@ -16,8 +16,8 @@ from pyarrow import types
 from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE
 from k3train.data.formats.json_records import parse_json
-from k3train.data.formats.packed_sizes import Piece, arrow_batches, parquet_pages
-from k3train.data.formats.records import BadRecord, Choose, Columns, Found, Struct, TooLarge
+from k3train.data.formats.records import BadRecord, Choose, Columns, Record, Struct, TooLarge
+from k3train.data.formats.unpacked_sizes import Compressed, arrow_batches, parquet_pages
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 2**23
 
@@ -26,7 +26,7 @@ def _limit(columns: Columns) -> int:
     return records.MAX_MEDIA if columns.media else records.MAX_RECORD
 
 
-def _first_problem(pieces: Iterable[Piece], columns: Columns) -> str | None:
+def _first_problem(pieces: Iterable[Compressed], columns: Columns) -> str | None:
     return next(filter(None, (piece.problem(_limit(columns)) for piece in pieces)), None)
 
 
@@ -78,7 +78,7 @@ def _as_written(value: Any, kind: Any) -> Any:
     return value
 
 
-class _Rows:
+class _RowDecoder:
     """Turns batches into records. `number` is the next row's. Batches that lie in `mapped` are unchecked."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class _Rows:
         self.number += 1
         return f"row {self.number - 1}"
 
-    def of(self, batch: Any, names: list[str], columns: Columns) -> Iterator[Found | BadRecord]:
+    def of(self, batch: Any, names: list[str], columns: Columns) -> Iterator[Record | BadRecord]:
         """Halves it until it is small enough, or until the row at fault stands alone."""
         arrays, values = [batch.column(name) for name in columns.names], None
         if self.mapped:
@@ -112,7 +112,7 @@ class _Rows:
             blank = dict.fromkeys(names)
             for row in range(len(batch)):
                 own = {name: column[row] for name, column in zip(columns.names, values, strict=True)}
-                yield Found(self.place(), blank | own)
+                yield Record(self.place(), blank | own)
         elif half := len(batch) // 2:
             yield from self.of(batch.slice(0, half), names, columns)
             yield from self.of(batch.slice(half), names, columns)
@@ -142,7 +142,7 @@ def _group_batches(
         if chunk.num_values > records.MAX_VALUES * max(group.num_rows, 1):
             return records.too_long("", "values", records.MAX_VALUES).problem
         size = chunk.total_uncompressed_size
-        pages = [*parquet_pages(file, chunk)] if size > _BATCH_BYTES else [Piece(size, size, size)]
+        pages = [*parquet_pages(file, chunk)] if size > _BATCH_BYTES else [Compressed(size, size, size)]
         if problem := _first_problem(pages, columns):
             return problem
         largest = max((page.size for page in pages), default=0)
@@ -156,8 +156,8 @@ def _group_batches(
     return table.iter_batches(rows, [index], columns.names, use_threads=False)
 
 
-def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Found | BadRecord]:
-    rows = _Rows()
+def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Record | BadRecord]:
+    rows = _RowDecoder()
     try:
         table = _open_parquet(file)
         if isinstance(columns := records.chosen(names := table.schema_arrow.names, choose), BadRecord):
@@ -187,9 +187,9 @@ def _record_batches(content: Any, has_footer: bool, fields: list[int]) -> Iterat
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Found | BadRecord]:
+def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Record | BadRecord]:
     """The stream format, which `datasets` writes, or the file format. `file` is on a disk."""
-    rows = _Rows()
+    rows = _RowDecoder()
     try:
         if not file.read(1):
             raise EOFError("it has no bytes")

@@ -10,7 +10,7 @@ from typing import IO, Any
 from k3train.data.formats import records
 from k3train.data.formats.decoding import DAMAGE
 from k3train.data.formats.images import Unreadable
-from k3train.data.formats.interleaved import FIELDS, PARALLEL_TEXTS, Pending, has_media, record_of
+from k3train.data.formats.interleaved import FIELDS, PARALLEL_TEXTS, MediaRecord, has_media, record_of
 from k3train.data.formats.json_records import parse_json
 from k3train.data.formats.records import BadRecord, TooLarge
 
@@ -38,7 +38,7 @@ def _in_number_order(ending: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", ending))]
 
 
-def _record(key: str, files: dict[str, Any], field: str) -> Pending | str | BadRecord:
+def _record(key: str, files: dict[str, Any], field: str) -> MediaRecord | str | BadRecord:
     place, lower = f"sample {key}", {ending.lower(): content for ending, content in files.items()}
     if None in files.values():
         return BadRecord(place, "one of its files is a link. Make the archive with tar --dereference.")
@@ -91,7 +91,7 @@ def _members(archive: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarIn
 
 def _sample(
     archive: tarfile.TarFile, key: str, members: Iterable[Any], field: str, images: bool
-) -> Pending | str | BadRecord:
+) -> MediaRecord | str | BadRecord:
     """An oversized one is refused from a header, with the rest unread."""
     files: dict[str, bytes | None] = {}
     size = 0
@@ -110,7 +110,9 @@ def _sample(
     return _record(key, files, field)
 
 
-def read_tar(file: IO[bytes], field: str, images: bool) -> Iterator[tuple[str, Pending | str | BadRecord]]:
+def read_tar(
+    file: IO[bytes], field: str, images: bool
+) -> Iterator[tuple[str, MediaRecord | str | BadRecord]]:
     """Each sample's place, and its document."""
     key = ""
     try:

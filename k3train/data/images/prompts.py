@@ -7,7 +7,7 @@ import numpy as np
 
 from k3train.config.vision import VisionConfig
 from k3train.data.batch import Picture
-from k3train.data.formats.interleaved import OR_LEAVE, Pending, beside, load
+from k3train.data.formats.interleaved import OR_LEAVE, MediaRecord, file_reader, load
 from k3train.data.formats.records import BadRecord
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.sources.base import MemorySource
@@ -27,17 +27,17 @@ def with_images(
     prompts, files = [], {field: names for field, names in files.items() if names}
     pictures: list[Picture] = []
     for text in texts:
-        if isinstance(document := load(Pending("", files, text), beside(".")), BadRecord):
+        if isinstance(document := load(MediaRecord("", files, text), file_reader(".")), BadRecord):
             problem = document.problem.removesuffix(OR_LEAVE).strip()
             raise InputError(problem[0].upper() + problem[1:])
         data = tokenize([document], tokenizer)
         if data.media.frames > (most := vision.init_pos_emb_time):
             takes = "no videos" if most == 1 else f"videos of at most {most} frames"
             raise InputError(f"--video: this model takes {takes}, as its init_pos_emb_time is {most}.")
-        run = ImageRows(
+        chunk = ImageRows(
             MemorySource(data, tokenizer.eos_id), data.media, ImagePacking(vision, _NO_LIMIT)
         ).row(0)
-        prompts.append(run.tokens[:-1].tolist())
-        pictures.extend(run.pictures)
+        prompts.append(chunk.tokens[:-1].tolist())
+        pictures.extend(chunk.pictures)
     pixels = np.concatenate([x.patches.reshape(-1, *x.patches.shape[3:]) for x in pictures])
     return prompts, {"pixel_values": pixels, "grid_thws": np.array([x.grid for x in pictures])}

@@ -1,11 +1,14 @@
-"""Packs documents with images into rows. An item is never cut, nor is a document with one that fits a row."""
+"""Packs documents with images into rows.
+
+An item (an image, or a few frames of video) is never cut, nor is a document with one that fits a row.
+"""
 
 import bisect
 import dataclasses
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,10 @@ import numpy as np
 from k3train.config.vision import VisionConfig
 from k3train.data.batch import Chunk, Picture
 from k3train.data.formats import images
-from k3train.data.sources.base import DataSource, PackedSource, Piece, held_count
+from k3train.data.sources.base import DataSource, PackedSource, held_count
+from k3train.data.sources.hash_split import by_content
 from k3train.data.sources.media import BEGIN, END, FIRST, FRAMES, HEIGHT, STOP, WIDTH, Media, shift
-from k3train.data.sources.sides import Sides
-from k3train.data.sources.spans import Spans
+from k3train.data.sources.spans import Spans, Split, TokenRange
 from k3train.errors import InputError
 
 _ITEMS_AT_ONCE = 2**18
@@ -31,14 +34,20 @@ class ImagePacking:
     vision: VisionConfig
     seq_len: int
     held_out: float = 0.0
-    # The text's. Without them, evenly spread stretches of it are held out.
-    sides: Sides | None = dataclasses.field(default=None, compare=False)
+    # The text's. Without it, evenly spread stretches of it are held out.
+    split: Split | None = dataclasses.field(default=None, compare=False)
 
     @property
     def name(self) -> str:
         """Any change to the rows needs a new version here."""
         limits = f"{self.vision.patch_size}-{self.vision.max_patches}"
-        return f"v{2 if self.sides else 1}-{self.seq_len}-{limits}-{float(self.held_out)}"
+        return f"v{2 if self.split else 1}-{self.seq_len}-{limits}-{float(self.held_out)}"
+
+    def for_text(self, text: DataSource) -> "ImagePacking":
+        """For rows that hold out this text's documents by their content, if that was hashed."""
+        if text.hashes is None or not self.held_out:
+            return self
+        return dataclasses.replace(self, split=by_content(text, self.held_out, may_cut=False))
 
     def size(self, item: Any) -> tuple[int, int]:
         """In pixels. An item leaves a quarter of a row, so that some of its text is seen with it."""
@@ -79,34 +88,25 @@ def _count_below(table: Any, position: int) -> int:
     return bisect.bisect_left(range(len(table)), position, key=lambda i: table[i : i + 1][0, 0])
 
 
-def _by_whole_documents(table: Any, first: int, stop: int) -> Iterator[np.ndarray]:
-    held = table[:0]
-    for start in range(first, stop, _ITEMS_AT_ONCE):
-        part = np.concatenate([held, table[start : min(start + _ITEMS_AT_ONCE, stop)]])
-        part, held = np.split(part, [part[:, FIRST].searchsorted(part[-1, FIRST])])
-        yield from [part] * bool(len(part))
-    yield from [held] * bool(len(held))
-
-
 def row_starts(table: Any, edges: np.ndarray, packing: ImagePacking) -> np.ndarray:
     """`[rows + 1, 2]`: each row's first stored token and first item. `edges` are the text's.
 
     Documents are held out before they are packed, so that they are the same at any row length. With
-    `packing.sides`, tokens are counted through one side and then the other, and the items twice over.
+    `packing.split`, tokens are counted through training and then held-out text, and items twice over.
     """
     rows, start = [], 0
-    if not packing.sides:
+    if not packing.split:
         for start, stop in itertools.pairwise(_stretches(edges, packing.held_out)):
             if start < stop:
                 first, last = _count_below(table, start), _count_below(table, stop)
                 rows.append(_packed(_numbered(table, first, last), start, stop, first, packing))
         return np.concatenate([*rows, [[edges[-1], len(table)]]])
-    for first, side in zip((0, len(table)), packing.sides, strict=True):
-        if side.size:
+    for first, spans in zip((0, len(table)), packing.split, strict=True):
+        if spans.size:
             rows.append(
-                _packed(_on_side(table, side, start, first), start, start + side.size, first, packing)
+                _packed(_within(table, spans, start, first), start, start + spans.size, first, packing)
             )
-            start += side.size
+            start += spans.size
         elif not first:
             raise InputError("data.held_out leaves nothing of a source with images to train on.")
     return np.concatenate([*rows, [[start, len(rows) * len(table)]]])
@@ -117,9 +117,13 @@ Parts = Iterable[tuple[np.ndarray, np.ndarray]]
 
 
 def _numbered(table: Any, first: int, stop: int) -> Parts:
-    for part in _by_whole_documents(table, first, stop):
-        yield part, first + np.arange(len(part))
-        first += len(part)
+    rest = table[:0]
+    for start in range(first, stop, _ITEMS_AT_ONCE):
+        part = np.concatenate([rest, table[start : (end := min(start + _ITEMS_AT_ONCE, stop))]])
+        whole = len(part) if end == stop else int(part[:, FIRST].searchsorted(part[-1, FIRST]))
+        rest = part[whole:]
+        if whole:
+            yield part[:whole], end - len(part) + np.arange(whole)
 
 
 def _moved(items: np.ndarray, kept: Spans) -> tuple[np.ndarray, np.ndarray]:
@@ -131,8 +135,8 @@ def _moved(items: np.ndarray, kept: Spans) -> tuple[np.ndarray, np.ndarray]:
     return moved, inside
 
 
-def _on_side(table: Any, side: Spans, start: int, first: int) -> Parts:
-    ranges = np.fromiter(side.cut(0, side.size), np.dtype((np.int64, 3)))
+def _within(table: Any, spans: Spans, start: int, first: int) -> Parts:
+    ranges = np.fromiter(spans.cut(0, spans.size), np.dtype((np.int64, 3)))
     kept = Spans(ranges[:, 0], ranges[:, 1])
     for part, numbers in _numbered(table, 0, len(table)):
         moved, inside = _moved(part, kept)
@@ -182,16 +186,14 @@ class ImageRows(PackedSource):
         self.fingerprint = hashlib.sha256(f"{text.fingerprint} {packing.name}".encode()).hexdigest()[:32]
         super().__init__(len(self._starts) - 1, packing.seq_len)
 
-    def split(self, share: float) -> tuple[Spans, Spans]:
+    def split(self, share: float) -> Split:
         """By the share that it was packed for."""
-        if sides := self._packing.sides:
-            stretches = [0, sides[0].size, int(self._text.edges[-1])]
+        if split := self._packing.split:
+            stretches = [0, split[0].size, int(self._text.edges[-1])]
         else:
             stretches = _stretches(self._text.edges, self._packing.held_out)
-        bounds = np.array([_count_below(self._starts, token) for token in stretches]) * self.seq_len
-        edges = np.union1d(self.edges, bounds)
-        blocks, held = Spans(edges[:-1], edges[1:]), bounds.searchsorted(edges[:-1], "right") % 2 == 0
-        return blocks.take(~held), blocks.take(held)
+        rows = np.array([_count_below(self._starts, token) for token in stretches[1:]])
+        return self.split_alternately(rows * self.seq_len)
 
     def _patches(self, number: int, item: np.ndarray) -> np.ndarray:
         shown = item
@@ -203,20 +205,20 @@ class ImageRows(PackedSource):
             frames[: item[FRAMES]], self._packing.size(item), self._packing.vision.patch_size
         )
 
-    def _parts_of(self, number: int) -> tuple[list[Piece], int, int]:
+    def _parts_of(self, number: int) -> tuple[list[TokenRange], int, int]:
         """A row's text, and a range of the table that holds its items."""
         (start, first), (stop, last) = self._starts[number : number + 2].tolist()
-        side, held = self._packing.sides or (Spans([0], self._text.edges[-1:]),) * 2
-        if start >= side.size:
-            tokens, items, side = side.size, len(self._media.table), held
+        spans, held = self._packing.split or (Spans([0], self._text.edges[-1:]),) * 2
+        if start >= spans.size:
+            tokens, items, spans = spans.size, len(self._media.table), held
             start, stop, first, last = start - tokens, stop - tokens, first - items, last - items
-        return [Piece(*part) for part in side.cut(start, stop)], first, last
+        return list(spans.cut(start, stop)), first, last
 
     def row(self, number: int) -> Chunk:
-        pieces, first, last = self._parts_of(number)
-        runs = self._text.runs(pieces)
-        tokens, ends = (np.concatenate(x) for x in zip(*(run[:2] for run in runs), strict=True))
-        items, inside = _moved(self._media.table[first:last], Spans(*np.array(pieces).T[:2]))
+        ranges, first, last = self._parts_of(number)
+        chunks = self._text.chunks(ranges)
+        tokens, ends = (np.concatenate(x) for x in zip(*(chunk[:2] for chunk in chunks), strict=True))
+        items, inside = _moved(self._media.table[first:last], Spans(*np.array(ranges).T[:2]))
         repeats, scored, pictures = np.ones(len(tokens), int), np.ones(len(tokens), bool), []
         for index, item in zip((first + inside).tolist(), items, strict=True):
             patches, placeholder = self._patches(index, item), item[END] - 2
@@ -226,4 +228,4 @@ class ImageRows(PackedSource):
             if self.has_answers:  # They are what follows a document's last item.
                 scored[max(item[FIRST], 0) : item[END]] = False
         tokens, ends, scored = (np.repeat(x, repeats) for x in (tokens, ends, scored))
-        return Chunk(tokens, ends, runs[-1].following, scored, pictures)
+        return Chunk(tokens, ends, chunks[-1].following, scored, pictures)

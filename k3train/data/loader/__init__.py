@@ -1,4 +1,13 @@
-"""The data of every stage of a run, and the stream of batches across their edges."""
+"""From a config to batches, in an order that a checkpoint can resume.
+
+`Loader(config).stream().batch(n)` takes these steps:
+
+1. `corpus` opens each source through `factory`, and `holdout` sets its evaluation text aside.
+2. `mixture` gives each row of the batch a source, and `order` gives it ranges of that source's tokens.
+3. `stream` reads them, and packs them into a `Batch`.
+
+`position` is what a checkpoint records of all this.
+"""
 
 from typing import Any
 
@@ -16,8 +25,9 @@ def own_tokenizer(config: Config) -> Tokenizer:
 
 
 class Loader:
-    """Opens all the stages' sources at once, so that a fault in the last one is not found weeks later.
+    """The data of every stage of a run, and the stream of batches across their edges.
 
+    All sources are opened at once, so that a fault in the last stage is not found weeks later.
     `saved_position` is that of the checkpoint to go on from, which settles what is held out.
     """
 
@@ -26,9 +36,9 @@ class Loader:
     ) -> None:
         self._config, self.tokenizer = config, tokenizer or own_tokenizer(config)
         self.stages = [config.stage(index) for index in range(len(config.spans))]
-        reserve = Holdout(config.data, saved_position)
+        holdout = Holdout(config.data, saved_position)
         self.corpora = [
-            Corpus(stage.data, stage.model.vocab_size, self.tokenizer, stage, reserve)
+            Corpus(stage.data, stage.model.vocab_size, self.tokenizer, stage, holdout)
             for stage in self.stages
         ]
 
@@ -43,11 +53,8 @@ class Loader:
         """By the end of the last stage. `stream` is that of the step after `done`."""
         stream, index = stream or self.stream(), self._config.stage_of(done + 1)
         last = stream.next_batch + max(self._config.last_step - done, 1) - 1
-        end, epochs = self._onward(stream, index, done, last).advanced(last + 1), dict[str, float]()
-        for item in (item for each in self.corpora for item in each.components):
-            if item.source.fingerprint in end.sources:
-                epochs[item.name] = end.tokens_read(item.source.fingerprint) / item.train.size
-        warn_of_epochs(epochs)
+        end = self._onward(stream, index, done, last).advanced(last + 1)
+        warn_of_epochs({name: count for each in self.corpora for name, count in each.epochs(end).items()})
 
     def _open(self, index: int, position: dict[str, Any] | None, planned: bool = False) -> Stream:
         cfg = self.stages[index].train

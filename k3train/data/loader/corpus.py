@@ -1,7 +1,7 @@
-"""The data that a config names, opened and checked: the trainer's one way in."""
+"""The data that a config names, for one stage of a run, opened and checked."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from rich.text import Text
 
 from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
 from k3train.config.schema import Config
-from k3train.data.loader.factory import Opened, Opener
+from k3train.data.loader.factory import SourceFactory
 from k3train.data.loader.holdout import Holdout
 from k3train.data.loader.mixture import Component
 from k3train.data.loader.position import Position, SourcePosition, resume_position
@@ -59,7 +59,8 @@ def _names(sources: Sequence[SourceConfig | ValidationConfig]) -> list[str]:
 class Corpus:
     """All the sources of a run. `tokenizer`, such as a checkpoint's own, replaces `config.tokenizer`.
 
-    `run` is as for `Opener`. `reserve` is shared by the stages of a run, and needed if that resumes.
+    `run` is the stage's config, for the sources that pack their own rows. `holdout` is shared by the stages
+    of a run, and needed if that resumes.
     """
 
     def __init__(
@@ -68,9 +69,9 @@ class Corpus:
         vocab_size: int,
         tokenizer: Tokenizer | None = None,
         run: Config | None = None,
-        reserve: Holdout | None = None,
+        holdout: Holdout | None = None,
     ) -> None:
-        self._config, self._run, self._reserve = config, run, reserve or Holdout(config)
+        self._config, self._run, self._holdout = config, run, holdout or Holdout(config)
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         if vocab_size < self.tokenizer.vocab_size:
             raise InputError(
@@ -85,21 +86,31 @@ class Corpus:
         for name, source, weight in zip(names := _names(sources), sources, weights, strict=True):
             self._add_source(name, source, weight / sum(weights))
         for source in sources:
-            self._reserve.check_apart(source.path)
+            self._holdout.check_apart(source.path)
         # Sources are named first, so that a new validation set renames none.
         for name, each in zip(_names(config.validation), config.validation, strict=True):
             self._add_validation(f"{name}-validation" if name in names else name, each)
 
-    def _open(self, config: SourceConfig | ValidationConfig, how: Callable[[Opener], Opened]) -> Opened:
-        field = config.text_field or self._config.text_field
-        if not (opened := self._reserve.opened.get(where := (type(config), config.path, field))):
-            opened = how(Opener(self.tokenizer, field, self._run, by_content=self._reserve.version > 1))
+    def _open(
+        self, config: SourceConfig | ValidationConfig, name: str
+    ) -> tuple[DataSource, DataSource | None]:
+        """Once for all the stages, unless its rows depend on the stage."""
+        field, holdout = config.text_field or self._config.text_field, self._holdout
+        if opened := holdout.opened.get(key := (type(config), config.path, field)):
+            return opened
+        factory = SourceFactory(self.tokenizer, field)
+        if self._run:
+            factory = SourceFactory.for_run(self._run, self.tokenizer, field, by_content=holdout.version > 1)
+        if isinstance(config, SourceConfig):
+            opened = factory.for_training(name, config.path, holdout)
+        else:
+            opened = factory.for_eval(config.path), None
         if not any(isinstance(source, PackedSource) for source in opened):
-            self._reserve.opened[where] = opened
+            holdout.opened[key] = opened
         return opened
 
     def _add_source(self, name: str, config: SourceConfig, share: Fraction) -> None:
-        source, validation = self._open(config, lambda x: x.to_train_on(name, config.path, self._reserve))
+        source, validation = self._open(config, name)
         if source.edges[-1] < MIN_TOKENS:
             raise InputError(
                 f"{config.path} has only {source.edges[-1]} tokens; a source needs {MIN_TOKENS}."
@@ -109,7 +120,7 @@ class Corpus:
                 raise InputError(
                     f"data.sources: {other.name} and {name} hold the same data. List it only once."
                 )
-        train, held = self._reserve.sides(name, source, has_validation=validation is not None)
+        train, held = self._holdout.split(name, source, has_validation=validation is not None)
         if not train.size:
             raise InputError(f"data.held_out: every document of {config.path} is the same, and held out.")
         self.components.append(Component(name, share, source, train, held))
@@ -119,7 +130,7 @@ class Corpus:
             self.eval_sets.append(EvalSet(name, share, source, held, True))
 
     def _add_validation(self, name: str, config: ValidationConfig) -> None:
-        source = self._open(config, lambda opener: Opened(opener.to_score(config.path))).source
+        source, _ = self._open(config, name)
         for item, own in zip(self.components, self._config.mixture(), strict=True):
             is_built_in = config.path.startswith("images:") and config.path == own.path
             if is_built_in or item.source.fingerprint == source.fingerprint:
@@ -144,29 +155,29 @@ class Corpus:
         planned: bool = False,
     ) -> Stream:
         """The batches, from the beginning or from a `Stream.position`. `planned` allows other settings."""
-        reserve, sources = self._reserve, {}
+        holdout, sources = self._holdout, {}
         for item in self.components:
             key = item.source.fingerprint
-            sources[key] = SourcePosition(item.name, item.share, held_out_by=reserve.rules.get(key, ""))
+            sources[key] = SourcePosition(item.name, item.share, held_out_by=holdout.rules.get(key, ""))
         settings = self.tokenizer.identity, self._config.held_out, batch_size, seq_len, seed
         start = Position(
-            *settings, sources, version=reserve.version, kept_out=tuple(sorted(reserve.kept_out))
+            *settings, sources, version=holdout.version, kept_out=tuple(sorted(holdout.kept_out))
         )
         if resume is not None:
             start = resume_position(Position.from_json(resume), start, self._config.allow_change, planned)
         return Stream(self.components, start, self._run.model.vision if self._run else None)
 
     def held_out(self, *, seq_len: int, batch_size: int, batches: int) -> dict[str, EvalBatches]:
-        """The batches of each of `evaluated`."""
+        """The batches of each of `eval_sets`."""
         return {
-            item.name: EvalBatches(
-                item.source, item.blocks, seq_len=seq_len, batch_size=batch_size, batches=batches
-            )
+            item.name: EvalBatches(item.source, item.blocks, seq_len, batch_size, batches)
             for item in self.eval_sets
         }
 
     def epochs(self, at: Position) -> dict[str, float]:
-        return {x.name: at.tokens_read(x.source.fingerprint) / x.train.size for x in self.components}
+        """How often each source has been read, if the run has reached it."""
+        reached = (x for x in self.components if x.source.fingerprint in at.sources)
+        return {x.name: at.tokens_read(x.source.fingerprint) / x.train.size for x in reached}
 
     def describe(self, stream: Stream, batches_left: int) -> Table:
         """Each source's size and weight, and how often it will have been read by the end of the run."""

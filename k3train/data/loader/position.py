@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from k3train.data.loader.order import Leg
+from k3train.data.loader.order import Phase
 from k3train.errors import InputError
 
 # Covers the order of rows as well as the fields: any change to either needs a new version. A run keeps the
@@ -21,14 +21,14 @@ logger = logging.getLogger(__name__)
 class SourcePosition:
     name: str
     share: Fraction  # 0 for a source that has left the mixture, and may return
-    history: tuple[Leg, ...] = ()
-    rows: int = 0  # read in the present leg
+    history: tuple[Phase, ...] = ()
+    rows: int = 0  # read in the present phase
     held_out_by: str = ""  # as `k3train.data.loader.holdout` names it; empty if the source itself decides
 
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """The settings of the present leg, and how much of each source has been read."""
+    """The settings of the present phase, and how much of each source has been read."""
 
     tokenizer: str
     held_out: float
@@ -36,14 +36,14 @@ class Position:
     seq_len: int
     seed: int
     sources: dict[str, SourcePosition]  # by fingerprint
-    first_batch: int = 0  # of the present leg
+    first_batch: int = 0  # of the present phase
     next_batch: int = 0
     version: int = VERSION
     kept_out: tuple[str, ...] = ()  # samples of the files in sources' folders that are not trained on
 
     def tokens_read(self, fingerprint: str) -> int:
         source = self.sources[fingerprint]
-        return source.rows * self.seq_len + sum(leg.rows * leg.seq_len for leg in source.history)
+        return source.rows * self.seq_len + sum(phase.rows * phase.seq_len for phase in source.history)
 
     def to_json(self) -> dict[str, Any]:
         sources = [
@@ -53,7 +53,7 @@ class Position:
                 "share": str(source.share),
                 "tokens_read": self.tokens_read(fingerprint),
                 "rows": source.rows,
-                "history": [leg._asdict() for leg in source.history],
+                "history": [phase._asdict() for phase in source.history],
                 **({"held_out_by": source.held_out_by} if source.held_out_by else {}),
             }
             for fingerprint, source in self.sources.items()
@@ -72,7 +72,7 @@ class Position:
             s["fingerprint"]: SourcePosition(
                 s["name"],
                 Fraction(s["share"]),
-                tuple(Leg(**leg) for leg in s["history"]),
+                tuple(Phase(**phase) for phase in s["history"]),
                 s["rows"],
                 s.get("held_out_by", ""),
             )
@@ -129,7 +129,7 @@ def resume_position(old: Position, new: Position, allow_change: bool, planned: b
         logger.warning("Going on from the checkpoint's counts, as data.allow_change asks:%s", changes)
     sources = dict(new.sources)
     for key, source in old.sources.items():
-        history = source.history + ((Leg(source.rows, old.seq_len, old.seed),) if source.rows else ())
+        history = source.history + ((Phase(source.rows, old.seq_len, old.seed),) if source.rows else ())
         now = sources.get(key, dataclasses.replace(source, share=Fraction(0), rows=0))
         sources[key] = dataclasses.replace(now, history=history)
     return dataclasses.replace(new, sources=sources, first_batch=old.next_batch, next_batch=old.next_batch)

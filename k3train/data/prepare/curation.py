@@ -1,6 +1,6 @@
 """Filters and deduplicates documents before they are tokenised.
 
-The documents are first dealt into parts. Each stage then turns one folder of parts into the next, a part to
+The documents are first cut into parts. Each stage then turns one folder of parts into the next, a part to
 a process, and records every finished task, so that a restart repeats none.
 """
 
@@ -24,7 +24,7 @@ from k3train.console import console
 from k3train.data.formats.documents import Cursor, read_documents
 from k3train.data.formats.files import InputFile, find_files
 from k3train.data.prepare.curation_plan import MINHASH_BUCKETS, Curation, WorkUnit, as_line, part_path
-from k3train.data.sources.tokenizing import usable_cores
+from k3train.data.threads import usable_cores
 from k3train.errors import InputError
 
 PART_CHARACTERS = 2**21
@@ -75,12 +75,12 @@ def _start_worker() -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _run(task: WorkUnit) -> dict[str, int]:
-    record = storage.as_path(task.folder) / "done" / f"{task.step}-{task.rank}.json"
+def _run(unit: WorkUnit) -> dict[str, int]:
+    record = storage.as_path(unit.folder) / "done" / f"{unit.step}-{unit.rank}.json"
     if not storage.exists(record):
         from k3train.data.prepare.curation_steps import run_step
 
-        storage.write_atomically(record, json.dumps(run_step(task)))
+        storage.write_atomically(record, json.dumps(run_step(unit)))
     return json.loads(record.read_bytes())
 
 
@@ -102,21 +102,21 @@ def curate(
 ) -> Curated:
     source = work / "input"
     with console.status("Reading"):
-        dealt = _partition(files, text_field, skip_bad, source)
+        partitioned = _partition(files, text_field, skip_bad, source)
     table = []
     # Forking is unsafe once TensorStore or a tokenizer has started threads.
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(min(usable_cores(), dealt["parts"]), context, _start_worker)
+    pool = ProcessPoolExecutor(min(usable_cores(), partitioned["parts"]), context, _start_worker)
     try:
         for stage in curation.identity()["stages"]:
             folder = work / stage
             if stage == "classifier":  # A corrected one reuses the stages before it, and none of its own.
                 folder /= hashlib.sha256(json.dumps(curation.identity()).encode()).hexdigest()[:16]
-            for step, ranks in _steps(stage, dealt["parts"]):
-                tasks = [
+            for step, ranks in _steps(stage, partitioned["parts"]):
+                units = [
                     WorkUnit(curation, stage, step, i, ranks, str(source), str(folder)) for i in range(ranks)
                 ]
-                finished = as_completed([pool.submit(_run, task) for task in tasks])
+                finished = as_completed([pool.submit(_run, unit) for unit in units])
                 bar = track(
                     finished,
                     f"{stage}: {step}",
@@ -134,4 +134,4 @@ def curate(
             source = folder
     finally:
         pool.shutdown(cancel_futures=True)
-    return Curated(find_files([str(source / "parts")]), Cursor(**dealt["cursor"]), table)
+    return Curated(find_files([str(source / "parts")]), Cursor(**partitioned["cursor"]), table)

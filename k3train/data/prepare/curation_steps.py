@@ -73,9 +73,9 @@ def _content(doc: Document) -> bytes:
     return doc.text.encode()
 
 
-def _pipeline_step(task: WorkUnit) -> PipelineStep:
+def _pipeline_step(unit: WorkUnit) -> PipelineStep:
     signatures, matches, clusters = (
-        f"{task.folder}/{name}" for name in ("signatures", "matches", "clusters")
+        f"{unit.folder}/{name}" for name in ("signatures", "matches", "clusters")
     )
     exact, minhash = dedup.ExactDedupConfig(_content), dedup.MinhashConfig(num_buckets=MINHASH_BUCKETS)
     steps: dict[str, Callable[[], PipelineStep]] = {
@@ -92,27 +92,27 @@ def _pipeline_step(task: WorkUnit) -> PipelineStep:
             matches, clusters, minhash, lines_to_buffer=4096
         ),
         "minhash filter": lambda: dedup.MinhashDedupFilter(clusters),
-        "classifier filter": lambda: _Classifier(str(task.curation.classifier), task.curation.min_score),
+        "classifier filter": lambda: _Classifier(str(unit.curation.classifier), unit.curation.min_score),
     }
-    return steps[f"{task.stage} {task.step}"]()
+    return steps[f"{unit.stage} {unit.step}"]()
 
 
-def run_step(task: WorkUnit) -> dict[str, int]:
+def run_step(unit: WorkUnit) -> dict[str, int]:
     """How many documents the step read, and how many of those it removed."""
     read = kept = 0
 
     def documents() -> Iterator[Document]:
         nonlocal read
-        with part_path(task.source, task.rank).open("rb") as part:
+        with part_path(unit.source, unit.rank).open("rb") as part:
             for line in part:
                 read += 1
                 yield Document(json.loads(line)["text"], str(read))
 
-    data = documents() if task.step in ("sign", "filter") else None
-    output = _pipeline_step(task).run(data, task.rank, task.ranks)
-    if task.step != "filter":
+    data = documents() if unit.step in ("sign", "filter") else None
+    output = _pipeline_step(unit).run(data, unit.rank, unit.ranks)
+    if unit.step != "filter":
         return {}
-    path = part_path(task.folder, task.rank)
+    path = part_path(unit.folder, unit.rank)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as part:
         for document in output:

@@ -5,22 +5,19 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from k3train import storage
-from k3train.data.formats.documents import Cursor, Texts
+from k3train.data.formats.documents import Cursor, DocumentBatch
 from k3train.data.formats.files import InputFile
 from k3train.data.sources import store
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.media import COLUMNS, shift
-from k3train.data.sources.sides import draws_of
-from k3train.data.sources.tokenizing import Tokenized, tokenize_batches
+from k3train.data.sources.tokenizing import Tokenized
 from k3train.errors import InputError
-from k3train.tokenizers.base import Tokenizer
 
 COMMIT_TOKENS = 2**23
 _COMMIT_BYTES = 2**27
@@ -29,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Mark:
+class Commit:
     """A point up to which the shard is safely written."""
 
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
@@ -53,7 +50,7 @@ def stamps_of(plan: str, files: Sequence[InputFile]) -> list[str]:
     return list(itertools.accumulate(files, extend, initial=plan))[1:] or [plan]
 
 
-def read_marks(folder: epath.Path, plan: str) -> list[Mark]:
+def read_commits(folder: epath.Path, plan: str) -> list[Commit]:
     """The newest comes last. One from an earlier file is kept, in case the newest's file is corrected."""
     path = folder / store.PROGRESS
     try:
@@ -61,84 +58,80 @@ def read_marks(folder: epath.Path, plan: str) -> list[Mark]:
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Delete it and make that shard again.") from error
     return [
-        Mark(**mark | {"cursor": Cursor(**mark["cursor"]), "fingerprint": Fingerprint(*mark["fingerprint"])})
-        for mark in (saved["marks"] if saved.get("plan") == plan else [])
+        Commit(
+            **commit
+            | {"cursor": Cursor(**commit["cursor"]), "fingerprint": Fingerprint(*commit["fingerprint"])}
+        )
+        for commit in (saved["marks"] if saved.get("plan") == plan else [])
     ]
 
 
-def write_marks(folder: epath.Path, plan: str, marks: Sequence[Mark]) -> None:
-    saved = {"plan": plan, "marks": [dataclasses.asdict(mark) for mark in marks]}
+def write_commits(folder: epath.Path, plan: str, commits: Sequence[Commit]) -> None:
+    saved = {"plan": plan, "marks": [dataclasses.asdict(commit) for commit in commits]}
     storage.write_atomically(folder / store.PROGRESS, json.dumps(saved))
 
 
 class ShardWriter:
-    """Goes on from the newest mark whose files have not changed since."""
+    """Goes on from the newest commit whose files have not changed since."""
 
     def __init__(
-        self, folder: epath.Path, plan: str, stamps: Sequence[str], content: str, has_draws: bool
+        self, folder: epath.Path, plan: str, stamps: Sequence[str], content: str, version: int
     ) -> None:
-        self._has_draws = has_draws
+        self._has_hashes = version >= 3  # An unfinished store keeps the version that it began with.
         self._folder, self._plan, self._stamps, self._content = folder, plan, stamps, content
-        found = read_marks(folder, plan)
-        self._marks = [mark for mark in found if mark.stamp in (stamps[-1:] if mark.done else stamps)]
-        if self.mark.done and self.mark.content != content:  # Other files, with the same sizes and times.
-            self._marks = []
-        if self._marks != found:
+        found = read_commits(folder, plan)
+        self._commits = [
+            commit for commit in found if commit.stamp in (stamps[-1:] if commit.done else stamps)
+        ]
+        if self.last.done and self.last.content != content:  # Other files, with the same sizes and times.
+            self._commits = []
+        if self._commits != found:
             logger.warning("An input file has changed since the last run, so its part is made again.")
-            write_marks(folder, plan, self._marks)
+            write_commits(folder, plan, self._commits)
 
     @property
-    def mark(self) -> Mark:
-        return self._marks[-1] if self._marks else Mark()
+    def last(self) -> Commit:
+        return self._commits[-1] if self._commits else Commit()
 
-    def _commit(self, mark: Mark) -> None:
-        self._marks = [old for old in self._marks if old.cursor.file < mark.cursor.file][-1:] + [mark]
-        write_marks(self._folder, self._plan, self._marks)
+    def _commit(self, **changes: Any) -> None:
+        commit = dataclasses.replace(self.last, **changes)
+        self._commits = [old for old in self._commits if old.cursor.file < commit.cursor.file][-1:] + [commit]
+        write_commits(self._folder, self._plan, self._commits)
 
-    def write(
-        self, batches: Iterable[Texts], tokenizer: Tokenizer, report: Callable[[int, int], None]
-    ) -> None:
-        """Appends the batches after `mark`, reporting the bytes read and the tokens made so far."""
+    def _append(self, part: Tokenized, cursor: Cursor) -> None:
+        old, (table, files, frames) = self.last, part.media
+        store.write_at(self._folder / "tokens", old.tokens, part.tokens)
+        store.write_at(self._folder / "ends", old.fingerprint.documents, part.ends + old.tokens)
+        if self._has_hashes:
+            store.write_at(self._folder / "draws", old.fingerprint.documents, part.hashes)
+        if len(table):
+            table = table + shift(old.tokens, old.image_bytes)
+            store.write_at(self._folder / "items", old.images * COLUMNS, table.ravel())
+            store.write_at(self._folder / "images", old.image_bytes, files)
+        self._commit(
+            cursor=cursor,
+            stamp=self._stamps[min(cursor.file, len(self._stamps) - 1)],
+            tokens=old.tokens + len(part.tokens),
+            fingerprint=Fingerprint.join([old.fingerprint, part.fingerprint]),
+            images=old.images + len(table),
+            image_bytes=old.image_bytes + len(files),
+            frames=max(old.frames, frames),
+        )
 
-        def append(part: Tokenized, draws: np.ndarray, cursor: Cursor) -> None:
-            old = self.mark
-            store.write_at(self._folder / "tokens", old.tokens, part.tokens)
-            store.write_at(self._folder / "ends", old.fingerprint.documents, part.ends + old.tokens)
-            if self._has_draws:
-                assert len(draws) == len(part.ends)
-                store.write_at(self._folder / "draws", old.fingerprint.documents, draws)
-            stamp = self._stamps[min(cursor.file, len(self._stamps) - 1)]
-            mark = Mark(cursor, stamp, old.tokens + len(part.tokens), old.fingerprint.then(part.fingerprint))
-            table, files, frames = part.media
-            if len(table):
-                table = table + shift(old.tokens, old.image_bytes)
-                store.write_at(self._folder / "items", old.images * COLUMNS, table.ravel())
-                store.write_at(self._folder / "images", old.image_bytes, files)
-            items, size = old.images + len(table), old.image_bytes + len(files)
-            most = max(old.frames, frames)
-            self._commit(dataclasses.replace(mark, images=items, image_bytes=size, frames=most))
-
-        held: list[Tokenized] = []
-        size, draws = 0, []
-        for batch, tokenized in tokenize_batches(batches, tokenizer):
-            held.append(tokenized)
-            draws.append(draws_of(batch.texts))
-            size += len(tokenized.tokens)
-            report(batch.bytes_read, self.mark.tokens + size)
-            if size >= COMMIT_TOKENS or sum(len(part.media.files) for part in held) >= _COMMIT_BYTES:
-                append(Tokenized.join(held), np.concatenate(draws), batch.cursor)
-                held, size, draws = [], 0, []
-        if held:
-            append(Tokenized.join(held), np.concatenate(draws), batch.cursor)
+    def write(self, batches: Iterable[tuple[DocumentBatch, Tokenized]]) -> Iterator[tuple[int, int]]:
+        """Appends the batches after `last`, yielding the bytes read and the tokens made so far."""
+        parts: list[Tokenized] = []
+        for batch, tokenized in batches:
+            parts.append(tokenized)
+            size = sum(len(part.tokens) for part in parts)
+            yield batch.bytes_read, self.last.tokens + size
+            if size >= COMMIT_TOKENS or sum(len(part.media.files) for part in parts) >= _COMMIT_BYTES:
+                self._append(Tokenized.join(parts), batch.cursor)
+                parts = []
+        if parts:
+            self._append(Tokenized.join(parts), batch.cursor)
 
     def finish(self, cursor: Cursor, curation: list[dict[str, Any]]) -> None:
         self._commit(
-            dataclasses.replace(
-                self.mark,
-                cursor=cursor,
-                stamp=self._stamps[-1],
-                done=True,
-                curation=curation,
-                content=self._content,
-            )
+            cursor=cursor, stamp=self._stamps[-1], done=True, curation=curation, content=self._content
         )

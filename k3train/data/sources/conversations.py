@@ -9,16 +9,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from k3train.chat.xtml import Malformed, Rendered, marks_of, render
-from k3train.config.schema import Config
 from k3train.data.batch import Chunk
-from k3train.data.formats.chat_files import Found, read_records
-from k3train.data.formats.chat_records import read_conversation
+from k3train.data.formats.chat_records import read_conversation, read_records
 from k3train.data.formats.files import InputFile
-from k3train.data.formats.records import BadRecord
-from k3train.data.formats.splits import find_splits
-from k3train.data.sources.base import DataSource, PackedSource, held_count
-from k3train.data.sources.sides import threshold
-from k3train.data.sources.spans import Spans
+from k3train.data.formats.records import BadRecord, Record
+from k3train.data.sources.base import PackedSource, held_count
+from k3train.data.sources.hash_split import threshold
+from k3train.data.sources.spans import Split
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
@@ -52,14 +49,14 @@ def _digest(conversation: Rendered) -> bytes:
     return hashlib.sha256(conversation.ids.astype("<u4").tobytes() + conversation.scored.tobytes()).digest()
 
 
-def _drawn(shuffled: Sequence[Rendered], share: float) -> int:
-    """How many have a draw within the share. Failing any, the first and its duplicates; and never all."""
+def _held_by_hash(shuffled: Sequence[Rendered], share: float) -> int:
+    """How many have a hash within the share. Failing any, the first and its duplicates; and never all."""
 
-    def draw(conversation: Rendered) -> int:
+    def hash_of(conversation: Rendered) -> int:
         return int.from_bytes(_digest(conversation)[:4])
 
-    for limit in (threshold(share), draw(shuffled[0]) + 1) if share else ():
-        if 0 < (held := bisect.bisect_left(shuffled, limit, key=draw)) < len(shuffled):
+    for limit in (threshold(share), hash_of(shuffled[0]) + 1) if share else ():
+        if 0 < (held := bisect.bisect_left(shuffled, limit, key=hash_of)) < len(shuffled):
             return held
     return 0
 
@@ -80,7 +77,7 @@ class Conversations(PackedSource):
         # The order of their hashes is a shuffle that no renaming or sorting of the files changes.
         shuffled = sorted(conversations, key=_digest)
         self.documents = len(shuffled)
-        held = held_count(self.documents, held_out) if by_count else _drawn(shuffled, held_out)
+        held = held_count(self.documents, held_out) if by_count else _held_by_hash(shuffled, held_out)
         training = packed(shuffled[held:])
         self._rows, self._cut = training + packed(shuffled[:held]), len(training) * seq_len
         described = b"".join([f"chat {seq_len} {held}".encode(), *map(_digest, shuffled)])
@@ -93,29 +90,27 @@ class Conversations(PackedSource):
         last[np.cumsum([len(each) for each in ids]) - 1] = True
         return Chunk(np.concatenate(ids), last, None, np.concatenate(scored))
 
-    def split(self, share: float) -> tuple[Spans, Spans]:
+    def split(self, share: float) -> Split:
         """By the share that it was packed for."""
-        starts, stops = self.edges[:-1], self.edges[1:]
-        return Spans(starts, np.minimum(stops, self._cut)), Spans(np.maximum(starts, self._cut), stops)
+        return self.blocks.split_at(self._cut)
 
 
-def _render(found: Found, tokenizer: Tokenizer, seq_len: int) -> Rendered | BadRecord:
+def _render(record: Record, tokenizer: Tokenizer, seq_len: int) -> Rendered | BadRecord:
     try:
-        conversation = read_conversation(found.value)
-        if (size := len(json.dumps(conversation, ensure_ascii=False, default=str))) > max(
-            2**20, 64 * seq_len
-        ):
+        conversation = read_conversation(record.value)
+        size = len(json.dumps(conversation, ensure_ascii=False, default=str))
+        if size > max(2**20, 64 * seq_len):
             problem = (
                 f"the conversation has {size:,} characters, far more than a row of {seq_len:,} tokens holds."
             )
-            return BadRecord(found.place, problem, ends_file=True)
+            return BadRecord(record.place, problem, ends_file=True)
         if not conversation["thinking"] and any(m.get("reasoning_content") for m in conversation["messages"]):
             raise Malformed("'thinking' is false, which would drop a message's reasoning")
         ids, scored = render(tokenizer, **conversation)
         if not scored.any():
             raise Malformed("it has no assistant message to learn from")
     except Malformed as error:
-        return BadRecord(found.place, f"{error}. Correct or remove the conversation.")
+        return BadRecord(record.place, f"{error}. Correct or remove the conversation.")
     return Rendered(ids.astype(tokenizer.dtype), scored)
 
 
@@ -149,18 +144,13 @@ def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Ite
         raise InputError("\n".join(shown))
 
 
-def open_conversations(
-    path: str,
-    tokenizer: Tokenizer,
-    run: Config,
-    files: Sequence[InputFile] | None = None,
-    by_count: bool = False,
-) -> DataSource:
-    """`run` gives the row length and the share to hold out. `files` replaces those of the path's `train`."""
+def read_conversations(
+    path: str, files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int
+) -> list[Rendered]:
+    """`path` names the files in messages."""
     marks_of(tokenizer)
-    files = find_splits([path]).train if files is None else files
     if sum(file.size for file in files) > _SLOW_BYTES:
         logger.info("Reading the conversations of %s.", path)
-    if not (conversations := list(_read(files, tokenizer, run.train.seq_len))):
+    if not (conversations := list(_read(files, tokenizer, seq_len))):
         raise InputError(f"{path} holds no conversations.")
-    return Conversations(conversations, run.train.seq_len, run.data.held_out, by_count)
+    return conversations

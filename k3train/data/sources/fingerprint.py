@@ -1,18 +1,30 @@
-"""A hash of a sequence of documents that can be paused, and joined from parts.
+"""Hashes of documents: one for each, and a fingerprint of them all that can be joined from parts.
 
-It is a polynomial in the documents' SHA-256 hashes. The same documents therefore have the same fingerprint
-as raw files and in a token store, however that was sharded and however often its making was restarted.
+The fingerprint is a polynomial in the documents' SHA-256 hashes. The same documents therefore have the same
+one as raw files and in a token store, however that was sharded and however often its making was restarted.
 """
 
 import hashlib
 import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _PRIME = 2**127 - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+def content_hashes(documents: Sequence[Any]) -> np.ndarray:
+    """Of strings, or `Interleaved`. The tokenizer plays no part, so that runs can be compared."""
+    digests = []
+    for document in documents:
+        digest = hashlib.sha256()
+        for part in getattr(document, "parts", (document,)):
+            for content in (part.encode(errors="surrogatepass"),) if isinstance(part, str) else part.frames:
+                digest.update(content)
+        digests.append(digest.digest()[:4])
+    return np.frombuffer(b"".join(digests), ">u4").astype(np.uint32)
 
 
 class Fingerprint(NamedTuple):
@@ -35,9 +47,13 @@ class Fingerprint(NamedTuple):
             value = (value * _BASE + int.from_bytes(found.digest())) % _PRIME
         return cls(len(ends), value)
 
-    def then(self, other: "Fingerprint") -> "Fingerprint":
-        value = (self.value * pow(_BASE, other.documents, _PRIME) + other.value) % _PRIME
-        return Fingerprint(self.documents + other.documents, value)
+    @classmethod
+    def join(cls, parts: Iterable["Fingerprint"]) -> "Fingerprint":
+        documents = value = 0
+        for part in parts:
+            documents += part.documents
+            value = (value * pow(_BASE, part.documents, _PRIME) + part.value) % _PRIME
+        return cls(documents, value)
 
     def hex(self) -> str:
         return f"{self.value:032x}"

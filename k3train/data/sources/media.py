@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3train.data.formats.interleaved import Interleaved, Item
+from k3train.data.formats.interleaved import Interleaved, MediaItem
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
@@ -72,7 +72,7 @@ def encode_interleaved(
     for own in parts:
         first, earlier = size, len(table)
         for part, ids in zip(own, encoded, strict=False):
-            if isinstance(part, Item):
+            if isinstance(part, MediaItem):
                 ids, offset = np.concatenate([[begin], ids, closing]), len(files)
                 files += b"".join(_LENGTH.pack(len(frame)) + frame for frame in part.frames)
                 shape = part.width, part.height, len(part.frames)

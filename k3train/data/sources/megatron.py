@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from k3train import storage
 from k3train.data.sources.base import DataSource, block_documents
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
@@ -29,6 +30,14 @@ def _map(path: str) -> mmap.mmap:
         raise InputError(
             f"{path} cannot be read ({error}). Megatron data needs its .bin and .idx."
         ) from error
+
+
+def find_prefix(path: str) -> str | None:
+    """If the path names Megatron data, by either of its files or by their prefix."""
+    if path.endswith((".bin", ".idx")) and storage.exists(path[:-4] + ".idx"):
+        return path[:-4]
+    has_files = any(storage.exists(path + suffix) for suffix in (".bin", ".idx"))
+    return path if has_files and not storage.exists(path) else None
 
 
 class MegatronSource(DataSource):
@@ -123,9 +132,8 @@ class MegatronSource(DataSource):
     def _last(self, start: int, stop: int) -> np.ndarray:
         # NumPy's own search would copy the index, whose arrays are not aligned.
         low = int(self._block_documents[self.edges.searchsorted(start, "right") - 1])
-        high = int(
-            self._block_documents[min(int(self.edges.searchsorted(stop, "right")), len(self.edges) - 1)]
-        )
+        blocks = min(int(self.edges.searchsorted(stop, "right")), len(self.edges) - 1)
+        high = int(self._block_documents[blocks])
         documents = range(self.documents + 1)
         first = bisect.bisect_right(documents, start, low, high + 1, key=self._start)
         end = bisect.bisect_right(documents, stop, first, high + 1, key=self._start)

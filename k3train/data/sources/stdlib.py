@@ -10,7 +10,7 @@ import numpy as np
 
 from k3train.data.sources import tokenizing
 from k3train.data.sources.base import MemorySource
-from k3train.data.sources.spans import Spans
+from k3train.data.sources.spans import Split
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
@@ -45,10 +45,9 @@ class StandardLibrary(MemorySource):
                     texts[name] = text
         if not texts:
             raise InputError(f"{root} has no .py files to use as the default data. Set data.path.")
-        super().__init__(tokenizing.tokenize(list(texts.values()), tokenizer), tokenizer.eos_id)
+        data = tokenizing.tokenize(list(texts.values()), tokenizer)
+        super().__init__(data._replace(hashes=None), tokenizer.eos_id)
         self._held = np.array([zlib.crc32(name.encode()) % _HELD_OUT_ONE_IN == 0 for name in texts])
 
-    def split(self, share: float) -> tuple[Spans, Spans]:
-        files = Spans(self.edges[:-1], self.edges[1:])
-        held = self._held & (share > 0)
-        return files.take(~held), files.take(held)
+    def split(self, share: float) -> Split:
+        return self.blocks.partition(self._held & (share > 0))

@@ -8,7 +8,7 @@ held/                      for each of the usual shares to hold out, each block'
 validation/                if the inputs have a validation split: a store of its own
 shards/N/tokens/           documents end to end, with the separator after each
 shards/N/ends/             the position after each document
-shards/N/draws/            each document's draw, which decides its side of the held-out split
+shards/N/draws/            each document's hash, which decides whether it is held out
 shards/N/items/, images/   if there are images: the table and the files of `k3train.data.sources.media`
 rows/                      if there are images: where rows start, for the configs that it was packed for
 shards/N/progress.json     where the making of this shard can restart
@@ -16,16 +16,19 @@ shards/N/progress.json     where the making of this shard can restart
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from etils import epath, epy
 
 from k3train import storage
+from k3train.data.formats import hub, splits
 from k3train.data.sources.base import DataSource
 from k3train.errors import InputError, K3Error
 from k3train.tokenizers.base import Tokenizer
@@ -34,7 +37,7 @@ with epy.lazy_imports():  # Files that are no store are read, or refused, withou
     import tensorstore as ts
 
 FORMAT = "k3train token store"
-# Versions 1 (text) and 2 (with images) have no draws and no validation split.
+# Versions 1 (text) and 2 (with images) have no hashes and no validation split.
 VERSION = 3
 MANIFEST, FILES, VALIDATION, PROGRESS = "manifest.json", "files.json", "validation", "progress.json"
 USUAL_SHARES = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
@@ -55,6 +58,7 @@ _PAGES = {
 _CACHE_BYTES = 2**28
 # Below this many tokens blocks are so short that a request for each costs more than reading them all.
 _READ_WHOLE = 2**25
+_INDEX_WHOLE = 2**22  # The same, for the ends and the hashes of so many documents.
 
 
 def shard_folder(root: epath.Path, shard: int) -> epath.Path:
@@ -97,10 +101,6 @@ def open_array(path: epath.Path, context: ts.Context | None = None) -> ts.Tensor
     return ts.open({**_spec(path), "recheck_cached_data": False}, read=True, context=context).result()
 
 
-def cached_context() -> ts.Context:
-    return ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
-
-
 def damaged(path: epath.Path, error: Exception) -> K3Error:
     """Or the storage's fault, if it is to blame."""
     return storage.fault(path, error) or InputError(
@@ -120,50 +120,73 @@ def read_edges(root: epath.Path) -> np.ndarray:
     return reading(root, lambda: open_array(root / "blocks").read().result())
 
 
-class Joined:
-    """Stored arrays end to end, whose entries have `shape`. Each part's entries get its `shifts` added."""
+class ShardedArray:
+    """A store's arrays end to end. Entries have `shape`, and get their array's `shifts` added."""
 
     def __init__(
-        self, paths: Sequence[epath.Path], sizes: Sequence[int], shape: tuple = (), shifts: Sequence = ()
+        self, root: epath.Path, names: list[str], sizes: Sequence[int], shape: tuple = (), shifts: Any = None
     ) -> None:
-        self._paths, self._shape, self._shifts = paths, shape, shifts
-        self._starts, context = np.cumsum([0, *sizes]), cached_context()
-        self._open = functools.cache(lambda part: open_array(paths[part], context))
+        self._root, self._shape, self._shifts = root, shape, shifts
+        self._starts = list(itertools.accumulate(sizes, initial=0))
+        context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        self._open = functools.cache(lambda shard: open_array(root / names[shard], context))
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
-    def _read(self, part: int, which: Any) -> np.ndarray:
-        flat = reading(self._paths[part], lambda: self._open(part)[which].read().result())
-        return flat.reshape(-1, *self._shape) + (self._shifts[part] if len(self._shifts) else 0)
+    def _request(self, start: int, stop: int) -> list[tuple[int, ts.Future]]:
+        requests, width = [], math.prod(self._shape)
+        while start < stop:
+            shard = bisect.bisect_right(self._starts, start) - 1
+            first, end = self._starts[shard], min(stop, self._starts[shard + 1])
+            requests.append(
+                (shard, self._open(shard)[(start - first) * width : (end - first) * width].read())
+            )
+            start = end
+        return requests
+
+    def _entries(self, shard: int, request: ts.Future) -> np.ndarray:
+        entries = request.result().reshape(-1, *self._shape)
+        return entries if self._shifts is None else entries + self._shifts[shard]
+
+    def read(self, ranges: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        """Ranges that are not empty, fetched side by side."""
+
+        def fetch() -> list[np.ndarray]:
+            requests = [self._request(start, stop) for start, stop in ranges]
+            return [np.concatenate([self._entries(*request) for request in own]) for own in requests]
+
+        return reading(self._root, fetch)
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        (start, stop, _), width, found = span.indices(len(self)), math.prod(self._shape), []
-        while start < stop:
-            part = int(self._starts.searchsorted(start, "right")) - 1
-            first, end = self._starts[part], min(stop, self._starts[part + 1])
-            found.append(self._read(part, slice((start - first) * width, (end - first) * width)))
-            start = end
-        return np.concatenate(found) if found else np.zeros((0, *self._shape), np.int64)
+        start, stop, _ = span.indices(len(self))
+        return self.read([(start, stop)])[0] if start < stop else np.zeros((0, *self._shape), np.int64)
 
-    def take(self, entries: np.ndarray) -> np.ndarray:
+    def take(self, indices: np.ndarray) -> np.ndarray:
         """These entries, which ascend, of arrays of numbers."""
-        parts, found = self._starts.searchsorted(entries, "right") - 1, [np.zeros(0, np.int64)]
-        for part in np.unique(parts).tolist():
-            own = entries[parts == part] - self._starts[part]
-            # A few at a time, since each one may bring a page into memory.
-            found += [self._read(part, own[i : i + 512]) for i in range(0, len(own), 512)]
-        return np.concatenate(found)
+
+        def fetch() -> Iterator[np.ndarray]:
+            shards = np.searchsorted(self._starts, indices, "right") - 1
+            for shard in np.unique(shards).tolist():
+                own = indices[shards == shard] - self._starts[shard]
+                for i in range(0, len(own), 512):  # A few at a time, since each may bring a page into memory.
+                    yield self._entries(shard, self._open(shard)[own[i : i + 512]].read())
+
+        return np.concatenate([indices[:0], *reading(self._root, lambda: list(fetch()))])
+
+    def in_memory(self, most: int) -> Any:
+        """All its entries, if there are at most so many, or else itself."""
+        return self[:] if len(self) <= most else self
 
 
-def ends_of(root: epath.Path, documents: Sequence[int], tokens: Sequence[int]) -> Joined:
+def sharded(root: epath.Path, name: str, sizes: Sequence[int], **options: Any) -> ShardedArray:
+    """The array of this name in every shard."""
+    return ShardedArray(root, [f"shards/{shard:05d}/{name}" for shard in range(len(sizes))], sizes, **options)
+
+
+def document_ends(root: epath.Path, documents: Sequence[int], tokens: Sequence[int]) -> ShardedArray:
     """Of all the shards, which have so many documents and tokens."""
-    paths = [shard_folder(root, shard) / "ends" for shard in range(len(documents))]
-    return Joined(paths, documents, shifts=np.cumsum([0, *tokens]).tolist())
-
-
-def draws_in(root: epath.Path, documents: Sequence[int]) -> Joined:
-    return Joined([shard_folder(root, shard) / "draws" for shard in range(len(documents))], documents)
+    return sharded(root, "ends", documents, shifts=np.cumsum([0, *tokens]))
 
 
 def read_manifest(root: epath.Path) -> dict[str, Any] | None:
@@ -188,8 +211,23 @@ def read_manifest(root: epath.Path) -> dict[str, Any] | None:
     return manifest
 
 
+def find(given: str, split: str) -> tuple[epath.Path, dict[str, Any]] | None:
+    """The root and the manifest of the split that the path asks for, or else of `split`, or the only one."""
+    wanted = splits.DatasetPath.of(given)
+    if hub.is_hub(given) or not (manifest := read_manifest(root := storage.as_path(wanted.path))):
+        return None
+    own = [splits.TRAIN, VALIDATION] if manifest.get("validation") else [splits.TRAIN]
+    if wanted.config or wanted.split not in (None, *own, *[splits.ALL] * (len(own) == 1)):
+        raise InputError(f"{given}: this token store holds only {' and '.join(own)}, of one config.")
+    if (wanted.split or split) != VALIDATION or VALIDATION not in own:
+        return root, manifest
+    if not (manifest := read_manifest(root / VALIDATION)):
+        raise InputError(f"{root / VALIDATION} is missing. Copy the whole token store again.")
+    return root / VALIDATION, manifest
+
+
 class TokenStore(DataSource):
-    """Opening reads the manifest and the block edges, whatever the number of documents."""
+    """Opening reads a bounded amount, whatever the number of documents."""
 
     def __init__(self, root: epath.Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
         if not manifest["complete"]:
@@ -200,26 +238,20 @@ class TokenStore(DataSource):
                 f"({made_with['identity']}), but this run's is {tokenizer.identity}. Set data.tokenizer to "
                 f"{root}, or prepare the data again."
             )
-        self._root, self._separator = root, tokenizer.eos_id
+        self._root, self._manifest, self._separator = root, manifest, tokenizer.eos_id
         self.documents, self.fingerprint = manifest["documents"], manifest["fingerprint"]
-        self._starts = np.cumsum([0, *manifest["shard_tokens"]])
-        self._context = cached_context()
-        self._shard = functools.cache(self._open_shard)
-        self.edges = read_edges(root)
-        self._manifest, self._shares = manifest, manifest.get("held_shares", [])
-        self.name = manifest["settings"]["list of input files"]
-        self.draws = draws_in(root, manifest["shard_documents"]) if manifest["version"] >= 3 else None
-        self._whole: np.ndarray | None = None
-        if self._starts[-1] <= _READ_WHOLE:
-            (self._whole,) = self._fetch([(0, self._starts[-1])])
+        self.edges, self.name = read_edges(root), manifest["settings"]["list of input files"]
+        self._tokens = sharded(root, "tokens", manifest["shard_tokens"]).in_memory(_READ_WHOLE)
+        if manifest["version"] >= 3:
+            self.hashes = sharded(root, "draws", manifest["shard_documents"]).in_memory(_INDEX_WHOLE)
         # A copy that stopped early should fail now, not hours into the run.
-        self.read([(0, 1), (self._starts[-1] - 1, self._starts[-1])])
+        self.read([(0, 1), (len(self._tokens) - 1, len(self._tokens))])
 
     @functools.cached_property
-    def ends(self) -> Joined:
+    def ends(self) -> Any:
         sizes = self._manifest["shard_tokens"]
         counts = self._manifest.get("shard_documents") or list(map(self._documents_in, range(len(sizes))))
-        return ends_of(self._root, counts, sizes)
+        return document_ends(self._root, counts, sizes).in_memory(_INDEX_WHOLE)
 
     def _documents_in(self, shard: int) -> int:
         path = shard_folder(self._root, shard) / PROGRESS
@@ -229,32 +261,14 @@ class TokenStore(DataSource):
             raise damaged(path, error) from error
 
     def held_tokens(self, share: float) -> np.ndarray | None:
-        if share not in self._shares:
+        if share not in (shares := self._manifest.get("held_shares", [])):
             return None
-        rows = Joined([self._root / "held"], [len(self._shares)], (len(self.edges) - 1,))
-        return rows[(row := self._shares.index(share)) : row + 1][0]
-
-    def _open_shard(self, shard: int) -> ts.TensorStore:
-        return open_array(shard_folder(self._root, shard) / "tokens", self._context)
-
-    def _request(self, start: int, stop: int) -> list[ts.Future]:
-        futures = []
-        while start < stop:
-            shard = int(self._starts.searchsorted(start, "right")) - 1
-            first, end = int(self._starts[shard]), min(stop, int(self._starts[shard + 1]))
-            futures.append(self._shard(shard)[start - first : end - first].read())
-            start = end
-        return futures
-
-    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-        if self._whole is not None:
-            return [self._whole[start:stop] for start, stop in ranges]
-
-        def fetch() -> list[np.ndarray]:
-            requests = [self._request(start, stop) for start, stop in ranges]
-            return [np.concatenate([future.result() for future in futures]) for futures in requests]
-
-        return reading(self._root, fetch)
+        rows = ShardedArray(self._root, ["held"], [len(shares)], (len(self.edges) - 1,))
+        return rows[(row := shares.index(share)) : row + 1][0]
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(tokens, tokens == self._separator) for tokens in self._fetch(ranges)]
+        if isinstance(self._tokens, ShardedArray):
+            parts = self._tokens.read(ranges)
+        else:
+            parts = [self._tokens[start:stop] for start, stop in ranges]
+        return [(tokens, tokens == self._separator) for tokens in parts]

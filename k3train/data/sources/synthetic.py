@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from k3train.config.schema import Config
 from k3train.data.batch import Chunk
 from k3train.data.sources.base import DataSource, PackedSource
 from k3train.errors import InputError
@@ -16,14 +15,14 @@ from k3train.tokenizers.base import Tokenizer
 ROWS = 2**30
 _VERSION = 1
 
-Draw = Callable[[int], int]
+RandomBelow = Callable[[int], int]
 """A uniform integer below its argument."""
 Symbols = Iterator[tuple[int, bool]]
 """Each with whether it is an answer. Every task's first symbols are its values."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Task:
+class SyntheticTask:
     length: int
     values: int = 64
 
@@ -34,12 +33,12 @@ class _Task:
         """The least `length` that has an answer."""
         raise NotImplementedError
 
-    def document(self, draw: Draw) -> Symbols:
+    def document(self, below: RandomBelow) -> Symbols:
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
-class Recall(_Task):
+class Recall(SyntheticTask):
     """`key value` for distinct keys, then those keys again, each followed by its value as the answer.
 
     Values and queries are drawn with replacement, so that none is left over to be found by elimination.
@@ -58,17 +57,17 @@ class Recall(_Task):
     def shortest(self) -> int:
         return 2 * self.pairs + 2
 
-    def document(self, draw: Draw) -> Symbols:
+    def document(self, below: RandomBelow) -> Symbols:
         unused = list(range(self.values, self.alphabet()))
-        pairs = [(unused.pop(draw(len(unused))), draw(self.values)) for _ in range(self.pairs)]
+        pairs = [(unused.pop(below(len(unused))), below(self.values)) for _ in range(self.pairs)]
         for index in range(self.length // 2):
             asked = index >= self.pairs
-            key, value = pairs[draw(self.pairs) if asked else index]
+            key, value = pairs[below(self.pairs) if asked else index]
             yield from ((key, False), (value, asked))
 
 
 @dataclasses.dataclass(frozen=True)
-class Palindrome(_Task):
+class Palindrome(SyntheticTask):
     """Random values, a separator, and the values backwards, which are one answer."""
 
     def alphabet(self) -> int:
@@ -77,14 +76,14 @@ class Palindrome(_Task):
     def shortest(self) -> int:
         return 3
 
-    def document(self, draw: Draw) -> Symbols:
-        half = [draw(self.values) for _ in range((self.length - 1) // 2)]
+    def document(self, below: RandomBelow) -> Symbols:
+        half = [below(self.values) for _ in range((self.length - 1) // 2)]
         yield from ((value, False) for value in (*half, self.values))
         yield from ((value, True) for value in reversed(half))
 
 
 @dataclasses.dataclass(frozen=True)
-class Stack(_Task):
+class Stack(SyntheticTask):
     """`push stack value` and `pop stack value` on several stacks. A popped value is an answer."""
 
     stacks: int = 4
@@ -96,26 +95,26 @@ class Stack(_Task):
     def shortest(self) -> int:
         return 3 * (self.stacks * self.depth + 1)
 
-    def document(self, draw: Draw) -> Symbols:
+    def document(self, below: RandomBelow) -> Symbols:
         stacks: list[list[int]] = [[] for _ in range(self.stacks)]
         for _ in range(self.length // 3):
-            stack = stacks[which := draw(self.stacks)]
-            pop = len(stack) == self.depth or bool(stack and draw(2))
+            stack = stacks[which := below(self.stacks)]
+            pop = len(stack) == self.depth or bool(stack and below(2))
             if not pop:
-                stack.append(draw(self.values))
+                stack.append(below(self.values))
             yield from ((self.values + pop, False), (self.values + 2 + which, False))
             yield stack.pop() if pop else stack[-1], pop
 
 
-_TASKS: dict[str, type[_Task]] = {"recall": Recall, "palindrome": Palindrome, "stack": Stack}
+_TASKS: dict[str, type[SyntheticTask]] = {"recall": Recall, "palindrome": Palindrome, "stack": Stack}
 
 
-class _TaskSource(PackedSource):
+class SyntheticSource(PackedSource):
     """A row holds as many documents as fit, and depends on its number alone."""
 
     has_answers = True
 
-    def __init__(self, task: _Task, ids: np.ndarray, seq_len: int) -> None:
+    def __init__(self, task: SyntheticTask, ids: np.ndarray, seq_len: int) -> None:
         super().__init__(ROWS, seq_len)
         self._task, self._ids, self._in_a_row = task, ids, seq_len // task.length
         described = _VERSION, type(task).__name__, dataclasses.astuple(task), ids.tolist(), seq_len
@@ -132,7 +131,7 @@ class _TaskSource(PackedSource):
         return Chunk(self._ids[symbols], last, None, scored.astype(bool))
 
 
-def _parse(path: str, seq_len: int) -> _Task:
+def _parse(path: str, seq_len: int) -> SyntheticTask:
     _, name, *settings = path.split(":")
     if name not in _TASKS:
         raise InputError(f"no task is called {name!r}. The tasks are {', '.join(_TASKS)}.")
@@ -153,10 +152,10 @@ def _parse(path: str, seq_len: int) -> _Task:
     return task
 
 
-def open_task(path: str, tokenizer: Tokenizer, run: Config) -> DataSource:
+def open_task(path: str, tokenizer: Tokenizer, seq_len: int) -> DataSource:
     """The task's symbols are the tokenizer's first ids that are not special."""
     try:
-        task, ids = _parse(path, run.train.seq_len), np.flatnonzero(tokenizer.token_bytes)
+        task, ids = _parse(path, seq_len), np.flatnonzero(tokenizer.token_bytes)
         if task.alphabet() > len(ids):
             raise InputError(
                 f"needs {task.alphabet()} symbols, and data.tokenizer has {len(ids)}. Use fewer values, or "
@@ -164,4 +163,4 @@ def open_task(path: str, tokenizer: Tokenizer, run: Config) -> DataSource:
             )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return _TaskSource(task, ids[: task.alphabet()].astype(np.int32), run.train.seq_len)
+    return SyntheticSource(task, ids[: task.alphabet()].astype(np.int32), seq_len)

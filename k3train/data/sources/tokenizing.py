@@ -1,20 +1,19 @@
 """Tokenises batches of documents on every core, in order and in bounded memory."""
 
-import collections
 import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from k3train.data.formats.document_files import Origin
-from k3train.data.formats.documents import Texts, skip, usable_cores
+from k3train.data.formats.documents import BATCH_CHARACTERS, DocumentBatch, skip
 from k3train.data.formats.interleaved import Interleaved
 from k3train.data.formats.records import BadRecord
-from k3train.data.sources.fingerprint import Fingerprint
+from k3train.data.sources.fingerprint import Fingerprint, content_hashes
 from k3train.data.sources.media import STOP, Media, encode_interleaved, join_media
+from k3train.data.threads import parallel_map
 from k3train.tokenizers.base import Tokenizer, Unencodable, named
 
 _NO_MEDIA = Media()
@@ -29,6 +28,7 @@ class Tokenized(NamedTuple):
     ends: np.ndarray  # the position after each document
     fingerprint: Fingerprint
     media: Media = _NO_MEDIA
+    hashes: Any = None  # of each document's content
 
     @classmethod
     def of(cls, tokens: np.ndarray, separator: int, media: Media = _NO_MEDIA) -> "Tokenized":
@@ -38,21 +38,26 @@ class Tokenized(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Tokenized"]) -> "Tokenized":
-        ends, size, fingerprint = [], 0, Fingerprint()
-        for part in parts:
-            ends.append(part.ends + size)
-            size += len(part.tokens)
-            fingerprint = fingerprint.then(part.fingerprint)
-        media = join_media([part.media for part in parts], [len(part.tokens) for part in parts])
-        return cls(np.concatenate([part.tokens for part in parts]), np.concatenate(ends), fingerprint, media)
+        sizes = [len(part.tokens) for part in parts]
+        starts = np.cumsum([0, *sizes[:-1]])
+        return cls(
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.ends + start for part, start in zip(parts, starts, strict=True)]),
+            Fingerprint.join(part.fingerprint for part in parts),
+            join_media([part.media for part in parts], sizes),
+            np.concatenate([part.hashes for part in parts]),
+        )
 
 
 def tokenize(texts: Sequence[Any], tokenizer: Tokenizer) -> Tokenized:
     """Each is a string, or `Interleaved`."""
     if any(isinstance(text, Interleaved) for text in texts):
         tokens, media = encode_interleaved(texts, tokenizer)
-        return Tokenized.of(tokens, tokenizer.eos_id, media)
-    return Tokenized.of(tokenizer.encode_documents(texts), tokenizer.eos_id)
+    else:
+        tokens, media = tokenizer.encode_documents(texts), _NO_MEDIA
+    data = Tokenized.of(tokens, tokenizer.eos_id, media)
+    assert len(data.ends) == len(texts)
+    return data._replace(hashes=content_hashes(texts))
 
 
 def _place(origin: Origin, text: str, at: int) -> str:
@@ -65,12 +70,12 @@ def _place(origin: Origin, text: str, at: int) -> str:
 
 
 class _Result(NamedTuple):
-    batch: Texts  # without the documents that cannot be encoded
+    batch: DocumentBatch  # without the documents that cannot be encoded
     tokenized: Tokenized
     refused: list[tuple[BadRecord, str]]  # those, each with its file
 
 
-def _tokenize_batch(batch: Texts, tokenizer: Tokenizer) -> _Result:
+def _tokenize_batch(batch: DocumentBatch, tokenizer: Tokenizer) -> _Result:
     try:
         return _Result(batch, tokenize(batch.texts, tokenizer), [])
     except Unencodable:
@@ -89,20 +94,12 @@ def _tokenize_batch(batch: Texts, tokenizer: Tokenizer) -> _Result:
     return _Result(batch._replace(texts=texts, origins=origins), Tokenized.join(parts), refused)
 
 
-def _in_order(batches: Iterable[Texts], tokenizer: Tokenizer) -> Iterator[_Result]:
-    """Threads are enough: the tokenizers release the interpreter's lock."""
-    cores = usable_cores()
-    pending: collections.deque[Future[_Result]] = collections.deque()
-    with ThreadPoolExecutor(cores) as pool:
-        for batch in batches:
-            pending.append(pool.submit(_tokenize_batch, batch, tokenizer))
-            if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def _slots(batch: DocumentBatch) -> int:
+    """A batch that a long document has made large counts twice, so that each core holds only one."""
+    return 1 + (sum(map(len, batch.texts)) > 2 * BATCH_CHARACTERS)
 
 
-def _warn_of_unknown(batch: Texts, tokenized: Tokenized, tokenizer: Tokenizer) -> None:
+def _warn_of_unknown(batch: DocumentBatch, tokenized: Tokenized, tokenizer: Tokenizer) -> None:
     index = int(np.searchsorted(tokenized.ends, np.argmax(tokenized.tokens == tokenizer.unknown_id), "right"))
     document, origin = batch.texts[index], batch.origins[index]
     parts = document.parts if isinstance(document, Interleaved) else [document]
@@ -112,10 +109,12 @@ def _warn_of_unknown(batch: Texts, tokenized: Tokenized, tokenizer: Tokenizer) -
     logger.warning("%s", BadRecord(_place(origin, text, span.start), problem).message(origin.path))
 
 
-def tokenize_batches(batches: Iterable[Texts], tokenizer: Tokenizer) -> Iterator[tuple[Texts, Tokenized]]:
+def tokenize_batches(
+    batches: Iterable[DocumentBatch], tokenizer: Tokenizer
+) -> Iterator[tuple[DocumentBatch, Tokenized]]:
     """A document that cannot be encoded is a bad record: it stops the work, or is left out and counted."""
     skipped = unknown = total = 0
-    for batch, tokenized, refused in _in_order(batches, tokenizer):
+    for batch, tokenized, refused in parallel_map(lambda x: _tokenize_batch(x, tokenizer), batches, _slots):
         for record, path in refused:
             skip(record, path, batch.skip_bad, skipped := skipped + 1)
         if tokenizer.unknown_id is not None:

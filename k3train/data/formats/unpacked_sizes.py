@@ -17,7 +17,7 @@ from k3train.data.formats import records
 _MOST_COMPRESSION = 10
 
 
-class Piece(NamedTuple):
+class Compressed(NamedTuple):
     size: int
     stored: int
     values: int
@@ -61,7 +61,7 @@ def _thrift_struct(file: IO[bytes]) -> dict[int, Any]:
     return fields
 
 
-def parquet_pages(file: IO[bytes], chunk: Any) -> Iterator[Piece]:
+def parquet_pages(file: IO[bytes], chunk: Any) -> Iterator[Compressed]:
     """The pages of one column in one row group. The numbers are `PageHeader`'s in `parquet.thrift`."""
     file.seek(min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset))
     left = chunk.num_values
@@ -69,7 +69,7 @@ def parquet_pages(file: IO[bytes], chunk: Any) -> Iterator[Piece]:
         while left > 0:
             header = _thrift_struct(file)
             data = header.get(5) or header.get(8)
-            yield Piece(header[2], header[3], (data or header.get(7) or {1: 0})[1])
+            yield Compressed(header[2], header[3], (data or header.get(7) or {1: 0})[1])
             left -= data[1] if data else 0
             file.seek(header[3], os.SEEK_CUR)
     except (struct.error, ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -110,7 +110,7 @@ def _messages(content: Any) -> Iterator[Any]:
         yield pyarrow.ipc.read_message(content[footer.number("Q", block) :])
 
 
-def arrow_batches(content: Any) -> Iterator[Piece]:
+def arrow_batches(content: Any) -> Iterator[Compressed]:
     """The compressed batches, of rows and of dictionaries, in the `pyarrow.Buffer` of a stream or a file."""
     try:
         for message in _messages(content):
@@ -127,6 +127,8 @@ def arrow_batches(content: Any) -> Iterator[Piece]:
                 size = sum(
                     max(struct.unpack_from("<q", body, at)[0], stored) for at, stored in spans if stored
                 )
-                yield Piece(size, len(body or b""), (at := flat.field(batch, 0)) and flat.number("q", at))
+                yield Compressed(
+                    size, len(body or b""), (at := flat.field(batch, 0)) and flat.number("q", at)
+                )
     except (struct.error, OverflowError, TypeError):
         raise OSError("a batch's header cannot be read") from None

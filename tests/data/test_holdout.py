@@ -1,4 +1,4 @@
-"""The side of the held-out split that each document is on, and named validation sets."""
+"""Which documents are held out, and named validation sets."""
 
 import hashlib
 import json
@@ -14,11 +14,9 @@ from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
 from k3train.data.formats.interleaved import Interleaved
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.loader.corpus import Corpus
-from k3train.data.loader.factory import with_sides
 from k3train.data.loader.holdout import Holdout
 from k3train.data.prepare.job import Job, prepare
-from k3train.data.sources import base, store
-from k3train.data.sources import sides as rules
+from k3train.data.sources import base, hash_split, store
 from k3train.data.sources.base import MemorySource
 from k3train.data.sources.tokenizing import tokenize
 from k3train.errors import InputError
@@ -37,14 +35,15 @@ def is_held(text, share):
 @pytest.mark.parametrize("share", [0.05, 0.3])
 def test_the_hash_alone_decides_however_the_text_is_kept(tmp_path, monkeypatch, blocks, share):
     monkeypatch.setattr(base, "MAX_BLOCKS", blocks)
-    monkeypatch.setattr(rules, "_DOCUMENTS_AT_ONCE", 100)
+    monkeypatch.setattr(hash_split, "_DOCUMENTS_AT_ONCE", 100)
+    monkeypatch.setattr(store, "_INDEX_WHOLE", 0 if blocks < 599 else len(TEXTS))
     for i in range(2):
         write(tmp_path / "in" / f"{i}.jsonl", TEXTS[300 * i : 300 * i + 300])
     for shard in range(3):
         prepare(Job([str(tmp_path / "in")], str(tmp_path / "store"), shard=shard, shards=3))
     if share in store.USUAL_SHARES:  # They need no pass over the store's documents.
         raw = sides(tmp_path / "in", held_out=share)
-        monkeypatch.delattr(rules, "held_tokens")
+        monkeypatch.delattr(hash_split, "held_tokens")
     else:
         raw = sides(tmp_path / "in", held_out=share)
     trained, held = sides(tmp_path / "store", held_out=share)
@@ -77,7 +76,7 @@ def write_megatron(prefix, texts):
 
 @pytest.mark.parametrize(("runs", "blocks"), [(1000, 1000), (32, 11)])
 def test_megatron_documents_keep_their_side_as_the_file_grows(tmp_path, monkeypatch, runs, blocks):
-    monkeypatch.setattr(rules, "_RUNS", runs)
+    monkeypatch.setattr(hash_split, "_GROUPS", runs)
     monkeypatch.setattr(base, "MAX_BLOCKS", blocks)
     trained, held = sides(write_megatron(tmp_path / "web", TEXTS[:401]), held_out=0.2)
     trained_after, held_after = sides(write_megatron(tmp_path / "web", TEXTS), held_out=0.2)
@@ -88,7 +87,7 @@ def test_megatron_documents_keep_their_side_as_the_file_grows(tmp_path, monkeypa
 def stream(path, saved=None, validation=(), **keys):
     sets = tuple(ValidationConfig(str(each)) for each in validation)
     config = DataConfig(path=str(path), validation=sets, **keys)
-    return Corpus(config, 272, reserve=Holdout(config, saved)).stream(**SHAPE, resume=saved)
+    return Corpus(config, 272, holdout=Holdout(config, saved)).stream(**SHAPE, resume=saved)
 
 
 def assert_resumes(before, path, **keys):
@@ -133,7 +132,7 @@ def test_a_validation_split_that_comes_or_goes_changes_no_batch(tmp_path):
 )
 def test_rows_with_images_hold_each_document_whole_on_its_own_side(parts, share, blocks, seq_len):
     documents = [Interleaved((f"{i} ", *x)) for i, x in enumerate(([item(5, 5, 1)], *parts))]
-    data, draws = tokenize(documents, BYTES), rules.draws_of(documents)
+    data = tokenize(documents, BYTES)
 
     def contents(rows, spans):
         runs = [
@@ -149,13 +148,13 @@ def test_rows_with_images_hold_each_document_whole_on_its_own_side(parts, share,
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base, "MAX_BLOCKS", blocks)
-        text = MemorySource(data, BYTES.eos_id, draws)
+        text = MemorySource(data, BYTES.eos_id)
         whole = ImageRows(text, data.media, ImagePacking(VISION, seq_len))
-        rows = ImageRows(text, data.media, with_sides(ImagePacking(VISION, seq_len, share), text))
+        rows = ImageRows(text, data.media, ImagePacking(VISION, seq_len, share).for_text(text))
         every, trained, held = contents(whole, whole.split(0)[0]), *(contents(rows, x) for x in rows.split(0))
     assert trained and sorted(trained + held) == sorted(every)
-    drawn = [text for text, draw in zip(every, draws, strict=True) if draw < share * 2**32]
-    assert held == drawn or held == [every[draws.argmin()]]
+    by_hash = [text for text, value in zip(every, data.hashes, strict=True) if value < share * 2**32]
+    assert held == by_hash or held == [every[data.hashes.argmin()]]
 
 
 def test_a_validation_set_inside_a_training_folder_is_never_trained_on(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from k3train.data.formats import images
-from k3train.data.formats.interleaved import Interleaved, Item
+from k3train.data.formats.interleaved import Interleaved, MediaItem
 from k3train.errors import InputError
 
 PREFIX = "images:"
@@ -20,8 +20,8 @@ _COLOURS = ("black", "blue", "brown", "gray", "green", "orange", "purple", "red"
 _CORNERS = {"rectangle": 2, "ellipse": 2, "line": 2, "polygon": 3}
 
 
-def _item(image: object, size: tuple[int, int]) -> Item:
-    return Item("image", *size, (images.as_png(image),))
+def _item(image: object, size: tuple[int, int]) -> MediaItem:
+    return MediaItem("image", *size, (images.as_png(image),))
 
 
 def digits() -> Iterator[Interleaved]:
