@@ -18,6 +18,7 @@ _EXPORTS = {
     "get_config": "k3train.config.files",
     "hf_tensors": "k3train.checkpoint.hf.layout",
     "load": "k3train.checkpoint.load",
+    "save": "k3train.checkpoint.save",
     "train": "k3train.trainer.run",
     "update_router_biases": "k3train.optim.recipe",
 }

@@ -1,7 +1,9 @@
-"""Reads a folder of arrays straight into shards, and proves that they are the ones that were saved."""
+"""Folders of arrays: how Orbax writes one, and how one is read into shards and proved to be as saved."""
 
 import contextlib
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -11,8 +13,13 @@ from jax import Array
 from k3train import storage
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
+from k3train.checkpoint.hf.layout import stacked_axes
 from k3train.errors import Damaged, K3Error
 from k3train.runtime import hosts
+
+# The most that a host reads to get any one element, however few devices saved the array.
+CHUNK_BYTES = 2**26
+_LEAST_CHUNK_BYTES = 2**16
 
 
 def array_handler() -> ocp.PyTreeCheckpointHandler:
@@ -23,6 +30,27 @@ def array_handler() -> ocp.PyTreeCheckpointHandler:
     return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
 
 
+def atomicity(folder: epath.Path) -> ocp.options.AtomicityOptions:
+    mode = ocp.options.AtomicityMode
+    return ocp.options.AtomicityOptions(mode.COMMIT_FILE if storage.is_bucket(folder) else mode.AUTO)
+
+
+def orbax_checkpointer(handler: Any, folder: epath.Path, seconds: float = 3600) -> ocp.AsyncCheckpointer:
+    timeout = max(600, round(seconds))
+    return ocp.AsyncCheckpointer(handler, timeout_secs=timeout, atomicity_options=atomicity(folder))
+
+
+def save_args(item: str, arrays: Mapping[str, Array]) -> ocp.args.PyTreeSave:
+    """A chunk of weights keeps to one layer and one expert, so that an export reads no more than it needs."""
+
+    def chunking(path: str, x: Array) -> ocp.SaveArgs:
+        axes, shard = range(stacked_axes(path) if item == "weights" else 0), x.sharding.shard_shape(x.shape)
+        apart = (axis for axis in axes if x.itemsize * math.prod(shard[axis + 1 :]) >= _LEAST_CHUNK_BYTES)
+        return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=tuple(apart))
+
+    return ocp.args.PyTreeSave(arrays, {path: chunking(path, x) for path, x in arrays.items()})
+
+
 def _restore(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
     how = {
         name: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape) for name, x in wanted.items()
@@ -31,7 +59,8 @@ def _restore(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> 
     def attempt() -> dict[str, Array]:
         if not storage.exists(folder / "manifest.ocdbt"):  # Orbax reads a failed look-up as a missing file.
             raise FileNotFoundError("manifest.ocdbt is missing")
-        return array_handler().restore(orbax_path(folder), args=ocp.args.PyTreeRestore(dict(wanted), how))
+        with orbax_path(folder) as place:
+            return array_handler().restore(place, args=ocp.args.PyTreeRestore(dict(wanted), how))
 
     try:
         return storage.retry(folder, attempt)

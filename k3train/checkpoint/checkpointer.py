@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,10 +10,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.arrays import array_handler
+from k3train.checkpoint.arrays import array_handler, atomicity, orbax_checkpointer, save_args
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
-from k3train.checkpoint.hf.layout import stacked_axes
 from k3train.checkpoint.metadata import METADATA, TOKENIZER, Metadata, digest
 from k3train.checkpoint.milestones import MILESTONE, is_milestone
 from k3train.checkpoint.steps import make_room, remove_step, whole_steps
@@ -23,18 +21,6 @@ from k3train.config.schema import Config
 from k3train.errors import K3Error
 from k3train.runtime import hosts
 from k3train.tokenizers.base import Tokenizer
-
-# The most that a host reads to get any one element, however few devices saved the array.
-CHUNK_BYTES = 2**26
-_LEAST_CHUNK_BYTES = 2**16
-
-
-def _chunking(folder: str, path: str, x: jax.Array) -> ocp.SaveArgs:
-    """A chunk of weights keeps to one layer and one expert, so that an export reads no more than it needs."""
-    axes = range(stacked_axes(path) if folder == "weights" else 0)
-    shard = x.sharding.shard_shape(x.shape)
-    apart = tuple(axis for axis in axes if x.itemsize * math.prod(shard[axis + 1 :]) >= _LEAST_CHUNK_BYTES)
-    return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=apart)
 
 
 class Checkpointer:
@@ -47,14 +33,9 @@ class Checkpointer:
         for item, _, filename in (METADATA.partition("/"), TOKENIZER.partition("/")):
             handlers[item] = ocp.JsonCheckpointHandler(filename)
         registry = ocp.handlers.create_default_handler_registry(**handlers)
-        mode = ocp.options.AtomicityMode
-        atomicity = ocp.options.AtomicityOptions(mode.COMMIT_FILE if storage.is_bucket(folder) else mode.AUTO)
-        options = ocp.CompositeOptions(atomicity_options=atomicity)
-        self._orbax = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(handler_registry=registry, composite_options=options),
-            timeout_secs=max(600, round(config.recovery.slow_timeout)),
-            atomicity_options=atomicity,
-        )
+        options = ocp.CompositeOptions(atomicity_options=atomicity(folder))
+        handler = ocp.CompositeCheckpointHandler(handler_registry=registry, composite_options=options)
+        self._orbax = orbax_checkpointer(handler, folder, config.recovery.slow_timeout)
         self._background = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._jobs: list[concurrent.futures.Future] = []
         self._may_prune = True
@@ -77,23 +58,18 @@ class Checkpointer:
         items = ocp.args.Composite(
             run=ocp.args.JsonSave(metadata.to_json()),
             tokenizer=ocp.args.JsonSave(self._tokenizer),
-            **{
-                item: ocp.args.PyTreeSave(
-                    group, {path: _chunking(item, path, x) for path, x in group.items()}
-                )
-                for item, group in arrays.items()
-            },
+            **{item: save_args(item, group) for item, group in arrays.items()},
         )
-        with self._saving(step):
+        with self._saving(step), contextlib.ExitStack() as writing:
             with hosts.sync_errors():
                 if hosts.is_leader():  # Orbax refuses a name that a step set aside still has.
                     make_room(self._folder, step)
-            self._orbax.save(orbax_path(self._folder / str(step)), args=items)
-        self._jobs.append(self._background.submit(self._finish, step))
+            self._orbax.save(writing.enter_context(orbax_path(self._folder / str(step))), args=items)
+            self._jobs.append(self._background.submit(self._finish, step, writing.pop_all()))
         self._may_prune = True
 
-    def _finish(self, step: int) -> None:
-        with self._saving(step):
+    def _finish(self, step: int, writing: contextlib.ExitStack) -> None:
+        with self._saving(step), writing:
             self._orbax.wait_until_finished()
 
     @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A model from stored weights of any kind."""
 
+import contextlib
+import dataclasses
 import os
 
 import jax
@@ -10,10 +12,20 @@ from jax.typing import DTypeLike
 from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.execution import ComputeConfig
+from k3train.config.trust import trusting
 from k3train.core.params import fill, shardings, values
 from k3train.errors import InputError
 from k3train.execution.build import unfilled
 from k3train.execution.model import Model
+from k3train.tokenizers.base import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class CarriedTokenizer:
+    """Static in the model's pytree. Models whose tokenizers give the same ids share compiled programs."""
+
+    identity: str
+    tokenizer: Tokenizer = dataclasses.field(compare=False)
 
 
 def read_weights(source: ModelSource, model: Model) -> dict[str, jax.Array]:
@@ -36,21 +48,32 @@ def read_weights(source: ModelSource, model: Model) -> dict[str, jax.Array]:
     )
 
 
-def load(src: str | os.PathLike, *, dtype: DTypeLike = jnp.float32, mesh: Mesh | None = None) -> Model:
-    """The model in a workdir (its newest step), in one step's folder, or in a Hugging Face directory.
+def load(
+    src: str | os.PathLike,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    mesh: Mesh | None = None,
+    trust_code: bool = False,
+) -> Model:
+    """The model in a workdir (its newest step), a step, a folder from `save` or a Hugging Face directory.
 
     One that was trained with QAT, or is stored as MXFP4, runs as QAT runs it.
 
     Args:
         dtype: The compute type, float32 or bfloat16. The weights are float32 either way.
         mesh: Shards the model. Its axes are named from `replica`, `stage`, `data`, `expert` and `context`.
+        trust_code: Imports the sub-layers of users' own that the model names. Without it, one is refused.
     """
     if dtype not in (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16)):
         raise InputError(f"dtype must be float32 or bfloat16, got {getattr(dtype, '__name__', dtype)}")
     compute = ComputeConfig(dtype="float32" if jnp.dtype(dtype) == jnp.float32 else "bfloat16", remat="none")
-    return open_source(src).from_newest(lambda source: _load(source, compute, mesh))
+    with trusting(trust_code):
+        return open_source(src).from_newest(lambda source: _load(source, compute, mesh))
 
 
 def _load(source: ModelSource, compute: ComputeConfig, mesh: Mesh | None) -> Model:
     model = unfilled(source.model_config(), compute, source.qat(), mesh)
+    with contextlib.suppress(InputError):  # The weights are of use without it.
+        if tokenizer := source.tokenizer():
+            model.own_tokenizer = CarriedTokenizer(tokenizer.identity, tokenizer)
     return fill(model, read_weights(source, model))

@@ -9,8 +9,9 @@ from etils import epath
 
 from k3train import storage
 from k3train.config.model import ModelConfig
-from k3train.config.parse import parse
+from k3train.config.parse import parse, to_dict
 from k3train.config.qat import QatConfig
+from k3train.config.trust import trusted_model
 from k3train.errors import Damaged, InputError, K3Error
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import SAVED_TOKENIZER, tokenizer_from_json
@@ -40,25 +41,48 @@ class Metadata:
     """All that a checkpoint holds beside its arrays and its tokenizer."""
 
     config: dict[str, Any]
+    """For a model that was saved by itself, only `model` and `qat`."""
     progress: dict[str, Any]
     """The trainer's own counters, data position and recovery state."""
     checksums: dict[str, dict[str, int]]
     """By folder, then by array."""
-    tokenizer_sha256: str
+    tokenizer_sha256: str | None
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "sha256": digest(vars(self)), **vars(self)}
 
     @property
     def model(self) -> ModelConfig:
-        """Keys that are newer than the checkpoint take their defaults."""
-        return parse(ModelConfig, self.config["model"], "model.")
+        """Refused if it names code that is not trusted. Keys that are newer than it take their defaults."""
+        return trusted_model(parse(ModelConfig, self.config["model"], "model."))
+
+    @property
+    def has_run(self) -> bool:
+        """False for a model that was saved by itself."""
+        return "train" in self.config
 
     @property
     def qat(self) -> QatConfig | None:
         """The rules that this step was trained under, if it was quantised."""
-        qat = parse(QatConfig, self.config.get("qat", {}), "qat.")
+        qat = parse(QatConfig, self.config["qat"], "qat.")
         return dataclasses.replace(qat, start_step=0) if qat.covers(self.progress["step"]) else None
+
+
+def write_model_metadata(
+    folder: epath.Path,
+    model: ModelConfig,
+    qat: QatConfig | None,
+    sums: dict[str, int],
+    tokenizer: Tokenizer | None,
+) -> None:
+    """For weights that are not a run's. The file that makes the folder a checkpoint comes last."""
+    rules = dataclasses.replace(qat, start_step=0) if qat else QatConfig()
+    config, sha256 = {"model": to_dict(model), "qat": to_dict(rules)}, None
+    if tokenizer:
+        sha256 = digest(described := tokenizer.to_json())
+        storage.write_atomically(folder / TOKENIZER, json.dumps(described))
+    metadata = Metadata(config, {"step": 0}, {"weights": sums}, sha256)
+    storage.write_atomically(folder / METADATA, json.dumps(metadata.to_json()))
 
 
 def read_metadata(step: epath.Path) -> Metadata:

@@ -11,7 +11,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, read_model_config
-from k3train.checkpoint.metadata import METADATA, read_metadata, read_tokenizer
+from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata, read_tokenizer
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
-    """A workdir, one step's folder, or a Hugging Face directory."""
+    """A workdir, one step's folder, a model from `k3train.save`, or a Hugging Face directory."""
 
     path: epath.Path
     steps: list[epath.Path]
@@ -53,17 +53,23 @@ class ModelSource:
                 log.warning(f"Skipping a damaged checkpoint: {error}")
         return read(ModelSource(self.steps[-1], self.steps[-1:]))
 
+    def metadata(self) -> Metadata:
+        """Not for a Hugging Face directory."""
+        return self.from_newest(lambda step: read_metadata(step.path))
+
+    def has_run(self) -> bool:
+        return bool(self.steps) and self.metadata().has_run
+
     def model_config(self) -> ModelConfig:
+        """Refused if it names code that is not trusted."""
         if not self.steps:
             has_tower = read_json(self.path / CONFIG).get("vision_config") is not None
             return self.released.cfg if has_tower else read_model_config(self.path / CONFIG)
-        return self.from_newest(lambda step: read_metadata(step.path).model)
+        return self.metadata().model
 
     def qat(self) -> QatConfig | None:
         """The rules that the model runs under, if it was trained with QAT or is stored as MXFP4."""
-        if not self.steps:
-            return self.released.qat
-        return self.from_newest(lambda step: read_metadata(step.path).qat)
+        return self.metadata().qat if self.steps else self.released.qat
 
     def end_ids(self) -> set[int]:
         """Those at which a Hugging Face directory's config says that a sample ends."""
@@ -71,8 +77,8 @@ class ModelSource:
         return {x for x in (found if isinstance(found, list) else [found]) if isinstance(x, int) and x >= 0}
 
     def tokenizer(self) -> Tokenizer | None:
-        """None for a Hugging Face directory that holds no tokenizer."""
-        if self.steps:
+        """None if it holds none, as a saved model or a Hugging Face directory may."""
+        if self.steps and self.metadata().tokenizer_sha256:
             return self.from_newest(lambda step: read_tokenizer(step.path, read_metadata(step.path)))
         names = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
         has_one = any(storage.exists(self.path / name) for name in names)
@@ -92,3 +98,12 @@ def open_source(src: str | os.PathLike) -> ModelSource:
     if not steps and not storage.exists(path / CONFIG):
         raise InputError(f"{path} holds neither a whole checkpoint nor a Hugging Face config.json")
     return ModelSource(path, steps)
+
+
+def open_tokenizer(name: str | os.PathLike) -> Tokenizer:
+    """That of a stored model, or anything that `data.tokenizer` takes."""
+    try:
+        source = None if name == "bytes" else open_source(name)
+    except InputError:  # It names a tokenizer, not a model.
+        source = None
+    return (source.tokenizer() if source else None) or load_tokenizer(os.fspath(name))

@@ -65,7 +65,7 @@ def _resume_checks(config: Config) -> list[Check]:
         whole, broken = pathlib.Path(scratch, "unbroken"), pathlib.Path(scratch, "resumed")
         for workdir, stop in ((whole, STEPS), (broken, 2), (broken, STEPS)):
             train(_with(config, train={"stop_step": stop}), workdir)
-        got, want = (values(load(workdir)) for workdir in (broken, whole))
+        got, want = (values(load(workdir, trust_code=True)) for workdir in (broken, whole))
         rows = [(workdir / "metrics.jsonl").read_text().splitlines() for workdir in (broken, whole)]
     pairs = [(json.loads(a), json.loads(b)) for a, b in zip(*rows, strict=True)]
     losses = [abs(a["loss"] - b["loss"]) if a["loss"] and b["loss"] else np.inf for a, b in pairs]

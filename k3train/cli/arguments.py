@@ -76,6 +76,12 @@ def _mesh_sizes(text: str) -> dict[str, int]:
     return sizes
 
 
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import, and so run, the code that a checkpoint names"
+    )
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     """For a command that runs stored weights."""
     parser.add_argument("src", metavar="SRC", help="a workdir, one of its steps, or a Hugging Face directory")
@@ -98,6 +104,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="if SRC holds none: bytes, a tokenizer.json, a tiktoken.model or a hub name",
     )
+    add_trust(parser)
     add_devices(parser)
 
 
@@ -134,7 +141,7 @@ def read_weights(args: argparse.Namespace) -> "Model":
 
     configure_runtime(args.cpu_devices)
     dtype = Setup(ComputeConfig(dtype=args.dtype), platform=jax.default_backend()).dtype
-    return load(args.src, dtype=dtype, mesh=build_mesh(MeshConfig(**args.mesh)))
+    return load(args.src, dtype=dtype, mesh=build_mesh(MeshConfig(**args.mesh)), trust_code=args.trust_code)
 
 
 def add_processes(parser: argparse.ArgumentParser) -> None:

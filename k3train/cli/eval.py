@@ -92,7 +92,6 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _config(args: argparse.Namespace) -> "Config | None":
     """The one that `--held-out` names, in its last stage; or else the run's own, in its present one."""
-    from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.source import open_source
     from k3train.config.files import load_config
     from k3train.config.parse import parse
@@ -103,10 +102,9 @@ def _config(args: argparse.Namespace) -> "Config | None":
         is_run = exists((workdir := as_path(args.held_out)) / "config.yaml")
         config = load_config(workdir / "config.yaml" if is_run else args.held_out)
         return config.stage(len(config.spans) - 1)
-    if (source := open_source(args.src)).steps:
-        record = source.from_newest(lambda step: read_metadata(step.path))
-        config = parse(Config, record.config)
-        return config.stage(config.stage_of(record.progress["step"]))
+    if (source := open_source(args.src)).has_run():
+        config = parse(Config, (metadata := source.metadata()).config)
+        return config.stage(config.stage_of(metadata.progress["step"]))
     if args.held_out:
         raise InputError(f"--held-out: {args.src} holds no run's config. Name one: --held-out W/config.yaml.")
     return None
@@ -114,7 +112,6 @@ def _config(args: argparse.Namespace) -> "Config | None":
 
 def _position(args: argparse.Namespace) -> dict[str, Any] | None:
     """The data position of the run whose config is used, or else of SRC. It settles what is held out."""
-    from k3train.checkpoint.metadata import read_metadata
     from k3train.checkpoint.source import open_source
     from k3train.cli.batch import position_beside
 
@@ -122,7 +119,7 @@ def _position(args: argparse.Namespace) -> dict[str, Any] | None:
     if isinstance(named := args.held_out, str):
         saved = position_beside(named) or position_beside(f"{named}/config.yaml")
     if not saved and (source := open_source(args.src)).steps:
-        saved = source.from_newest(lambda step: read_metadata(step.path).progress.get("data"))
+        saved = source.metadata().progress.get("data")
     return saved if saved and "sources" in saved else None
 
 

@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--num-processes", type=int, metavar="N", help="share the shards among N commands, on any machines"
     )
     parser.add_argument("--process-id", type=int, metavar="I", help="which of those this is, from 0")
+    arguments.add_trust(parser)
     arguments.add_json(parser)
 
 

@@ -81,11 +81,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"{args.command} takes no config, so --config.{next(iter(overrides))} has no meaning")
     args.overrides, args.words = overrides, words[own:]
 
+    from k3train.config.trust import trusting
     from k3train.console import show_logs
 
     show_logs()
     try:
-        return args.run(args) or 0
+        with trusting(getattr(args, "trust_code", False)):
+            return args.run(args) or 0
     except K3Error as error:
         print(f"k3train {args.command}: {error}", file=sys.stderr)
         return error.exit_code

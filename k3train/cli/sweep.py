@@ -22,6 +22,7 @@ EXAMPLE = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
     parser.add_argument("--workdir", required=True, metavar="W", help="for the runs, the grid and the plots")
+    arguments.add_trust(parser)
     arguments.add_json(parser)
 
     add = parser.add_argument_group("the grid").add_argument
@@ -96,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
     with catching_signals():
         from k3train.sweep.folder import Sweep
 
-        sweep = Sweep(args.workdir, arguments.read_config(args), args.file, grid_fields(args), args.overrides)
+        base = arguments.read_config(args)
+        sweep = Sweep(args.workdir, base, args.file, grid_fields(args), args.overrides, args.trust_code)
 
         from k3train.sweep import command
         from k3train.sweep.tables import tables

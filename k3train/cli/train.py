@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--check", action="store_true", help="check the config and the data, touch nothing, and exit")
     add("--devices", type=arguments.positive, metavar="N", help="with --check: fit the mesh to N devices")
+    arguments.add_trust(parser)
     arguments.add_devices(parser)
     arguments.add_json(parser)
     arguments.add_processes(parser)
@@ -44,22 +45,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _request(args: argparse.Namespace) -> "Request":
     """With no `--config`, the saved one, and the saved sources too."""
     from k3train.config.files import load_config, with_implied
+    from k3train.config.trust import require_trusted_run, trusting
     from k3train.trainer.inputs import workdir_path
     from k3train.trainer.request import Request
     from k3train.trainer.start import as_saved
 
-    sources = args.init_from, args.branch_from
+    sources, named = (args.init_from, args.branch_from), with_implied(args.overrides)
     if args.config:
         config = arguments.read_config(args)
     else:
         start = as_saved(workdir_path(args.workdir), args.branch_from)
         config = load_config(start.config, args.overrides)
+        with trusting(args.trust_code, named):
+            require_trusted_run(config, "The saved run")
         if not any(sources):
             sources = None if start.branch_from else start.init_from, start.branch_from
-    return Request(config, args.workdir, *sources, named=with_implied(args.overrides))
+    return Request(config, args.workdir, *sources, named=named)
 
 
 def run(args: argparse.Namespace) -> None:
+    from k3train.config.trust import trusting
     from k3train.runtime.signals import catching_signals
 
     arguments.check_processes(args)
@@ -68,13 +73,13 @@ def run(args: argparse.Namespace) -> None:
     if args.workdir is None:
         args.workdir = f"runs/{pathlib.Path(args.config).stem}"
     if args.check:
-        _request(args).check(args.devices)
+        with trusting(args.trust_code, (request := _request(args)).config.user_code):
+            request.check(args.devices)
         return arguments.print_json({"valid": True}) if args.json else None
     if args.devices:
         raise InputError("--devices goes with --check. To train on several CPU devices, use --cpu-devices.")
     # Before the slow imports, so that an early signal also ends in exit code 75.
-    with catching_signals():
-        request = _request(args)
+    with catching_signals(), trusting(args.trust_code, (request := _request(args)).config.user_code):
         # Bad input is refused before JAX is imported. But several processes must connect first, to fail
         # together; and a user's file may start JAX, which must wait for its settings.
         if not (args.coordinator or args.distributed or request.config.user_code):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from k3train.checkpoint.source import open_source
+from k3train.checkpoint.source import open_tokenizer
 from k3train.errors import InputError
 from k3train.evaluation.completion import complete
 from k3train.evaluation.extra import require_lm_eval
@@ -21,7 +21,6 @@ from k3train.evaluation.scorer import Scorer, default_batch_size
 from k3train.execution.model import Model
 from k3train.runtime import hosts
 from k3train.tokenizers.base import Tokenizer
-from k3train.tokenizers.load import load_tokenizer
 
 require_lm_eval()
 
@@ -35,14 +34,6 @@ _LACKING = {"num_beams": 1, "repetition_penalty": 1, "presence_penalty": 0, "fre
 _LACKING_IN_SAMPLING = {"top_k": 0, "min_p": 0}
 
 log = logging.getLogger(__name__)
-
-
-def _open_tokenizer(name: str | os.PathLike) -> Tokenizer:
-    try:
-        source = None if name == "bytes" else open_source(name)
-    except InputError:  # It names a tokenizer, not a model.
-        source = None
-    return (source.tokenizer() if source else None) or load_tokenizer(os.fspath(name))
 
 
 def _agree(requests: Sequence[Instance]) -> None:
@@ -74,7 +65,7 @@ class HarnessModel(LM):
         super().__init__()
         if seq_len < 1 or (batch_size is not None and batch_size < 1):
             raise InputError(f"seq_len and batch_size must be positive, got {seq_len} and {batch_size}")
-        self._tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else _open_tokenizer(tokenizer)
+        self._tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else open_tokenizer(tokenizer)
         self._model, self._scorer = model, Scorer(model, self._tokenizer, greedy=True)
         self._seq_len, self._batch_size, self._seeds = seq_len, batch_size, np.random.default_rng(seed)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import open_source
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
@@ -99,7 +98,7 @@ def shuffle_images(texts: list[Text]) -> None:
 
 def check_unchanged(texts: list[Text], run: str, config: Config, tokenizer: Tokenizer) -> None:
     """Other text splits otherwise, so its held-out part may hold documents that the run trained on."""
-    saved = open_source(run).from_newest(lambda step: read_metadata(step.path).progress["data"])
+    saved = open_source(run).metadata().progress["data"]
     if any(isinstance(x.source, PackedSource) and x.source.seq_len != config.train.seq_len for x in texts):
         texts = held_out_sources(config, tokenizer, config.train.seq_len, None, saved)  # As packed then.
     known = Position.from_json(saved).sources

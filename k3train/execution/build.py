@@ -48,6 +48,7 @@ def build(config: Any, *, seed: int | None = None, mesh: Mesh | None = None) -> 
     model = unfilled(config.model, config.compute, qat, mesh).with_setup(
         balance_bins=config.optimizer.balance_bins
     )
+    model.own_tokenizer = "bytes" if config.data.tokenizer == "auto" else config.data.tokenizer
     fresh = jax.jit(lambda seed: initialize(model, run_keys(seed)[0], model.mesh))
     with jax.set_mesh(model.mesh):
         return fill(model, fresh(jax.numpy.uint32(config.train.seed)))

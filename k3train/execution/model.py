@@ -42,6 +42,7 @@ class Model(K3):
     def __init__(self, cfg: ModelConfig, setup: Setup | None = None, mesh: Mesh | None = None) -> None:
         super().__init__(cfg)
         self.setup, self.mesh = setup or Setup(), mesh
+        self.own_tokenizer: Any = None  # For `save`: the name that `build` saw, or what `load` found.
         for module, _ in self.sublayers():
             if self.setup.mesh.context > 1 and not module.context_parallel:
                 raise InputError(

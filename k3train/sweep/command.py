@@ -4,6 +4,7 @@ import json
 import logging
 
 from k3train import storage
+from k3train.config.trust import trusting
 from k3train.config.unused import unused_keys
 from k3train.errors import InputError, K3Error, Preempted
 from k3train.runtime.lock import locked
@@ -26,7 +27,8 @@ def check_data(sweep: Sweep) -> None:
 
     for point in {kind(point): point for point in sweep.waiting()}.values():
         try:
-            data = open_inputs(point.config, sweep.grid.init_from, None, None, sweep.named(point)).data
+            with trusting(sweep.trust_code, point.config.user_code):
+                data = open_inputs(point.config, sweep.grid.init_from, None, None, sweep.named(point)).data
         except InputError as error:
             raise InputError(f"{point.name}: {error}") from error
         if sweep.grid.metric.startswith("eval_") and not data.can_evaluate():

@@ -17,6 +17,7 @@ from k3train.config.changes import is_named
 from k3train.config.files import load_config, read_yaml, to_yaml, with_implied
 from k3train.config.parse import differences, to_dict
 from k3train.config.schema import Config
+from k3train.config.trust import require_trusted_run, trusting
 from k3train.config.unused import unused_keys
 from k3train.errors import InputError
 from k3train.report.runs import EVENTS
@@ -83,6 +84,7 @@ class Sweep:
         file: str | None,
         flags: Mapping[str, Any],
         overrides: Mapping[str, str] | None = None,
+        trust_code: bool = False,
     ) -> None:
         """`flags` are fields of a grid, and `overrides` those that `base` was loaded with."""
         if not workdir:
@@ -90,6 +92,7 @@ class Sweep:
         path = storage.as_path(workdir)
         self.path = path if storage.is_bucket(path) else storage.as_path(os.path.abspath(path))
         self.base, self.overrides, self.runs = base, overrides or {}, self.path / "runs"
+        self.trust_code = trust_code
         self._refuse_other_work()
         self.grid = self._completed(self._stored_or(file).updated(flags, "--"))
         self.arms = list(self.grid.expand())
@@ -105,6 +108,10 @@ class Sweep:
         for arm in self.arms:
             for values, seed in itertools.product(combinations(arm.tune), self.grid.seeds):
                 self.point(arm, values, seed)
+        if file is None:  # The stored grid may be someone else's.
+            with trusting(trust_code, [to_dict(base), flags]):
+                for point in self._by_config.values():
+                    require_trusted_run(point.config, str(self.path / GRID))
         self._in_use = {
             key
             for point in self._by_config.values()
@@ -214,4 +221,5 @@ class Sweep:
             storage.remove(folder / "config.yaml")
         named = [f"--config.{key}={text}" for key, text in self.named(point).items()]
         start = [f"--init-from={self.grid.init_from}"] if self.grid.init_from else []
-        return ["--config", str(folder / POINT), "--workdir", str(folder), *named, *start]
+        trust = ["--trust-code"] if self.trust_code else []
+        return ["--config", str(folder / POINT), "--workdir", str(folder), *named, *start, *trust]

@@ -14,20 +14,25 @@ from k3train.config.parse import differences, to_dict
 from k3train.config.schema import Config
 from k3train.config.unused import unused_keys
 from k3train.errors import InputError
+from k3train.objectives.data import Dataset
 from k3train.trainer.start import Start
 
 
 def refuse_other_state(config: Config, metadata: Metadata, workdir: epath.Path) -> None:
     """Changes that the checkpoint's arrays do not fit."""
 
-    def fixed(model: Any, keys: dict[str, Any]) -> dict[str, Any]:
-        # The optimiser holds moments only for what is trained.
-        mtp = "trained" if model.mtp_layers and keys["train"].get("mtp_weight") else "left out"
-        kept = {"objective": keys["objective"], "optimizer.name": keys["optimizer"]["name"]}
-        kept = {key: without_folder(name) for key, name in kept.items()}
-        return kept | {"model": to_dict(model.simplified()), "the MTP layer (train.mtp_weight)": mtp}
+    def fixed(run: Config) -> dict[str, Any]:
+        return {
+            "objective": without_folder(run.objective),
+            "optimizer.name": without_folder(run.optimizer.name),
+            "model": to_dict(run.model.simplified()),
+            # The optimiser holds moments only for what is trained.
+            "the MTP layer (train.mtp_weight)": (
+                "trained" if run.model.mtp_layers and run.train.mtp_weight else "left out"
+            ),
+        }
 
-    old, new = fixed(metadata.model, metadata.config), fixed(config.model, to_dict(config))
+    old, new = fixed(load_config(metadata.config)), fixed(config)
     if found := "".join(f"\n  {line}" for line in differences(old, new)):
         raise InputError(
             f"{workdir} holds a run that cannot go on with these changes:{found}\nUndo them, leave out "
@@ -42,7 +47,7 @@ def refuse_unasked(config: Config, start: Start, named: Collection[str], run: ep
     moved = unasked(load_config(start.anchored(start.config)), config, named)
     found: Changes = {key: pair for key, pair in unasked(before, config, named).items() if key in moved}
     keep, is_asked = config.checkpoint.keep, is_named("checkpoint.keep", named) or config.train.allow_change
-    if not is_asked and keep < min(before.checkpoint.keep, len(whole_steps(run / "checkpoints"))):
+    if not is_asked and keep < before.checkpoint.keep and keep < len(whole_steps(run / "checkpoints")):
         found["checkpoint.keep"] = before.checkpoint.keep, keep
     if found:
         key, (_, new) = next(iter(found.items()))
@@ -69,3 +74,10 @@ def refuse_other_model(asked: Config, taken: Config, named: Collection[str], sou
 def refuse_unused(config: Config, named: Collection[str]) -> None:
     if problems := list(unused_keys(config, named)):
         raise InputError("\n".join(problems))
+
+
+def refuse_idle(data: Dataset, named: Collection[str]) -> None:
+    """Keys that have no effect on these data."""
+    for key, when in data.idle_keys():
+        if key in named:
+            raise InputError(f"{key}: has no effect {when}")

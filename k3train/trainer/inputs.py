@@ -1,6 +1,5 @@
 """Opens and checks what a run reads, before anything is compiled or written. It needs no JAX."""
 
-import contextlib
 import dataclasses
 import importlib.metadata
 import importlib.util
@@ -12,21 +11,20 @@ from typing import Any
 from etils import epath
 
 from k3train import __version__, storage
-from k3train.checkpoint.metadata import Metadata, read_metadata, read_tokenizer
-from k3train.checkpoint.source import open_source
-from k3train.checkpoint.steps import whole_steps
+from k3train.checkpoint.metadata import Metadata, read_tokenizer
+from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.data.loader import own_tokenizer
-from k3train.errors import Damaged, InputError
+from k3train.errors import InputError
 from k3train.objectives.data import Dataset
 from k3train.objectives.registry import objective_for
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import load_tokenizer
 from k3train.trainer import guards
-from k3train.trainer.start import Start, read_start, refuse_foreign
+from k3train.trainer.start import Start, newest_good, open_branch, read_start, refuse_foreign
 
 Src = str | os.PathLike | None
 
@@ -63,18 +61,6 @@ class Inputs:
 
 def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None, saved: Any = None) -> Inputs:
     return Inputs(config, tokenizer, objective_for(config).dataset(tokenizer, saved, init_from), init_from)
-
-
-def _read(step: epath.Path) -> tuple[Metadata, Tokenizer]:
-    return (metadata := read_metadata(step)), read_tokenizer(step, metadata)
-
-
-def _newest(workdir: epath.Path) -> tuple[Metadata, Tokenizer] | None:
-    folder = workdir / "checkpoints"
-    for step in reversed(whole_steps(folder)):
-        with contextlib.suppress(Damaged):  # Restoring reports it.
-            return _read(folder / str(step))
-    return None
 
 
 def _keeping_qat(config: Config, theirs: QatConfig, named: Collection[str]) -> Config:
@@ -120,7 +106,7 @@ def _resumed(
         guards.refuse_other_model(asked, config, named, init_from)
         config = load_config(_keeping_qat(config, before.qat, named))
     guards.refuse_other_state(config, metadata, workdir)
-    config = _cooling_from(config, metadata.config.get("cooldown", {}).get("start_step"))
+    config = _cooling_from(config, metadata.config["cooldown"]["start_step"])
     guards.refuse_unasked(config, start, named, workdir)
     try:
         tokenizer = saved if config.data.tokenizer == "auto" else load_tokenizer(config.data.tokenizer)
@@ -136,12 +122,11 @@ def _resumed(
 
 
 def _branched(config: Config, named: Collection[str], branch_from: str) -> Inputs:
-    source = open_source(branch_from)
-    if not source.steps:
-        raise InputError(
-            f"--branch-from: {branch_from} has no optimiser state to go on with. Use --init-from."
-        )
-    step, (metadata, tokenizer) = source.from_newest(lambda step: (step.path, _read(step.path)))
+    def read(step: ModelSource) -> tuple[epath.Path, Metadata, Tokenizer]:
+        return step.path, (metadata := step.metadata()), read_tokenizer(step.path, metadata)
+
+    source = open_branch(branch_from)
+    step, metadata, tokenizer = source.from_newest(read)
     # A cooldown is what a branch is for, and the other run's checkpoints are left alone.
     config, named = _cooling_from(config, metadata.progress["step"]), [*named, "cooldown", "checkpoint"]
     inputs = _resumed(config, named, None, source.path, Start.of(metadata, source.path), metadata, tokenizer)
@@ -176,9 +161,7 @@ def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inp
                 f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
             )
     inputs = _with_data(config, tokenizer, init_from)
-    for key, when in inputs.data.idle_keys():
-        if key in named:
-            raise InputError(f"{key}: has no effect {when}")
+    guards.refuse_idle(inputs.data, named)
     return inputs
 
 
@@ -212,8 +195,8 @@ def open_inputs(
         raise InputError("Give either --init-from, for weights alone, or --branch-from, for a whole run.")
     if workdir is not None:
         refuse_foreign(workdir)
-    if workdir is not None and (newest := _newest(workdir)):
-        if branch_from not in (None, newest[0].progress.get("branch_from")):
+    if workdir is not None and (newest := newest_good(workdir)):
+        if branch_from not in (None, newest[0].progress["branch_from"]):
             raise InputError(
                 f"--branch-from: {workdir} already holds a run that did not branch from {branch_from}. Use a "
                 "new workdir, or leave the flag out to resume that run."

@@ -27,7 +27,7 @@ from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.optim.state import state_specs
 from k3train.runtime.flags import step_options
-from k3train.runtime.heap import SteadyStep
+from k3train.runtime.heap import CpuStep
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import train_step
 
@@ -152,7 +152,7 @@ class Program:
 
         def build() -> Callable:
             step = self.lower().compile(self.compiler_options())
-            return SteadyStep(step, len(self.mesh.local_devices)) if self.setup.platform == "cpu" else step
+            return CpuStep(step) if self.setup.platform == "cpu" else step
 
         if self._compiling is None:
             self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(build)

@@ -12,6 +12,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.config.files import load_config, with_implied
+from k3train.config.trust import trusting
 from k3train.console import show_logs
 from k3train.errors import K3Error
 from k3train.execution.kernels import check_backends
@@ -38,6 +39,7 @@ def train(
     devices: Sequence[Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     callbacks: Iterable[Callback] = (),
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Trains in `workdir`, going on from its newest checkpoint if it has one.
 
@@ -51,6 +53,8 @@ def train(
         callbacks: Each is called as `callback(step, metrics)`, in process 0 alone, with a copy of each row
             that `metrics.jsonl` gets. Steps that a rollback takes again are reported again. If one raises,
             the run finishes the steps under way and saves, and then this function raises that error.
+        trust_code: Imports the code that `init_from`, a teacher or a reference model names. What `config`
+            itself names is always imported.
 
     Returns:
         The last `step`, the `tokens` so far, and that step's `eval_` fields if it was evaluated.
@@ -60,7 +64,7 @@ def train(
         load_config(config, overrides), workdir, init_from, branch_from, with_implied(overrides)
     )
     configure_runtime()
-    with catching_signals():
+    with catching_signals(), trusting(trust_code, request.config.user_code):
         if devices is None:
             start_for(request.config, init_from)
         return run_request(request, devices, callbacks)

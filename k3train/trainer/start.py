@@ -10,11 +10,12 @@ from typing import Any
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata
-from k3train.checkpoint.source import open_source
+from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata, read_tokenizer
+from k3train.checkpoint.source import ModelSource, open_source
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.files import read_yaml
 from k3train.errors import Damaged, InputError
+from k3train.tokenizers.base import Tokenizer
 
 MARK, VERSION = "workdir.json", 1
 METRICS, EVENTS, CONFIG = "metrics.jsonl", "events.jsonl", "config.yaml"
@@ -44,9 +45,7 @@ class Start:
         """The start that led to one of the workdir's checkpoints."""
         config = _without(metadata.config, "train", "allow_change")
         mark, progress = read_start(workdir), metadata.progress
-        return cls(
-            config, progress["init_from"], progress.get("branch_from"), mark and mark.directory or None
-        )
+        return cls(config, progress["init_from"], progress["branch_from"], mark and mark.directory or None)
 
     def write(self, workdir: epath.Path) -> None:
         storage.write_atomically(workdir / MARK, json.dumps({"k3train_workdir": VERSION, **vars(self)}))
@@ -79,14 +78,21 @@ def read_start(workdir: epath.Path) -> Start | None:
     raise InputError(f"{workdir / MARK} has version {version!r}; this k3train reads {VERSION}. Upgrade it.")
 
 
-def last_start(workdir: epath.Path) -> Start | None:
-    """From the mark, or else from the newest checkpoint."""
-    if start := read_start(workdir):
-        return start
+def newest_good(workdir: epath.Path) -> tuple[Metadata, Tokenizer] | None:
+    """What the workdir's last checkpoint that can be read holds beside its arrays."""
     for step in reversed(whole_steps(workdir / "checkpoints")):
-        with contextlib.suppress(Damaged):
-            return Start.of(read_metadata(workdir / "checkpoints" / str(step)), workdir)
+        with contextlib.suppress(Damaged):  # Restoring reports it.
+            path = workdir / "checkpoints" / str(step)
+            return (metadata := read_metadata(path)), read_tokenizer(path, metadata)
     return None
+
+
+def open_branch(branch_from: str) -> ModelSource:
+    if not (source := open_source(branch_from)).has_run():
+        raise InputError(
+            f"--branch-from: {branch_from} has no optimiser state to go on with. Use --init-from."
+        )
+    return source
 
 
 def _began_a_run(workdir: epath.Path) -> bool:
@@ -116,11 +122,15 @@ def refuse_foreign(workdir: epath.Path) -> None:
 
 def as_saved(workdir: epath.Path, branch_from: str | None) -> Start:
     """For a command with no config: the workdir's `config.yaml`, or else that of the step to branch from."""
-    if start := last_start(workdir):
+    start = read_start(workdir)
+    if not start and (newest := newest_good(workdir)):
+        start = Start.of(newest[0], workdir)
+    if start:
         values = read_yaml(str(workdir / CONFIG)) if storage.exists(workdir / CONFIG) else start.config
         return dataclasses.replace(start, config=_without(start.anchored(values), "data", "allow_change"))
-    if branch_from is None or not (source := open_source(branch_from)).steps:
+    if branch_from is None:
         raise InputError(f"{workdir} holds no run to resume. To start one, give --config.")
-    start = Start.of(source.from_newest(lambda step: read_metadata(step.path)), source.path)
+    source = open_branch(branch_from)
+    start = Start.of(source.metadata(), source.path)
     values = _without(start.anchored(start.config), "data", "allow_change")
     return Start(_without(values, "train", "stop_step"), branch_from=branch_from)

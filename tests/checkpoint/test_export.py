@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checkpoint import checkpointer
 from k3train.checkpoint.export import destination, parity, slices
 from k3train.checkpoint.export.write import export
 from k3train.checkpoint.source import open_source
@@ -130,8 +129,8 @@ def test_init_from_stays_quantised_unless_told_otherwise(with_qat, plain, corpus
 def test_the_mesh_and_the_chunks_do_not_show_in_the_files(tmp_path, monkeypatch):
     run = toy(model__num_hidden_layers=3)
     export(save(tmp_path / "one", run), tmp_path / "from-one", "f32")
-    monkeypatch.setattr(checkpointer, "CHUNK_BYTES", 2048)
-    monkeypatch.setattr(checkpointer, "_LEAST_CHUNK_BYTES", 2048)
+    monkeypatch.setattr("k3train.checkpoint.arrays.CHUNK_BYTES", 2048)
+    monkeypatch.setattr("k3train.checkpoint.arrays._LEAST_CHUNK_BYTES", 2048)
     monkeypatch.setattr(slices, "_BYTES_IN_FLIGHT", 4096)
     save(tmp_path / "eight", run, mesh=build_mesh(MeshConfig(expert=2, context=2), jax.devices()[:8]))
     chunks = slices.SliceReader(as_path(tmp_path / "eight/checkpoints/4"))._arrays["stack.moe.w1"]

@@ -13,6 +13,7 @@ from tests.vectors import REFERENCE
 SCRIPT = f"""
 import sys
 import fsspec, moto.server, numpy as np, pytest
+from orbax.checkpoint._src.serialization import tensorstore_utils
 import k3train
 from k3train.checkpoint.export.write import export
 from k3train.errors import InputError
@@ -23,12 +24,17 @@ from tests.toys import random_weights
 moto.server.ThreadedMotoServer("127.0.0.1", {PORT}, verbose=False).start()
 s3, local = fsspec.filesystem("s3", use_listings_cache=False), sys.argv[1]
 s3.mkdir("bucket")
+unpatched = tensorstore_utils.build_kvstore_tspec
 save("s3://bucket/run", toy(qat__start_step=1))
 export("s3://bucket/run", "s3://bucket/out", "mxfp4", 30_000)
 export(save(local + "/run", toy(qat__start_step=1)), local + "/out", "mxfp4", 30_000)
 np.testing.assert_equal(*(k3train.hf_tensors(k3train.load(x + "/out")) for x in ("s3://bucket", local)))
 with pytest.raises(InputError, match="never overwritten"):
     export("s3://bucket/run", "s3://bucket/out", "f32")
+
+k3train.save(k3train.load("s3://bucket/run"), "s3://bucket/model")
+np.testing.assert_equal(*(k3train.hf_tensors(k3train.load(x)) for x in ("s3://bucket/model", local + "/run")))
+assert tensorstore_utils.build_kvstore_tspec is unpatched
 
 s3.rm(shard := s3.glob("bucket/out/model-00002-*")[0])
 with pytest.raises(InputError, match=shard):

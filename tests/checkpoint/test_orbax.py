@@ -110,7 +110,7 @@ def test_saved_on_eight_devices_read_on_one_and_resumed_on_four(
         state, progress, _ = resume.restore(folder, lambda _: like)
         assert state.params["lm_head"].addressable_shards[0].data.size == 16 * 288 // 8
         steps.remove_step(folder.checkpoints, 4)
-        monkeypatch.setattr(checkpointer, "CHUNK_BYTES", 1024)
+        monkeypatch.setattr("k3train.checkpoint.arrays.CHUNK_BYTES", 1024)
         writer = checkpointer.Checkpointer(folder.checkpoints, config, ByteTokenizer())
         writer.save(4, stored(state), progress.to_json())
         writer.wait()

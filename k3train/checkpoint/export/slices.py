@@ -28,12 +28,8 @@ class SliceReader:
 
     def __init__(self, step: epath.Path) -> None:
         metadata = read_metadata(step)
-        self._folder, self._cfg, self._expected = (
-            step / "weights",
-            metadata.model,
-            metadata.checksums["weights"],
-        )
-        shapes = {path: x.shape for path, x in values(Model(self._cfg)).items()}
+        self._folder, self._expected = step / "weights", metadata.checksums["weights"]
+        shapes = {path: x.shape for path, x in values(Model(metadata.model)).items()}
         base, cache = storage.kvstore(self._folder), {"total_bytes_limit": _INDEX_CACHE_BYTES}
         zarr = {"driver": "zarr", "recheck_cached_data": False}
 

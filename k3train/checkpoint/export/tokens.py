@@ -6,7 +6,6 @@ from typing import Any
 
 from k3train import storage
 from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, token_ids
-from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.data.formats.decoding import as_text
 from k3train.errors import InputError
@@ -23,8 +22,9 @@ def _chats(source: ModelSource, end_of_message: int) -> bool:
     """Whether the model was last trained on conversations."""
     if not source.steps:
         return end_of_message in source.end_ids()
-    metadata = source.from_newest(lambda step: read_metadata(step.path))
-    objective, format = metadata.config.get("objective"), metadata.config["data"].get("format", "auto")
+    if not (metadata := source.metadata()).has_run:
+        return False
+    objective, format = metadata.config["objective"], metadata.config["data"]["format"]
     if objective == "draft" and metadata.progress.get("init_from"):
         try:  # Only the MTP layer was trained.
             return _chats(open_source(metadata.progress["init_from"]), end_of_message)

@@ -26,6 +26,7 @@ from k3train.checkpoint.hf.tensor_files import DTYPES, Entry, header
 from k3train.checkpoint.metadata import digest, read_metadata
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.qat import QatConfig
+from k3train.config.trust import trusting
 from k3train.errors import InputError, K3Error
 from k3train.ops import mx
 
@@ -99,7 +100,8 @@ def _all_sums(staging: destination.Staging, names: list[str]) -> Counter[str] | 
 
 
 def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: int, part: slice) -> Exported:
-    cfg, qat, tokenizer = source.model_config(), source.qat(), source.tokenizer()
+    with trusting(True):  # Nothing is imported: `plan` refuses a user's sub-layer by its name.
+        cfg, qat, tokenizer = source.model_config(), source.qat(), source.tokenizer()
     planned = plan(cfg, format)
     files, size = shards(planned, shard_bytes), total_bytes(planned)
     if format == "mxfp4" and not qat:

@@ -13,6 +13,7 @@ from jax import Array
 from k3train.checkpoint.hf import vision as released_vision
 from k3train.config.model import ModelConfig
 from k3train.core.params import values
+from k3train.errors import InputError
 from k3train.execution.model import Model
 from k3train.runtime.hosts import on_host
 
@@ -61,7 +62,8 @@ class Tensor(NamedTuple):
 
 def stacked_axes(path: str) -> int:
     """How many leading axes of a Variable count released tensors: its layers, then its experts."""
-    return path.startswith(("stack.", released_vision.BLOCKS)) + (path.rpartition(".")[2] in _ROUTED)
+    is_routed = path.startswith(("stack.moe.", "mtp.")) and path.rpartition(".")[2] in _ROUTED
+    return path.startswith(("stack.", released_vision.BLOCKS)) + is_routed
 
 
 def _tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
@@ -106,6 +108,8 @@ def _released_shape(cfg: ModelConfig, path: str, shape: tuple[int, ...]) -> tupl
 
 def released_tensors(cfg: ModelConfig) -> list[Tensor]:
     """All of the model's, layer by layer and expert by expert, with the tower's last."""
+    if own := ", ".join(f"{each.kind} ({each.code})" for each in cfg.sublayers):
+        raise InputError(f"model.sublayers: the released layout has no place for {own}.")
     found: dict[str, Tensor] = {}
     for path, x in values(Model(cfg)).items():
         shape, paths = _released_shape(cfg, path, x.shape[stacked_axes(path) :]), (path,)

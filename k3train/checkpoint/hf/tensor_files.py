@@ -1,6 +1,8 @@
 """Safetensors files, one tensor at a time, locally or in a bucket.
 
-The `safetensors` library writes a file only from all of its tensors at once, and reads only local files.
+The `safetensors` library writes a file only from all of its tensors at once, so an export would hold a whole
+shard: for 16 tensors of 32 MiB it needs 512 MiB, and this module 32. It also reads only local files, where
+each host must fetch just its own byte ranges from a bucket. The tests read our files with the library.
 """
 
 import json

@@ -1,0 +1,62 @@
+"""Which of the code that a stored config names may be imported. Outside `trusting`, none may."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from k3train.config.code import absolute, without_folder
+from k3train.config.model import ModelConfig
+from k3train.config.schema import Config
+from k3train.errors import InputError
+
+_trusted: contextvars.ContextVar[tuple[bool, tuple[str, ...]]] = contextvars.ContextVar(
+    "trusted", default=(False, ())
+)
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (value, absolute(value))
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _names_in(each)
+
+
+@contextlib.contextmanager
+def trusting(trust_code: bool, own: Any = ()) -> Iterator[None]:
+    """Trusts all code, or only what is named in `own`: the user's own config values, nested in any way."""
+    token = _trusted.set((trust_code, tuple(_names_in(own))))
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
+def _require(names: list[str], holder: str) -> None:
+    trust_code, own = _trusted.get()
+    if not trust_code and (foreign := [name for name in dict.fromkeys(names) if name not in own]):
+        raise InputError(
+            f"{holder} needs code from outside k3train, which would be run: {', '.join(foreign)}. If you "
+            "trust it, pass --trust-code, or trust_code=True from Python."
+        )
+
+
+def trusted_model(stored: ModelConfig) -> ModelConfig:
+    """A stored model section that is safe to build. The user's own copy of a file replaces the stored one."""
+    own = _trusted.get()[1]
+    copies = {without_folder(name): name for name in own}
+    sublayers = tuple(
+        x if x.code in own else dataclasses.replace(x, code=copies.get(without_folder(x.code), x.code))
+        for x in stored.sublayers
+    )
+    model = dataclasses.replace(stored, sublayers=sublayers)
+    _require(model.user_code, "The stored model")
+    return model
+
+
+def require_trusted_run(stored: Config, holder: str) -> None:
+    """Refuses a stored config if training it would import code that is not trusted."""
+    environments = [stored.rl.environment or "", *(each.environment for each in stored.distill.teachers)]
+    _require([*stored.user_code, *(name for name in environments if ".py" in name)], holder)
