@@ -13,14 +13,26 @@ from k3train import storage
 from k3train.checkpoint.arrays import array_handler, atomicity, orbax_checkpointer, save_args
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
-from k3train.checkpoint.metadata import METADATA, TOKENIZER, Metadata, digest
-from k3train.checkpoint.milestones import MILESTONE, is_milestone
+from k3train.checkpoint.metadata import METADATA, TOKENIZER, Metadata, digest, read_metadata
 from k3train.checkpoint.steps import make_room, remove_step, whole_steps
+from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
-from k3train.errors import K3Error
+from k3train.errors import InputError, K3Error
 from k3train.runtime import hosts
 from k3train.tokenizers.base import Tokenizer
+
+# An empty file in the folder of a step that no later command may delete.
+MILESTONE = "milestone"
+
+
+def _is_milestone(folder: epath.Path, step: int) -> bool:
+    """Whether it was one under the config that it was saved with, or has been marked since."""
+    path = folder / str(step)
+    try:
+        return storage.exists(path / MILESTONE) or load_config(read_metadata(path).config).is_milestone(step)
+    except InputError:
+        return True  # What cannot be told is not deleted.
 
 
 class Checkpointer:
@@ -90,7 +102,7 @@ class Checkpointer:
 
     def _prune(self) -> None:
         for step in whole_steps(self._folder)[: -self._config.checkpoint.keep]:
-            if step in self._milestones or is_milestone(self._folder, step):
+            if step in self._milestones or _is_milestone(self._folder, step):
                 self._milestones.add(step)
             elif self._config.is_milestone(step):
                 storage.write_atomically(self._folder / str(step) / MILESTONE, "")

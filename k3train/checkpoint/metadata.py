@@ -9,7 +9,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.config.model import ModelConfig
-from k3train.config.parse import parse, to_dict
+from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
 from k3train.config.trust import trusted_model
 from k3train.errors import Damaged, InputError, K3Error
@@ -66,23 +66,6 @@ class Metadata:
         """The rules that this step was trained under, if it was quantised."""
         qat = parse(QatConfig, self.config["qat"], "qat.")
         return dataclasses.replace(qat, start_step=0) if qat.covers(self.progress["step"]) else None
-
-
-def write_model_metadata(
-    folder: epath.Path,
-    model: ModelConfig,
-    qat: QatConfig | None,
-    sums: dict[str, int],
-    tokenizer: Tokenizer | None,
-) -> None:
-    """For weights that are not a run's. The file that makes the folder a checkpoint comes last."""
-    rules = dataclasses.replace(qat, start_step=0) if qat else QatConfig()
-    config, sha256 = {"model": to_dict(model), "qat": to_dict(rules)}, None
-    if tokenizer:
-        sha256 = digest(described := tokenizer.to_json())
-        storage.write_atomically(folder / TOKENIZER, json.dumps(described))
-    metadata = Metadata(config, {"step": 0}, {"weights": sums}, sha256)
-    storage.write_atomically(folder / METADATA, json.dumps(metadata.to_json()))
 
 
 def read_metadata(step: epath.Path) -> Metadata:

@@ -1,5 +1,7 @@
 """A model by itself, stored as a step is, but with no run's config or optimiser state."""
 
+import dataclasses
+import json
 import os
 
 import jax
@@ -12,13 +14,14 @@ from k3train.checkpoint.arrays import array_handler, orbax_checkpointer, save_ar
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.load import CarriedTokenizer
-from k3train.checkpoint.metadata import write_model_metadata
+from k3train.checkpoint.metadata import METADATA, TOKENIZER, Metadata, digest
 from k3train.checkpoint.source import open_tokenizer
+from k3train.config.parse import to_dict
+from k3train.config.qat import QatConfig
 from k3train.core.params import values
 from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
 from k3train.runtime import hosts
-from k3train.tokenizers.base import Tokenizer
 
 
 def _weights(model: Model) -> dict[str, jax.Array]:
@@ -49,26 +52,25 @@ def save(model: Model, path: str | os.PathLike, *, tokenizer: str | os.PathLike 
             raise InputError(f"{final} already exists, and is never overwritten. Delete it or name another.")
         given = tokenizer or model.own_tokenizer
         chosen = given.tokenizer if isinstance(given, CarriedTokenizer) else given and open_tokenizer(given)
+    weights, real = _weights(model), epath.Path(os.path.realpath(final))
+    # A bucket cannot rename a folder, but there nothing is a model until its metadata has been written.
+    folder = final if storage.is_bucket(final) else real.parent / f".{real.name}.k3train-saving"
+    rules = dataclasses.replace(model.setup.qat, start_step=0) if model.setup.qat else QatConfig()
+    config, described = {"model": to_dict(model.cfg), "qat": to_dict(rules)}, chosen and chosen.to_json()
+    metadata = Metadata(config, {"step": 0}, {"weights": checksums(weights)}, described and digest(described))
     try:
-        _write(model, _weights(model), final, chosen)
+        with orbax_checkpointer(array_handler(), folder) as orbax, orbax_path(folder / "weights") as place:
+            orbax.save(place, args=save_args("weights", weights), force=True)
+            orbax.wait_until_finished()
+        with hosts.sync_errors():
+            if hosts.is_leader():
+                if described:
+                    storage.write_atomically(folder / TOKENIZER, json.dumps(described))
+                storage.write_atomically(folder / METADATA, json.dumps(metadata.to_json()))
+                if folder != final:
+                    storage.retry(final, lambda: os.rename(folder, real))
     except K3Error:
         raise
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         failure = K3Error(f"{final} could not be written: {storage.reason(error)}")
         raise storage.fault(final, error) or failure from error
-
-
-def _write(
-    model: Model, weights: dict[str, jax.Array], final: epath.Path, tokenizer: Tokenizer | None
-) -> None:
-    """A bucket cannot rename a folder, but there nothing is a model until its metadata has been written."""
-    real, sums = epath.Path(os.path.realpath(final)), checksums(weights)
-    folder = final if storage.is_bucket(final) else real.parent / f".{real.name}.k3train-saving"
-    with orbax_checkpointer(array_handler(), folder) as orbax, orbax_path(folder / "weights") as place:
-        orbax.save(place, args=save_args("weights", weights), force=True)
-        orbax.wait_until_finished()
-    with hosts.sync_errors():
-        if hosts.is_leader():
-            write_model_metadata(folder, model.cfg, model.setup.qat, sums, tokenizer)
-            if folder != final:
-                storage.retry(final, lambda: os.rename(folder, real))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from etils import epath
 
 from k3train import storage
-from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, read_model_config
+from k3train.checkpoint.hf.config import CONFIG, inherited_keys, listed_ids, read_json, read_model_config
 from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata, read_tokenizer
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
@@ -74,7 +74,7 @@ class ModelSource:
     def end_ids(self) -> set[int]:
         """Those at which a Hugging Face directory's config says that a sample ends."""
         found = [] if self.steps else inherited_keys(self.path / CONFIG).get("eos_token_id")
-        return {x for x in (found if isinstance(found, list) else [found]) if isinstance(x, int) and x >= 0}
+        return {x for x in listed_ids(found) if x >= 0}
 
     def tokenizer(self) -> Tokenizer | None:
         """None if it holds none, as a saved model or a Hugging Face directory may."""

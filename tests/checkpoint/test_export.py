@@ -160,10 +160,10 @@ def test_a_damaged_step_is_refused_or_passed_over(with_qat, tmp_path, damage, sa
 
 KILLED = """
 import os, signal, sys
-from k3train.checkpoint.export import write as export
-write = export._write_shard
-export._write_shard = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
-export.export(*sys.argv[1:], "bf16", 10**4)
+from k3train.checkpoint.export import write
+whole = write._write_shard
+write._write_shard = lambda *args: (whole(*args), os.kill(os.getpid(), signal.SIGKILL))
+write.export(*sys.argv[1:], "bf16", 10**4)
 """
 
 

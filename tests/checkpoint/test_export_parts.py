@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from k3train.checkpoint.export import write as exporter
+from k3train.checkpoint.export import write
 from k3train.checkpoint.export.write import export
 from k3train.checkpoint.metadata import METADATA, digest
 from k3train.cli.main import main
@@ -19,10 +19,10 @@ from tests.checkpoint.sources import files, save, toy
 SIZE = 40_000
 KILLED = f"""
 import os, sys
-from k3train.checkpoint.export import write as export
-stored = export._stored
-export._stored = lambda x, *rest: os.kill(os.getpid(), 9) if "experts.2" in x.name else stored(x, *rest)
-export.export(*sys.argv[1:], "f32", {SIZE})
+from k3train.checkpoint.export import write
+stored = write._stored
+write._stored = lambda x, *rest: os.kill(os.getpid(), 9) if "experts.2" in x.name else stored(x, *rest)
+write.export(*sys.argv[1:], "f32", {SIZE})
 """
 
 
@@ -53,15 +53,15 @@ def test_a_killed_export_goes_on(run, plain, tmp_path):
 
 @pytest.mark.parametrize(("code", "exit_code"), [(errno.EIO, 75), (errno.ENOSPC, 1)])
 def test_finished_shards_outlast_a_fault(run, plain, tmp_path, monkeypatch, code, exit_code):
-    write = exporter._write_shard
+    whole = write._write_shard
 
     def fail_late(staging, name, *rest):
         if name > "model-00003":
             raise OSError(code, os.strerror(code))
-        write(staging, name, *rest)
+        whole(staging, name, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(K3Error, match=os.strerror(code)) as caught:
-        patch.setattr(exporter, "_write_shard", fail_late)
+        patch.setattr(write, "_write_shard", fail_late)
         export(run, tmp_path / "out", "f32", SIZE)
     done = stamps(tmp_path / ".out.k3train-partial")
     export(run, tmp_path / "out", "f32", SIZE)

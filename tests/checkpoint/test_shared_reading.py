@@ -32,11 +32,11 @@ folder, process = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_num_cpu_devices", 1)
 jax.distributed.initialize("127.0.0.1:7601", 4, process, cluster_detection_method="deactivate")
 import k3train
-from k3train.checkpoint.hf import reader as released_reader
+from k3train.checkpoint.hf import reader
 from k3train.core.params import values
 
-whole, sizes, read = values(k3train.load(folder)), [], released_reader.read_tensor
-released_reader.read_tensor = lambda *args: sizes.append((x := read(*args)).nbytes) or x
+whole, sizes, read = values(k3train.load(folder)), [], reader.read_tensor
+reader.read_tensor = lambda *args: sizes.append((x := read(*args)).nbytes) or x
 found = values(k3train.load(folder, mesh=jax.make_mesh((2, 2), ("data", "expert"))))
 for path, x in found.items():
     for shard in x.addressable_shards:

@@ -33,14 +33,14 @@ SETTINGS = """
 import json, os, sys
 import jax, jaxlib.xla_client
 from k3train.errors import K3Error
-from k3train.runtime import processes as cluster
-from k3train.runtime import devices as runtime
+from k3train.runtime.devices import configure_runtime
+from k3train.runtime.processes import joined
 
-runtime.configure_runtime()
+configure_runtime()
 coordinator, count, index = sys.argv[1] or None, *(int(x) if x else None for x in sys.argv[2:])
 try:
-    with cluster.joined(coordinator, count, index, detect=coordinator is None):
-        runtime.configure_runtime()
+    with joined(coordinator, count, index, detect=coordinator is None):
+        configure_runtime()
 except K3Error as error:
     sys.exit(str(error))
 print(json.dumps({

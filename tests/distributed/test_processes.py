@@ -23,13 +23,13 @@ ENDLESS = "--config.train.steps=100000"
 FROM_ANOTHER_LINE = """
 import faulthandler, sys
 import jax, numpy as np
-from k3train.runtime import processes as cluster
-from k3train.runtime import devices as runtime
+from k3train.runtime.devices import configure_runtime
+from k3train.runtime.processes import joined
 
 faulthandler.dump_traceback_later(120, exit=True)
-runtime.configure_runtime(cpu_devices=2)
+configure_runtime(cpu_devices=2)
 index, total = int(sys.argv[2]), jax.jit(lambda x: x.sum())
-with cluster.joined(sys.argv[1], 2, index, detect=False):
+with joined(sys.argv[1], 2, index, detect=False):
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
     x = jax.device_put(np.arange(8), jax.NamedSharding(mesh, jax.P("data")))
     if index == 0:

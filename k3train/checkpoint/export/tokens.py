@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from k3train import storage
-from k3train.checkpoint.hf.config import CONFIG, inherited_keys, read_json, token_ids
+from k3train.checkpoint.hf.config import CONFIG, inherited_keys, listed_ids, read_json, token_ids
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.data.formats.decoding import as_text
 from k3train.errors import InputError
@@ -38,10 +38,6 @@ def _read(source: ModelSource, name: str) -> dict[str, Any]:
     return read_json(source.path / name) if not source.steps and storage.exists(source.path / name) else {}
 
 
-def _listed(ids: Any) -> list[int]:
-    return [i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
-
-
 def token_settings(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[dict[str, Any], dict[str, str]]:
     """The `extra` of `released_config`, and the text of the other files by name."""
     extra, files = token_ids(tokenizer) if tokenizer else {}, {}
@@ -55,7 +51,7 @@ def token_settings(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[di
     if source.steps and end is not None and _chats(source, end):
         extra["eos_token_id"] = end
     theirs = _read(source, _GENERATION)
-    ends = [*_listed(extra["eos_token_id"]), *_listed(theirs.get("eos_token_id")), tokenizer.eos_id]
+    ends = [*listed_ids(extra["eos_token_id"]), *listed_ids(theirs.get("eos_token_id")), tokenizer.eos_id]
     ends = list(dict.fromkeys(ends))
     generation = {key: extra[key] for key in ("bos_token_id", "pad_token_id") if key in extra} | theirs
     generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]

@@ -146,6 +146,10 @@ def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
     return ids | {"eos_token_id": tokenizer.eos_id}
 
 
+def listed_ids(ids: Any) -> list[int]:
+    return [x for x in (ids if isinstance(ids, list) else [ids]) if isinstance(x, int)]
+
+
 def inherited_keys(path: epath.Path) -> dict[str, Any]:
     """What an export keeps of its source's config, beside the model."""
     whole = read_json(path)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from jax import Array
 
-from k3train.checkpoint.hf import vision as released_vision
+from k3train.checkpoint.hf import vision
 from k3train.config.model import ModelConfig
 from k3train.core.params import values
 from k3train.errors import InputError
@@ -63,7 +63,7 @@ class Tensor(NamedTuple):
 def stacked_axes(path: str) -> int:
     """How many leading axes of a Variable count released tensors: its layers, then its experts."""
     is_routed = path.startswith(("stack.moe.", "mtp.")) and path.rpartition(".")[2] in _ROUTED
-    return path.startswith(("stack.", released_vision.BLOCKS)) + is_routed
+    return path.startswith(("stack.", vision.BLOCKS)) + is_routed
 
 
 def _tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
@@ -71,7 +71,7 @@ def _tensor_names(cfg: ModelConfig, path: str) -> dict[tuple[int, ...], str]:
     if path.startswith("mtp."):  # The release has no place for it.
         return {}
     if cfg.vision and path.startswith("vision."):
-        return released_vision.tensor_names(cfg.vision, path)
+        return vision.tensor_names(cfg.vision, path)
     if path in _TRUNK:
         return {(): f"{PREFIX}{_TRUNK[path]}.weight"}
     _, kind, name = path.split(".", 2)

@@ -11,13 +11,7 @@ from jax.sharding import NamedSharding
 
 from k3train import storage
 from k3train.checkpoint.hf.config import CONFIG, read_json, read_model_config, read_qat
-from k3train.checkpoint.hf.layout import (
-    PREFIX,
-    Tensor,
-    from_released,
-    padded_a_log,
-    released_tensors,
-)
+from k3train.checkpoint.hf.layout import PREFIX, Tensor, from_released, padded_a_log, released_tensors
 from k3train.checkpoint.hf.plan import entries
 from k3train.checkpoint.hf.shared_reading import read_together
 from k3train.checkpoint.hf.tensor_files import Entry, Located, read_header, read_tensor
