@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _AXES = ("replica", "stage", "data", "expert", "context")
 
+TOKENIZERS = "bytes, a tokenizer.json, a tiktoken.model or a hub name"
+
 
 def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument(
@@ -99,11 +101,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="of activations and matmuls (default: float32 on CPU, else bfloat16)",
     )
-    add(
-        "--tokenizer",
-        metavar="T",
-        help="if SRC holds none: bytes, a tokenizer.json, a tiktoken.model or a hub name",
-    )
+    add("--tokenizer", metavar="T", help=f"if SRC holds none: {TOKENIZERS}")
     add_trust(parser)
     add_devices(parser)
 

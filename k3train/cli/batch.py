@@ -6,7 +6,6 @@ give its workdir too.
 
 import argparse
 import dataclasses
-import json
 import os
 import re
 import sys
@@ -43,50 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
-def _follow_run(workdir: str, step: int | None, batch: int) -> tuple[int, dict[str, Any]]:
-    """The batch's number (the step's, if given), and the progress of a checkpoint with its settings."""
-    from k3train import storage
-    from k3train.checkpoint.metadata import read_metadata
-    from k3train.checkpoint.steps import whole_steps
-    from k3train.trainer.resume import ROLLBACKS
-
-    root = storage.as_path(workdir)
-    folder = root / "checkpoints"
-    if not (steps := whole_steps(folder)):
-        raise InputError(f"--workdir: {workdir} holds no checkpoint.")
-    if step is None:
-        saved = [read_metadata(folder / str(s)).progress for s in steps]
-        progress = next((p for p in saved if p["data"]["next_batch"] > batch), saved[-1])
-        if batch < progress["data"]["first_batch"]:
-            raise InputError("--batch: the data settings changed after it, and their checkpoints are gone.")
-        return batch, progress
-    progress = read_metadata(folder / str(next((s for s in steps if s >= step), steps[-1]))).progress
-    path = root / ROLLBACKS
-    try:
-        detours = json.loads(storage.read_bytes(path)) if storage.exists(path) else progress["detours"]
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it to use the checkpoint's copy.") from error
-    n = step - 1
-    for skipped in sorted(detours["skipped_batches"]):
-        n += skipped <= n
-    if n < progress["data"]["first_batch"]:
-        raise InputError(
-            f"--step: the data settings changed after step {step}, and their checkpoints are gone."
-        )
-    return n, progress
-
-
-def position_beside(config: str) -> dict[str, Any] | None:
-    """If the config is a workdir's own, that run's data position, which settles what is held out."""
-    from k3train import storage
-    from k3train.checkpoint.metadata import read_metadata
-    from k3train.checkpoint.steps import whole_steps
-
-    path = storage.as_path(config)
-    steps = whole_steps(path.parent / "checkpoints") if path.name == "config.yaml" else []
-    return read_metadata(path.parent / "checkpoints" / str(steps[-1])).progress["data"] if steps else None
-
-
 def _decode(stream: "Stream", tokenizer: "Tokenizer", n: int, rows: slice) -> list[dict[str, Any]]:
     numbers = range(stream.batch_size)[rows]
     if not numbers:
@@ -107,6 +62,7 @@ def _printable(text: str) -> str:
 
 def run(args: argparse.Namespace) -> None:
     from k3train.data.loader import Loader
+    from k3train.trainer.replay import locate_batch, position_beside
 
     unit, number, first = ("batch", args.batch, 0) if args.step is None else ("step", args.step, 1)
     if not first <= number <= _MOST_STEPS:
@@ -119,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
         )
     saved: dict[str, Any] = {"step": 0, "data": None}
     if args.workdir:
-        n, saved = _follow_run(args.workdir, args.step, n)
+        n, saved = locate_batch(args.workdir, args.step, n)
     if saved["data"] and n < saved["data"]["next_batch"]:
         # The step has been taken, so only the settings that it had can give its batch.
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, allow_change=False))

@@ -113,7 +113,7 @@ def _config(args: argparse.Namespace) -> "Config | None":
 def _position(args: argparse.Namespace) -> dict[str, Any] | None:
     """The data position of the run whose config is used, or else of SRC. It settles what is held out."""
     from k3train.checkpoint.source import open_source
-    from k3train.cli.batch import position_beside
+    from k3train.trainer.replay import position_beside
 
     saved = None
     if isinstance(named := args.held_out, str):

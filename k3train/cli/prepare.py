@@ -12,7 +12,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from k3train.cli.arguments import add_json, print_json, read_config
+from k3train.cli.arguments import TOKENIZERS, add_json, print_json, read_config
 from k3train.errors import InputError, K3Error
 
 if TYPE_CHECKING:
@@ -41,12 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hf://datasets/OWNER/NAME")
     add("--out", required=True, metavar="DIR", help="the store: a new or empty folder")
-    add(
-        "--tokenizer",
-        default="bytes",
-        metavar="T",
-        help="bytes, a tokenizer.json, a tiktoken.model or a hub name",
-    )
+    add("--tokenizer", default="bytes", metavar="T", help=TOKENIZERS)
     add("--text-field", default="text", metavar="F", help="the field or column with the text (default: text)")
     add("--skip-bad", action="store_true", help="leave out and count what cannot be read, and do not stop")
     add(

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3train.data.formats import document_files, json_records, records
+from k3train.data.formats import documents, json_records, records
 from k3train.data.formats.decoding import zstd
 from k3train.data.formats.documents import Cursor, read_documents
 from k3train.data.formats.files import find_files
@@ -192,7 +192,7 @@ def test_an_endless_record_is_refused_at_the_limit(monkeypatch, start):
 
 
 def test_a_long_text_file_is_cut_at_line_ends_and_a_long_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(document_files, "TEXT_DOCUMENT", 10)
+    monkeypatch.setattr(documents, "TEXT_DOCUMENT", 10)
     monkeypatch.setattr(records, "MAX_RECORD", 100)
     assert read("a.txt", "one two\n" * 5) == ["one two\n" * 2] * 2 + ["one two\n"]
     with pytest.raises(InputError, match="line 4: a record of more than 100"):

@@ -18,8 +18,7 @@ from k3train import storage
 from k3train.data.formats import csv_records, records, table_records, unpacked_sizes
 from k3train.data.formats.chat_records import read_conversation, read_records
 from k3train.data.formats.csv_records import read_csv
-from k3train.data.formats.document_files import DocumentReader
-from k3train.data.formats.documents import read_documents
+from k3train.data.formats.documents import DocumentReader, read_documents
 from k3train.data.formats.files import InputFile, find_files
 from k3train.errors import InputError
 

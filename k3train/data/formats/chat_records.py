@@ -1,4 +1,4 @@
-"""OpenAI-style and ShareGPT records, checked and brought to the one form that `xtml.render` takes.
+"""Files of OpenAI-style and ShareGPT records, checked and brought to the form that `xtml.render` takes.
 
 A null is the same as a missing field, since tables give every record the fields of all.
 """

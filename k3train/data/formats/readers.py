@@ -81,14 +81,14 @@ class Reader(abc.ABC, Generic[Item]):
     def _table(
         self, kind: str, content: IO[bytes], stack: contextlib.ExitStack
     ) -> Iterator[Record | BadRecord]:
-        from k3train.data.formats.table_records import read_arrow, read_parquet
+        from k3train.data.formats.table_records import read_table
 
         # Parquet is read from its end, which a compressed stream cannot seek cheaply, and Arrow is mapped.
         if content is not self._raw or (kind == "Arrow" and not isinstance(content, io.BufferedReader)):
             stream, content = content, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             shutil.copyfileobj(stream, content)
             content.seek(0)
-        return (read_parquet if kind == "Parquet" else read_arrow)(content, self.choose)
+        return read_table(kind, content, self.choose)
 
     def _records(self, stack: contextlib.ExitStack) -> Iterator[Item | BadRecord]:
         self._raw = stack.enter_context(self.file.open())
@@ -97,9 +97,8 @@ class Reader(abc.ABC, Generic[Item]):
             raise EOFError("it has no bytes")
         content = stack.enter_context(decompress(self._raw))
         head = peek(content, 8)
-        kind = next(
-            (x for mark, x in _SIGNATURES.items() if head.startswith(mark)), format_of(self.file.path)
-        )
+        signed = (kind for signature, kind in _SIGNATURES.items() if head.startswith(signature))
+        kind = next(signed, format_of(self.file.path))
         if kind == "WebDataset":
             return self.read_tar(content)
         if kind in ("Parquet", "Arrow"):

@@ -151,9 +151,9 @@ def _as_one_folder(inputs: Sequence[str], outside: str | None) -> dict[str, Spli
         or trained.isdisjoint(own)
         or split_of(os.path.basename(given.rstrip("/"))) in (VALIDATION, TEST)
     }  # Each of the others is a folder with splits of its own.
-    sides = [set(side) for side in _for_training(whole, {x for own in settled.values() for x in own})]
+    groups = [set(group) for group in _for_training(whole, {x for own in settled.values() for x in own})]
     return {
-        given: Splits(*([x for x in own if x in side] for side in sides)) for given, own in settled.items()
+        given: Splits(*([x for x in own if x in group] for group in groups)) for given, own in settled.items()
     }
 
 

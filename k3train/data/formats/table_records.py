@@ -156,56 +156,50 @@ def _group_batches(
     return table.iter_batches(rows, [index], columns.names, use_threads=False)
 
 
-def read_parquet(file: IO[bytes], choose: Choose) -> Iterator[Record | BadRecord]:
+def _parquet(file: IO[bytes], choose: Choose, rows: _RowDecoder) -> Iterator[Record | BadRecord]:
+    table = _open_parquet(file)
+    if isinstance(columns := records.chosen(names := table.schema_arrow.names, choose), BadRecord):
+        yield columns
+        return
+    leaves = [i for i, path in enumerate(table.reader.column_paths) if path[0] in columns.names]
+    for index in range(table.num_row_groups):
+        if isinstance(batches := _group_batches(file, table, index, columns, leaves), str):
+            count = table.metadata.row_group(index).num_rows
+            place = f"rows {rows.number} to {rows.number + count - 1}" if count > 1 else f"row {rows.number}"
+            yield from itertools.repeat(BadRecord(place, batches, oversized=True), count)
+            rows.number += count
+        else:
+            for batch in batches:
+                yield from rows.of(batch, names, columns)
+
+
+def _arrow(file: IO[bytes], choose: Choose, rows: _RowDecoder) -> Iterator[Record | BadRecord]:
+    """The stream format, which `datasets` writes, or the file format."""
+    if not file.read(1):
+        raise EOFError("it has no bytes")
+    rows.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    content, has_footer = pyarrow.py_buffer(rows.mapped), rows.mapped[:6] == b"ARROW1"
+    open_reader = pyarrow.ipc.open_file if has_footer else pyarrow.ipc.open_stream
+    if isinstance(columns := records.chosen(names := open_reader(content).schema.names, choose), BadRecord):
+        yield columns
+        return
+    if problem := _first_problem(compressed := list(arrow_batches(content)), columns):
+        yield BadRecord("a compressed batch", problem, ends_file=True, oversized=True)
+        return
+    # Choosing columns saves unpacking the others, but makes pyarrow copy what it would leave mapped.
+    fields = sorted(map(names.index, columns.names)) if compressed else []
+    reader = open_reader(
+        content, options=pyarrow.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    )
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield from rows.of(batch.slice(start, _BATCH_ROWS), names, columns)
+
+
+def read_table(kind: str, file: IO[bytes], choose: Choose) -> Iterator[Record | BadRecord]:
+    """`kind` is Parquet, or Arrow, whose `file` must be on a disk."""
     rows = _RowDecoder()
     try:
-        table = _open_parquet(file)
-        if isinstance(columns := records.chosen(names := table.schema_arrow.names, choose), BadRecord):
-            yield columns
-            return
-        leaves = [i for i, path in enumerate(table.reader.column_paths) if path[0] in columns.names]
-        for index in range(table.num_row_groups):
-            if isinstance(batches := _group_batches(file, table, index, columns, leaves), str):
-                count = table.metadata.row_group(index).num_rows
-                place = f"rows {rows.number} to {rows.number + count - 1}" if count > 1 else None
-                yield from itertools.repeat(
-                    BadRecord(place or f"row {rows.number}", batches, oversized=True), count
-                )
-                rows.number += count
-            else:
-                for batch in batches:
-                    yield from rows.of(batch, names, columns)
-    except (pyarrow.ArrowException, *DAMAGE) as error:
-        yield records.damaged(f"row {rows.number}", error)
-
-
-def _record_batches(content: Any, has_footer: bool, fields: list[int]) -> Iterator[Any]:
-    options = pyarrow.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-    if not has_footer:
-        return iter(pyarrow.ipc.open_stream(content, options=options))
-    reader = pyarrow.ipc.open_file(content, options=options)
-    return map(reader.get_batch, range(reader.num_record_batches))
-
-
-def read_arrow(file: IO[bytes], choose: Choose) -> Iterator[Record | BadRecord]:
-    """The stream format, which `datasets` writes, or the file format. `file` is on a disk."""
-    rows = _RowDecoder()
-    try:
-        if not file.read(1):
-            raise EOFError("it has no bytes")
-        rows.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        content, has_footer = pyarrow.py_buffer(rows.mapped), rows.mapped[:6] == b"ARROW1"
-        names = (pyarrow.ipc.open_file if has_footer else pyarrow.ipc.open_stream)(content).schema.names
-        if isinstance(columns := records.chosen(names, choose), BadRecord):
-            yield columns
-            return
-        if problem := _first_problem(compressed := list(arrow_batches(content)), columns):
-            yield BadRecord("a compressed batch", problem, ends_file=True, oversized=True)
-            return
-        # Choosing columns saves unpacking the others, but makes pyarrow copy what it would leave mapped.
-        fields = sorted(map(names.index, columns.names)) if compressed else []
-        for batch in _record_batches(content, has_footer, fields):
-            for start in range(0, len(batch), _BATCH_ROWS):
-                yield from rows.of(batch.slice(start, _BATCH_ROWS), names, columns)
+        yield from (_parquet if kind == "Parquet" else _arrow)(file, choose, rows)
     except (pyarrow.ArrowException, *DAMAGE) as error:
         yield records.damaged(f"row {rows.number}", error)

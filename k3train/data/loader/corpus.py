@@ -125,7 +125,7 @@ class Corpus:
             raise InputError(f"data.held_out: every document of {config.path} is the same, and held out.")
         self.components.append(Component(name, share, source, train, held))
         if validation:
-            self.eval_sets.append(EvalSet(name, share, validation, validation.split(0)[0], False))
+            self.eval_sets.append(EvalSet(name, share, validation, validation.blocks, False))
         elif held.size:
             self.eval_sets.append(EvalSet(name, share, source, held, True))
 
@@ -137,7 +137,7 @@ class Corpus:
                 raise InputError(f"data.validation: {config.path} holds the data that {item.name} trains on.")
         if any(name == other.name for other in self.eval_sets):
             raise InputError(f"data.validation: two sets are called {name!r}. Give one another name.")
-        self.eval_sets.append(EvalSet(name, Fraction(0), source, source.split(0)[0], False))
+        self.eval_sets.append(EvalSet(name, Fraction(0), source, source.blocks, False))
 
     @property
     def has_own_splits(self) -> bool:

@@ -75,9 +75,7 @@ class SourceFactory:
             source = (whole if has_split else self)._store(path, *found)
             holdout.check_store(name, path, *found, source)
             return source, self.for_eval(str(found[0])) if has_split else None
-        if source := self._megatron(path) or holdout.unsplit_source(
-            name, path, lambda x: self._files(path, x)
-        ):
+        if source := self._megatron(path) or holdout.unsplit_source(name, path, self._files):
             return source, None
         train, validation = holdout.files(path)
         if not validation:
@@ -105,10 +103,8 @@ class SourceFactory:
             return StandardLibrary(self.tokenizer)
         if path.startswith(builtin.PREFIX):
             self._checked_packing(path)
-            data, is_digits = (
-                tokenize(list(builtin.documents_of(path)), self.tokenizer),
-                path == builtin.DIGITS,
-            )
+            data = tokenize(list(builtin.documents_of(path)), self.tokenizer)
+            is_digits = path == builtin.DIGITS
             # The digits never change, but their PNG files do with Pillow's version.
             source = self._in_memory(path, data._replace(hashes=None) if is_digits else data)
             source.has_answers = is_digits

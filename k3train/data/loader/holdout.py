@@ -105,14 +105,12 @@ class Holdout:
         self.kept_out.update(out.values())
         return [file for file in files if file not in out]
 
-    def unsplit_source(
-        self, name: str, path: str, read: Callable[[list[InputFile]], DataSource]
-    ) -> DataSource | None:
+    def unsplit_source(self, name: str, path: str, read: Callable[..., DataSource]) -> DataSource | None:
         """Every file of the path, if that is a source which a run of version 1 has already read."""
         if self.version > 1 or DatasetPath.of(path).path != path or hub.is_hub(path):
             return None
         with contextlib.suppress(InputError):  # What the splits hold of it will be reported.
-            source = read(files := self._without_validation(path, find_files([path])))
+            source = read(path, files := self._without_validation(path, find_files([path])))
             if self._has_read(name, source):
                 if others := other_splits([file.path for file in files]):
                     logger.warning(_STILL_UNSPLIT, path, others)

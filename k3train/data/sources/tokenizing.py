@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3train.data.formats.document_files import Origin
-from k3train.data.formats.documents import BATCH_CHARACTERS, DocumentBatch, skip
+from k3train.data.formats.documents import BATCH_CHARACTERS, DocumentBatch, Origin, skip
 from k3train.data.formats.interleaved import Interleaved
 from k3train.data.formats.records import BadRecord
 from k3train.data.sources.fingerprint import Fingerprint, content_hashes
