@@ -12,6 +12,7 @@ import numpy as np
 
 from k3train.checkpoint.load import load
 from k3train.checks.equivalence import STEPS, Check, compare, follow, routing_flips
+from k3train.checks.sublayers import check_sublayer
 from k3train.config.execution import MeshConfig
 from k3train.config.parse import parse, to_dict
 from k3train.config.schema import Config
@@ -100,4 +101,5 @@ def verify(config: Config) -> Verdict:
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
     got, want = (follow(program, program.initial_state(), batches) for program in (sharded, single))
     log.info("Training an unbroken run, and one that stops and resumes.")
-    return Verdict(compare(got, want) + _resume_checks(config), routing_flips(got, want))
+    own = [check for each in config.model.sublayers for check in check_sublayer(config.model, each.kind)]
+    return Verdict(own + compare(got, want) + _resume_checks(config), routing_flips(got, want))

@@ -1,6 +1,7 @@
 """Show that a config's mesh matches one device, and that a resumed run matches an unbroken one.
 
-It trains five steps in float32 on packed rows, and exits 1 if a figure is past its bound.
+It trains five steps in float32 on packed rows, and exits 1 if a figure is past its bound. A sub-layer of
+your own must also be causal, keep documents apart, and decode as in its full pass.
 """
 
 import argparse

@@ -62,7 +62,7 @@ def _resolved(
         chosen[op] = choose(ops[op], dtype, device, together) if op in ops else "xla"
         if chosen[op] != "xla":
             others = [other for other in _variants(ops[op]) if other != ops[op]]
-            others += [ops["kda_step"]] if (op, chosen[op]) == ("kda", "triton") and "kda_step" in ops else []
+            others += [step] if (step := ops.get(f"{op}_step")) and chosen[op] in step.backends else []
             others += _tower(cfg) if op == "attention" else []
             if any(choose(other, dtype, device, together, timed=False) == "xla" for other in others):
                 chosen[op] = "xla"

@@ -10,7 +10,7 @@ from jax import Array
 
 from k3train.config import code
 from k3train.config.model import ModelConfig, SublayerConfig
-from k3train.core.params import ParamSpec, param, stack
+from k3train.core.params import ParamSpec, RouterBias, param, stack
 from k3train.errors import InputError
 from k3train.model.attn_res import Depth, DepthMix
 from k3train.model.kda import KDA
@@ -80,7 +80,7 @@ def _users_sublayer(cfg: ModelConfig, entry: SublayerConfig) -> Sublayer:
     if not isinstance(getattr(module, "read", None), DepthMix):
         raise InputError(f"{entry.code}: its __init__ must call super().__init__(cfg)")
     for path, node in jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable)):
-        if not isinstance(node, nnx.Variable) or (isinstance(node, nnx.Param) and not hasattr(node, "spec")):
+        if not (isinstance(node, RouterBias) or (isinstance(node, nnx.Param) and hasattr(node, "spec"))):
             raise InputError(
                 f"{entry.code}: make self{jax.tree_util.keystr(path)} with matrix, vector or param from "
                 "k3train.layers, which say how it is initialised, sharded and updated"

@@ -1,5 +1,7 @@
 """Sub-layers as a user would write them, rightly and wrongly."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from flax import nnx
 
@@ -30,6 +32,21 @@ class RunningMean(Sublayer):
 
     def saved_bytes(self, setup, seq_len):
         return 4 * seq_len
+
+
+class Peeking(RunningMean):
+    def __call__(self, x, tokens):
+        return super().__call__(x + 1e-2 * x[:, ::-1], tokens)
+
+
+class Leaking(RunningMean):
+    def __call__(self, x, tokens):
+        return super().__call__(x, dataclasses.replace(tokens, segment_ids_BT=0 * tokens.segment_ids_BT))
+
+
+class ReadingPadding(RunningMean):
+    def decode(self, x, tokens, cache):
+        return super().decode(x, dataclasses.replace(tokens, segment_ids_BT=1 + tokens.segment_ids_BT), cache)
 
 
 class Probe(TokenwiseSublayer):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import k3train
+from k3train.checks.sublayers import check_sublayer
 from k3train.config.files import load_config
 from k3train.core.params import fill, shardings
 from k3train.errors import InputError
@@ -86,6 +87,30 @@ def test_training_minimises_that_loss_and_reports_the_statistics(tmp_path):
     first, *_, last = (json.loads(line) for line in (tmp_path / "metrics.jsonl").open())
     assert first["layers"]["seen"] == {"0": 8 * 64, "1": 8 * 64}
     assert last["layers"]["size_loss"]["1"] < first["layers"]["size_loss"]["1"] / 3
+
+
+@pytest.mark.parametrize(
+    ("name", "passed"),
+    [
+        ("RunningMean", [True, True, True]),
+        ("Peeking", [False, False, False]),
+        ("Leaking", [True, False, True]),
+        ("ReadingPadding", [True, True, False]),
+        ("ForTrainingOnly", [True, True]),
+    ],
+)
+def test_verify_finds_a_look_ahead_a_leak_and_a_wrong_cache(name, passed):
+    cfg = config((name, [1], "attention")).model
+    assert [check.passed for check in check_sublayer(cfg, cfg.sublayers[0].kind)] == passed
+
+
+def test_the_manuals_layer_passes_verify(tmp_path):
+    page = (FILE.parents[2] / "docs" / "extending.md").read_text()
+    (tmp_path / "shift.py").write_text(page.split("```python")[1].partition("```")[0])
+    cfg = load_config(
+        "smoke", {"model.sublayers": [{"code": f"{tmp_path}/shift.py:TokenShift", "layers": [1]}]}
+    )
+    assert [check.passed for check in check_sublayer(cfg.model, "token_shift")] == [True] * 3
 
 
 @pytest.mark.parametrize("chunks", [2, 3])
