@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,8 @@ def save(model: Model, path: str | os.PathLike, *, tokenizer: str | os.PathLike 
     # A bucket cannot rename a folder, but there nothing is a model until its metadata has been written.
     folder = final if storage.is_bucket(final) else real.parent / f".{real.name}.k3train-saving"
     rules = dataclasses.replace(model.setup.qat, start_step=0) if model.setup.qat else QatConfig()
-    config, described = {"model": to_dict(model.cfg), "qat": to_dict(rules)}, chosen and chosen.to_json()
+    config = {"model": to_dict(model.cfg), "qat": to_dict(rules)}
+    described: Any = chosen.to_json() if chosen else None
     metadata = Metadata(config, {"step": 0}, {"weights": checksums(weights)}, described and digest(described))
     try:
         with orbax_checkpointer(array_handler(), folder) as orbax, orbax_path(folder / "weights") as place:

@@ -78,6 +78,7 @@ def command(capsys, words, **paths):
         "generate {run} --prompt a",
         "eval {run} --held-out",
         "rollout {run} --environment sums",
+        "rollout {plain} --environment sums --teacher {run}",
         "train --workdir {run}",
         "train --workdir {run} --check",
         "train --workdir {new} --branch-from {run} --config.cooldown.steps=2",
@@ -85,9 +86,11 @@ def command(capsys, words, **paths):
         "sweep --workdir {new} --init-from {run} --config {own} --metric loss",
     ],
 )
-def test_a_command_refuses_a_stored_sublayer(stored, file, corpus, tmp_path, capsys, words):
+def test_a_command_refuses_a_stored_sublayer(stored, plain, file, corpus, tmp_path, capsys, words):
     own = runs.toy_file(tmp_path / "own.yaml", corpus)
-    code, said = command(capsys, words, run=stored(**sublayer(file)), new=tmp_path / "new", own=own)
+    code, said = command(
+        capsys, words, run=stored(**sublayer(file)), new=tmp_path / "new", own=own, plain=plain
+    )
     assert code == 2 and f"{file}:Mixer" in said and "--trust-code" in said
     assert not imported(file) and not (tmp_path / "new").exists()
 
