@@ -25,6 +25,7 @@ class CarriedTokenizer:
     """Static in the model's pytree. Models whose tokenizers give the same ids share compiled programs."""
 
     identity: str
+    chats: bool
     tokenizer: Tokenizer = dataclasses.field(compare=False)
 
 
@@ -75,5 +76,5 @@ def _load(source: ModelSource, compute: ComputeConfig, mesh: Mesh | None) -> Mod
     model = unfilled(source.model_config(), compute, source.qat(), mesh)
     with contextlib.suppress(InputError):  # The weights are of use without it.
         if tokenizer := source.tokenizer():
-            model.own_tokenizer = CarriedTokenizer(tokenizer.identity, tokenizer)
+            model.own_tokenizer = CarriedTokenizer(tokenizer.identity, source.chats(tokenizer), tokenizer)
     return fill(model, read_weights(source, model))

@@ -41,7 +41,7 @@ class Metadata:
     """All that a checkpoint holds beside its arrays and its tokenizer."""
 
     config: dict[str, Any]
-    """For a model that was saved by itself, only `model` and `qat`."""
+    """For a model that was saved by itself, only `model`, `qat` and `chats`."""
     progress: dict[str, Any]
     """The trainer's own counters, data position and recovery state."""
     checksums: dict[str, dict[str, int]]

@@ -57,7 +57,8 @@ def save(model: Model, path: str | os.PathLike, *, tokenizer: str | os.PathLike 
     # A bucket cannot rename a folder, but there nothing is a model until its metadata has been written.
     folder = final if storage.is_bucket(final) else real.parent / f".{real.name}.k3train-saving"
     rules = dataclasses.replace(model.setup.qat, start_step=0) if model.setup.qat else QatConfig()
-    config = {"model": to_dict(model.cfg), "qat": to_dict(rules)}
+    chats = isinstance(model.own_tokenizer, CarriedTokenizer) and model.own_tokenizer.chats
+    config = {"model": to_dict(model.cfg), "qat": to_dict(rules), "chats": chats}
     described: Any = chosen.to_json() if chosen else None
     metadata = Metadata(config, {"step": 0}, {"weights": checksums(weights)}, described and digest(described))
     try:

@@ -1,5 +1,6 @@
 """What commands call SRC, as far as it can be read without JAX: its steps, model section and tokenizer."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from k3train.checkpoint.hf.reader import ReleasedReader
 
 Result = TypeVar("Result")
+END_OF_MESSAGE = "<|end_of_msg|>"
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +77,18 @@ class ModelSource:
         """Those at which a Hugging Face directory's config says that a sample ends."""
         found = [] if self.steps else inherited_keys(self.path / CONFIG).get("eos_token_id")
         return {x for x in listed_ids(found) if x >= 0}
+
+    def chats(self, tokenizer: Tokenizer) -> bool:
+        """Whether the model was last trained on conversations, and so ends a sample with its message."""
+        if (end := tokenizer.specials.get(END_OF_MESSAGE)) is None or not self.steps:
+            return end in self.end_ids()
+        if not (metadata := self.metadata()).has_run:
+            return metadata.config["chats"]
+        objective, format = metadata.config["objective"], metadata.config["data"]["format"]
+        if objective == "draft" and metadata.progress.get("init_from"):  # Only the MTP layer was trained.
+            with contextlib.suppress(InputError):  # That source may have been moved since.
+                return open_source(metadata.progress["init_from"]).chats(tokenizer)
+        return objective in ("rl", "distill") or format == "chat" or (objective, format) == ("sft", "auto")
 
     def tokenizer(self) -> Tokenizer | None:
         """None if it holds none, as a saved model or a Hugging Face directory may."""

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import k3train
 from k3train.checkpoint.export.write import export
 from k3train.tokenizers.base import ByteTokenizer
 from tests.checkpoint.sources import save, toy
@@ -27,7 +28,9 @@ def read(folder, name):
 def test_a_chat_model_ends_with_its_message(tmp_path, keys, end):
     export(save(tmp_path / "run", toy(**keys)), tmp_path / "first", "bf16")
     export(tmp_path / "first", tmp_path / "again", "bf16")
-    for out in (tmp_path / "first", tmp_path / "again"):
+    k3train.save(k3train.load(tmp_path / "first"), tmp_path / "saved")
+    export(tmp_path / "saved", tmp_path / "last", "bf16")
+    for out in (tmp_path / "first", tmp_path / "again", tmp_path / "last"):
         config = read(out, "config")
         assert config["eos_token_id"] == config["text_config"]["eos_token_id"] == IDS[end]
         assert read(out, "tokenizer_config")["eos_token"] == end

@@ -6,31 +6,14 @@ from typing import Any
 
 from k3train import storage
 from k3train.checkpoint.hf.config import CONFIG, inherited_keys, listed_ids, read_json, token_ids
-from k3train.checkpoint.source import ModelSource, open_source
+from k3train.checkpoint.source import END_OF_MESSAGE, ModelSource
 from k3train.data.formats.decoding import as_text
-from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.files import tokenizer_files
 
-_END_OF_MESSAGE = "<|end_of_msg|>"
 _GENERATION, _TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 # How a server is to prompt and sample a Hugging Face source.
 _CARRIED = ("chat_template.jinja", "chat_template.json", "preprocessor_config.json", _GENERATION)
-
-
-def _chats(source: ModelSource, end_of_message: int) -> bool:
-    """Whether the model was last trained on conversations."""
-    if not source.steps:
-        return end_of_message in source.end_ids()
-    if not (metadata := source.metadata()).has_run:
-        return False
-    objective, format = metadata.config["objective"], metadata.config["data"]["format"]
-    if objective == "draft" and metadata.progress.get("init_from"):
-        try:  # Only the MTP layer was trained.
-            return _chats(open_source(metadata.progress["init_from"]), end_of_message)
-        except InputError:  # It has been moved since.
-            pass
-    return objective in ("rl", "distill") or format == "chat" or (objective, format) == ("sft", "auto")
 
 
 def _read(source: ModelSource, name: str) -> dict[str, Any]:
@@ -47,9 +30,8 @@ def token_settings(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[di
             files[name] = as_text(io.BytesIO(storage.read_bytes(source.path / name))).read()
     if tokenizer is None:
         return extra, files
-    end = tokenizer.specials.get(_END_OF_MESSAGE)
-    if source.steps and end is not None and _chats(source, end):
-        extra["eos_token_id"] = end
+    if source.steps and source.chats(tokenizer):
+        extra["eos_token_id"] = tokenizer.specials[END_OF_MESSAGE]
     theirs = _read(source, _GENERATION)
     ends = [*listed_ids(extra["eos_token_id"]), *listed_ids(theirs.get("eos_token_id")), tokenizer.eos_id]
     ends = list(dict.fromkeys(ends))
