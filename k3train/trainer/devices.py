@@ -28,10 +28,9 @@ def start_for(config: Config, init_from: str | os.PathLike | None) -> None:
         split_cpu(config)
     stages = [config.stage(index).compute for index in range(len(config.spans))]
     offloads = any(each.offload_activations or each.offload_optimizer for each in stages)
-    if gpus.visible():
-        with contextlib.suppress(K3Error):  # The trainer meets it again, and reports it on all hosts.
-            if offloads or objective_for(config).models_on_host:
-                if init_from is not None:
-                    config = dataclasses.replace(config, model=open_source(init_from).model_config())
-                gpus.size_host_pool(most_offloaded(config, gpus.total_count()))
+    with contextlib.suppress(K3Error):  # The trainer meets it again, and reports it on all hosts.
+        if gpus.visible() and (offloads or objective_for(config).models_on_host):
+            if init_from is not None:
+                config = dataclasses.replace(config, model=open_source(init_from).model_config())
+            gpus.size_host_pool(most_offloaded(config, gpus.total_count()))
     start_devices(config.cluster.accelerator)

@@ -24,6 +24,14 @@ tensorboard = dashboards.tensorboard
 dashboards.tensorboard = lambda *args: time.sleep(15) or tensorboard(*args)
 sys.exit(main())
 """
+WITH_A_FAILING_CALLBACK = """
+import functools, sys
+from k3train.cli.main import main
+from k3train.trainer import run
+
+run.run_request = functools.partial(run.run_request, callbacks=[lambda step, metrics: 1 / (2 - step)])
+sys.exit(main())
+"""
 
 
 def saving(workdir):
@@ -128,6 +136,18 @@ def test_the_watchdog_ends_a_run_whose_peer_hangs(corpus, commands, tmp_path):
     both[1].signal(signal.SIGSTOP)
     assert_exit(both[:1], 1)
     assert "recovery.step_timeout" in both[0].output and "in take_steps" in both[0].output
+
+
+@pytest.mark.long
+def test_a_callback_that_fails_on_the_leader_makes_all_save_and_stop(corpus, commands, tmp_path):
+    config, workdir = toy_file(tmp_path / "toy.yaml", corpus, checkpoint={"every": 0}), tmp_path / "run"
+    words = ["-c", WITH_A_FAILING_CALLBACK, "train", "--config", config, "--workdir", workdir]
+    flags = commands.group(2)
+    assert_exit(
+        both := [commands.start(sys.executable, *words, *flags, f"--process-id={i}") for i in range(2)], 1
+    )
+    assert "ZeroDivisionError" in both[0].output and "failed in process 0" in both[1].output
+    assert saved(workdir) == [len(runs.rows(workdir))] == [4]
 
 
 @pytest.mark.long

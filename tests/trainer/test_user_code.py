@@ -107,6 +107,18 @@ def test_any_state_is_sharded_counted_stored_and_spared_by_a_bad_step(file):
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), before._replace(skipped=1))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["adafactor", "lamb", "sm3"])
+def test_optax_s_own_optimisers_lower_on_a_wide_mesh_with_their_state_offloaded(name):
+    mesh = {"mesh__expert": 2, "mesh__context": 2, "compute__offload_optimizer": True}
+    program = Program(config(**SMALL, **mesh, optimizer__name=f"optax:{name}"), jax.devices()[:8])
+    shapes = [
+        [x.shape for x in jax.tree.leaves(tree)]
+        for tree in (program.lower().out_info[0], program.abstract_state)
+    ]
+    assert shapes[0] == shapes[1]
+
+
 def test_a_sub_layer_s_loss_is_a_mean_over_real_tokens():
     class WithOwnLoss(Objective):
         def terms(self, batch, mesh):

@@ -37,4 +37,4 @@ class UserCallbacks:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind in (None, Preempted) and hosts.gather(self.failure is not None)[0]:
-            raise self.failure or K3Error("A callback failed in process 0. The run is saved.") from None
+            raise self.failure or K3Error("A callback failed in process 0. The run is saved.")
