@@ -147,7 +147,7 @@ def test_a_callback_that_fails_on_the_leader_makes_all_save_and_stop(corpus, com
         both := [commands.start(sys.executable, *words, *flags, f"--process-id={i}") for i in range(2)], 1
     )
     assert "ZeroDivisionError" in both[0].output and "failed in process 0" in both[1].output
-    assert saved(workdir) == [len(runs.rows(workdir))] == [4]
+    assert saved(workdir) == [len(runs.rows(workdir))] == [5]  # Three more were under way or voted on.
 
 
 @pytest.mark.long
