@@ -5,8 +5,7 @@ and leave out compiling.
 """
 
 import argparse
-import dataclasses
-import functools
+import collections
 import itertools
 import sys
 import time
@@ -23,8 +22,8 @@ from k3train.data.formats.files import find_files
 from k3train.data.formats.records import BadRecord
 from k3train.errors import InputError
 from k3train.execution.model import Model
-from k3train.inference.generation import stream
-from k3train.inference.speculation import Tally, check_draft, speculate
+from k3train.inference.draft import check_draft
+from k3train.inference.generation import submit_batch
 from k3train.tokenizers.base import Tokenizer
 
 PROMPT, STRIDE = 64, 4096
@@ -57,15 +56,16 @@ def measure(
 ) -> list[dict[str, Any]]:
     """A row for plain decoding, then one for each of `guesses`. Each batch counts with its best time."""
     seconds = np.zeros((1 + repeats, len(batches), 1 + len(guesses)))
-    for laps in seconds:
-        tallies, texts = [Tally() for _ in range(1 + len(guesses))], [[] for _ in range(1 + len(guesses))]
-        for number, way in np.ndindex(laps.shape):
-            drafting = functools.partial(speculate, draft_tokens=guesses[way - 1], tally=tallies[way])
-            start = time.perf_counter()
-            steps = list((drafting if way else stream)(model, batches[number], seed=number, **how))
-            laps[number, way] = time.perf_counter() - start
-            rows = range(len(batches[number]))
-            texts[way] += [[step[row] for step in steps if step[row] is not None] for row in rows]
+    for times in seconds:
+        stats, texts = ([kind() for _ in range(1 + len(guesses))] for kind in (collections.Counter, list))
+        for number, way in np.ndindex(times.shape):
+            start, count = time.perf_counter(), [None, *guesses][way]
+            engine, requests = submit_batch(model, batches[number], seed=number, draft_tokens=count, **how)
+            while engine.step():
+                pass
+            times[number, way] = time.perf_counter() - start
+            stats[way] += engine.draft_stats
+            texts[way] += [request.ids[: len(request.ids) - request.stopped] for request in requests]
     speeds = [sum(map(len, each)) for each in texts] / seconds[1:].min(0).sum(0)
     if not speeds[0]:
         raise InputError(
@@ -74,13 +74,13 @@ def measure(
     return [
         {
             "draft_tokens": count,
-            **dataclasses.asdict(tally),
-            "accepted_length": tally.accepted_length if count else 1.0,
+            **{name: sums[name] for name in ("rounds", "drafted", "accepted", "tokens")},
+            "accepted_length": sums["tokens"] / max(sums["rounds"], 1) if count else 1.0,
             "tokens_per_second": float(speed),
             "speed_up": float(speed / speeds[0]),
             "same_texts": None if how["temperature"] else sum(map(list.__eq__, own, texts[0])),
         }
-        for count, tally, speed, own in zip([0, *guesses], tallies, speeds, texts, strict=True)
+        for count, sums, speed, own in zip([0, *guesses], stats, speeds, texts, strict=True)
     ]
 
 

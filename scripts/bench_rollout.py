@@ -13,6 +13,7 @@ from k3train.config.files import load_config
 from k3train.core.params import fill, initialize
 from k3train.execution.model import Model
 from k3train.inference.engine import Engine
+from k3train.inference.request import EngineConfig, SamplingParams
 from k3train.model.setup import Setup
 from k3train.runtime.devices import configure_runtime
 
@@ -26,9 +27,9 @@ def one_round(model: Model, engine: Engine) -> str:
     engine.load(model)
     for prompt in range(PROMPTS):
         ids = rng.integers(0, 256, rng.integers(60, 201)).tolist()
-        for key in range(prompt * GROUP, (prompt + 1) * GROUP):
-            engine.submit(key, ids, max_tokens=int(rng.integers(20, 101)), key=key)
-    drawn = sum(len(sample.ids) for samples in iter(engine.step, []) for sample in samples)
+        for seed in range(prompt * GROUP, (prompt + 1) * GROUP):
+            engine.submit(ids, SamplingParams(int(rng.integers(20, 101)), temperature=1, seed=seed))
+    drawn = sum(map(len, iter(engine.step, [])))
     times = f"{time.perf_counter() - start:.2f} s ({time.process_time() - cpu:.2f} CPU-s)"
     return f"{engine.prefilled - before} tokens prefilled and {drawn} drawn in {times}"
 
@@ -40,7 +41,7 @@ def main() -> None:
     model = fill(shapes, jax.jit(lambda: initialize(shapes, jax.random.key(0)))())
     for blocks in (1024, 0):
         engine = Engine(
-            rows=PROMPTS * GROUP, capacity=304, block=16, pool_blocks=blocks, stop_ids=(), vocab_size=256
+            EngineConfig(PROMPTS * GROUP, capacity=304, block=16, pool_blocks=blocks, vocab_size=256)
         )
         for number in range(1, 4):
             print(f"pool of {blocks}, round {number}: {one_round(model, engine)}")

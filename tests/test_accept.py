@@ -137,18 +137,19 @@ def test_the_full_size_training_command_is_valid(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("forgets", [False, True])
 def test_a_cache_that_forgets_is_caught(monkeypatch, forgets):
-    from k3train.inference import generation
+    from k3train.execution.model import Model
+    from k3train.inference.steps import program
 
-    def advance(model, cache, *inputs, real=generation.advance):
-        logits, new = real(model, cache, *inputs)
-        return logits, type(cache)(new.length_B, cache[1]) if forgets else new
+    def decode(model, ids, real, cache, *inputs, right=Model.decode):
+        features, new = right(model, ids, real, cache, *inputs)
+        return features, new._replace(layers=cache.layers) if forgets else new
 
-    monkeypatch.setattr(generation, "advance", advance)
-    generation._stepper.cache_clear()
+    monkeypatch.setattr(Model, "decode", decode)
+    program.cache_clear()
     config = load_config("smoke")
     config = dataclasses.replace(config, compute=dataclasses.replace(config.compute, dtype="bfloat16"))
     problems = list(generate.check(generate.fresh_model(config), figures := {}))
-    generation._stepper.cache_clear()
+    program.cache_clear()
     print(figures)
     assert bool(problems) == forgets
 

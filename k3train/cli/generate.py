@@ -72,14 +72,14 @@ def run(args: argparse.Namespace) -> None:
     from k3train.chat.xtml import marks_of
     from k3train.checkpoint.source import open_source
     from k3train.inference.generation import generate, stream
-    from k3train.inference.prompts import check_sampling
+    from k3train.inference.request import SamplingParams
     from k3train.runtime import hosts
     from k3train.runtime.devices import configure_runtime
     from k3train.runtime.processes import joined
     from k3train.tokenizers.text_stream import TextStream
 
     how = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
-    check_sampling(**how)
+    SamplingParams(**how)  # A bad flag is refused before any weights are read.
     tokenizer = arguments.read_tokenizer(args)
     prompts = [tokenizer.encode(text).tolist() for text in args.prompt]
     if args.image or args.video:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from k3train.core.stats import Stats, merge_along
 from k3train.execution.remat import rematerialized
@@ -46,6 +47,11 @@ def _residual(a_BTD: Array, module: Sublayer, tokens: Tokens, cache: Any = None)
 
 def _by_path(mla: Stats, ffn: Stats) -> Stats:
     return {f"mtp.{name}.{key}": x for name, own in (("mla", mla), ("ffn", ffn)) for key, x in own.items()}
+
+
+def empty_mtp_cache(mtp: MTP, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
+    """It has entries and no state, so a guess is taken back by writing over it."""
+    return mtp.mla.empty_cache(rows, capacity, dtype)
 
 
 def run_mtp(

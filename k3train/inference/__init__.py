@@ -1,1 +1,1 @@
-"""Decoding with the hybrid cache."""
+"""One decoding engine, for `generate`, evaluation, rollouts and speculation."""

@@ -1,192 +1,139 @@
-"""Sampling for rollouts: requests come and go by the row, and share what they start with."""
+"""The scheduler: requests come and go by the row, and share what they start with."""
 
 import collections
-import dataclasses
-import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple
-
-import jax
-import numpy as np
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from k3train.errors import InputError, NotFinite
 from k3train.execution.model import Model
+from k3train.inference.draft import check_draft
 from k3train.inference.prefix import PrefixTree
-from k3train.inference.rows import Rows
-from k3train.inference.sampling import BROKEN
-
-
-class Sample(NamedTuple):
-    name: Hashable
-    ids: list[int]
-    log_probs: list[float]
-    """The model's own, at temperature 1 and over its whole head."""
-    stopped: bool
-    """It ended at a stop id, which is the last of `ids`."""
-
-
-@dataclasses.dataclass
-class _Request:
-    name: Hashable
-    ids: list[int]
-    """The prompt and what has been drawn. A running request's row holds all but the last."""
-    max_tokens: int
-    key: int
-    temperature: float
-    log_probs: list[float] = dataclasses.field(default_factory=list)
-
-    def result(self, stopped: bool = False) -> Sample:
-        return Sample(self.name, self.ids[len(self.ids) - len(self.log_probs) :], self.log_probs, stopped)
+from k3train.inference.request import EngineConfig, Request, SamplingParams, checked_prompt
+from k3train.inference.runner import InFlight, Runner
+from k3train.inference.sampling import BROKEN, REJECTED
 
 
 class Engine:
-    """Which requests end when depends on neither the mesh nor the cache. All processes make the same calls.
+    """All processes make the same calls. Which requests end when depends on neither mesh nor cache."""
 
-    Args:
-        rows: Requests that decode together.
-        capacity: The longest prompt plus response.
-        block: Tokens in a page of the prefix cache, and in a piece of prefill.
-        pool_blocks: The most blocks that the prefix cache holds; 0 turns it off.
-        vocab_size: Ids from this one up are never drawn.
-    """
-
-    def __init__(
-        self,
-        *,
-        rows: int,
-        capacity: int,
-        block: int,
-        pool_blocks: int,
-        stop_ids: Collection[int],
-        vocab_size: int,
-    ) -> None:
-        for name, value, least in (
-            ("rows", rows, 1),
-            ("capacity", capacity, 2),
-            ("block", block, 1),
-            ("pool_blocks", pool_blocks, 0),
-            ("vocab_size", vocab_size, 1),
-        ):
-            if value < least:
-                raise InputError(f"{name} must be at least {least}, got {value!r}")
-        self._size, self._capacity, self._block = rows, capacity, min(block, capacity)
-        self._stop_ids, self._vocab_size = frozenset(map(int, stop_ids)), vocab_size
-        self._tree = PrefixTree(pool_blocks, self._block)
-        self._rows: Rows | None = None
-        self._waiting: collections.deque[_Request] = collections.deque()
-        self._running: dict[int, _Request] = {}
+    def __init__(self, cfg: EngineConfig) -> None:
+        self.cfg = cfg
+        self._runner: Runner | None = None
+        self._waiting: collections.deque[Request] = collections.deque()
+        self._running: dict[int, Request] = {}
+        self._in_flight: InFlight = {}
         # Prompt tokens that were computed, and that were taken from the cache.
         self.prefilled = self.reused = 0
+        # Speculative `rounds`, their guesses `drafted` and `accepted`, and all the `tokens` that they gave.
+        self.draft_stats: collections.Counter[str] = collections.Counter()
 
     def load(self, model: Model) -> None:
         """Copies new weights, and forgets every prefix."""
         if self._waiting or self._running:
-            raise RuntimeError("the engine has unfinished requests: pause it before loading weights")
-        self._tree, self._vocabulary = PrefixTree(self._tree.size, self._block), model.cfg.vocab_size
-        if self._rows and self._rows.layout == jax.tree.structure(model):
-            self._rows.load(model)
-        else:
-            self.unload()
-            self._rows = Rows(
-                model, self._size, self._capacity, self._block, self._tree.size, self._vocab_size
-            )
+            raise RuntimeError("the engine has unfinished requests: cancel them before loading weights")
+        if self.cfg.draft_tokens is not None:
+            check_draft(model, self.cfg.draft_tokens)
+        self.unload()  # The old weights go before the new ones come.
+        self._tree, self._vocabulary = PrefixTree(self.cfg.pool_blocks, self.cfg.block), model.cfg.vocab_size
+        self._runner = Runner(model, self.cfg)
 
     def unload(self) -> None:
-        """Frees the weights, the rows and the pool. Unfinished requests are dropped."""
-        self.pause()
-        self._rows = None
+        """Frees the weights, the cache and the pool. Unfinished requests are cancelled."""
+        self.cancel(*self._running.values(), *self._waiting)
+        self._runner = None
 
-    def submit(
-        self, name: Hashable, ids: Sequence[int], *, max_tokens: int, key: int, temperature: float = 1.0
-    ) -> None:
-        """A draw depends only on `key` and the token's position. Temperature 0 takes the likeliest token."""
-        if not self._rows:
+    def submit(self, ids: Sequence[int], params: SamplingParams, embedded_TD: Any = None) -> Request:
+        """Requests start in the order in which they come. The result grows with each `step`."""
+        if not self._runner:
             raise RuntimeError("the engine has no weights: load a model first")
-        prompt = np.asarray(ids)
-        if prompt.ndim != 1 or not prompt.size or not np.issubdtype(prompt.dtype, np.integer):
-            raise InputError(
-                f"request {name!r}: ids must be a list of at least one token id, got {ids!r:.60}"
-            )
-        for good, problem in (
-            (
-                0 <= prompt.min() <= prompt.max() < self._vocabulary,
-                f"ids must be 0 to {self._vocabulary - 1}",
-            ),
-            (max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens!r}"),
-            (
-                len(prompt) + max_tokens <= self._capacity,
-                f"{len(prompt)} ids and max_tokens {max_tokens} exceed the capacity of {self._capacity}",
-            ),
-            (0 <= key < 2**32, f"key must be from 0 to 2**32 - 1, got {key!r}"),
-            (0 <= temperature < math.inf, f"temperature must be finite and at least 0, got {temperature!r}"),
-        ):
-            if not good:
-                raise InputError(f"request {name!r}: {problem}")
-        self._waiting.append(_Request(name, prompt.tolist(), max_tokens, key, temperature))
+        request = Request(checked_prompt("ids", ids, self._vocabulary), params, embedded_TD)
+        room, wanted = self.cfg.capacity + 1 - len(ids), params.max_tokens
+        if not 0 < wanted <= room:
+            raise InputError(f"max_tokens must be from 1 to {room} after {len(ids)} ids, got {wanted}")
+        if embedded_TD is not None and (self.cfg.draft_tokens or self.cfg.pool_blocks):
+            raise InputError("neither speculative decoding nor the prefix cache takes images")
+        self._waiting.append(request)
+        return request
 
-    def step(self) -> list[Sample]:
-        """Gives free rows to waiting requests, and decodes until some end. Empty only when idle."""
-        if not self._rows:
+    def cancel(self, *requests: Request) -> None:
+        """Frees their rows. They keep what they have so far."""
+        for request in requests:
+            if self._running.get(request.row) is request:
+                del self._running[request.row]
+            self._in_flight.pop(request, None)
+            request.done = True
+        self._waiting = collections.deque(request for request in self._waiting if not request.done)
+
+    def step(self) -> list[Request]:
+        """Gives free rows to waiting requests. Returns all that ran: each has one more token, or several."""
+        if not (runner := self._runner):
             return []
-        free = [row for row in range(self._size) if row not in self._running][: len(self._waiting)]
-        self._running |= {row: self._waiting.popleft() for row in free}
-        while free:
-            free = self._start(self._rows, free)
-        ended: list[Sample] = []
-        while self._running and not ended:
-            ended = self._draw(self._rows)
-        return ended
+        new = []
+        for row in range(self.cfg.rows if self._waiting else 0):
+            if self._waiting and row not in self._running:
+                new.append(request := self._waiting.popleft())
+                request.row, self._running[row] = row, request
+        while new:
+            new = self._prefill(runner, new)
+        self._decode(runner)
+        requests = list(self._running.values())
+        for request in requests:
+            self._extend(request, self._in_flight.pop(request)())
+        self._remember(runner, (x for x in requests if x.done or x.computed % self.cfg.block == 0))
+        self._running = {request.row: request for request in requests if not request.done}
+        # The devices work on the next tokens while the caller has these, unless others may now join them.
+        if len(self._running) == len(requests):
+            self._decode(runner)
+        return requests
 
-    def pause(self) -> list[Sample]:
-        """Takes back every unfinished request, in the order submitted, with what it has so far."""
-        samples = [request.result() for request in (*self._running.values(), *self._waiting)]
-        self._running.clear()
-        self._waiting.clear()
-        return samples
+    def _chunk_end(self, request: Request) -> int:
+        """The pool holds no logits, so with it a prompt's last token is left for decoding."""
+        end = request.computed + self.cfg.block - request.computed % self.cfg.block
+        return min(end, len(request.tokens) - bool(self.cfg.pool_blocks))
 
-    def _start(self, rows: Rows, new: list[int]) -> list[int]:
-        """Reads the prompts of `new` rows. Returns those put off, as another is computing what they need."""
-        prompts = {row: self._running[row].ids[:-1] for row in new}
-        hits, lengths, claimed = {}, {}, set()
-
-        def piece_end(row: int, length: int) -> int:
-            return min(length + self._block - length % self._block, len(prompts[row]))
-
-        for row, ids in prompts.items():
-            slots, length = self._tree.match(ids)
-            if length < len(ids) and length // self._block < self._tree.size:
-                if (wanted := tuple(ids[: piece_end(row, length)])) in claimed:
+    def _prefill(self, runner: Runner, new: list[Request]) -> list[Request]:
+        """Reads their prompts. Returns those put off, as another is computing what they need."""
+        hits, claimed = {}, set()
+        for request in new:
+            slots, request.computed = self._tree.match(request.tokens[:-1])
+            end = self._chunk_end(request)
+            if request.computed < end and request.computed // self.cfg.block < self.cfg.pool_blocks:
+                if (wanted := tuple(request.tokens[:end])) in claimed:
                     continue
                 claimed.add(wanted)
-            hits[row], lengths[row] = slots, length
-            self.reused += length
-            self.prefilled += len(ids) + 1 - length
-        rows.restore(hits)
-        while ends := {row: end for row, at in lengths.items() if (end := piece_end(row, at)) > at}:
-            rows.prefill({row: prompts[row][lengths[row] : end] for row, end in ends.items()})
-            self._remember(rows, ends.items())
-            lengths = ends
-        return [row for row in new if row not in hits]
+            hits[request] = slots
+            self.reused += request.computed
+            self.prefilled += len(request.tokens) - request.computed
+        runner.restore(hits)
+        while ends := {x: end for x in hits if (end := self._chunk_end(x)) > x.computed}:
+            for request, drawn in runner.prefill(ends).items():
+                request.computed = ends[request]
+                if request.computed == len(request.tokens):
+                    self._in_flight[request] = drawn
+            self._remember(runner, ends)
+        return [request for request in new if request not in hits]
 
-    def _draw(self, rows: Rows) -> list[Sample]:
-        """One token for each running request. Returns those that it ends."""
-        feeds = {row: (r.ids[-1], r.key, len(r.ids), r.temperature) for row, r in self._running.items()}
-        ended, lengths = {}, {}
-        for (row, request), (token, log_prob) in zip(self._running.items(), rows.decode(feeds), strict=True):
+    def _decode(self, runner: Runner) -> None:
+        if requests := [request for request in self._running.values() if request not in self._in_flight]:
+            self._in_flight |= runner.decode(requests)
+
+    def _extend(self, request: Request, drawn: list[tuple[int, float]]) -> None:
+        drawn, before = [pair for pair in drawn if pair[0] != REJECTED], len(request.ids)
+        for token, log_prob in drawn:
             if token == BROKEN:
-                self.pause()
+                self.cancel(*self._running.values(), *self._waiting)
                 raise NotFinite
-            request.log_probs.append(log_prob)
-            if (stopped := token in self._stop_ids) or len(request.log_probs) >= request.max_tokens:
-                ended[row] = stopped
-            if row in ended or len(request.ids) % self._block == 0:
-                lengths[row] = len(request.ids)
-            request.ids.append(token)
-        self._remember(rows, lengths.items())
-        return [self._running.pop(row).result(stopped) for row, stopped in ended.items()]
+            request.append(token, log_prob)
+            if request.done:
+                break
+        if self.cfg.draft_tokens and before:  # The first token comes from prefill.
+            drafted = min(self.cfg.draft_tokens, request.params.max_tokens - before)
+            new = len(request.ids) - before
+            self.draft_stats.update(rounds=1, drafted=drafted, accepted=min(len(drawn) - 1, new), tokens=new)
 
-    def _remember(self, rows: Rows, lengths: Iterable[tuple[int, int]]) -> None:
-        """Caches the last block of rows that hold so many tokens."""
-        slots = ((self._tree.add(self._running[row].ids[:length]), (row, length)) for row, length in lengths)
-        # In a small pool a slot may be given out twice, and the later block is the one that has it.
-        rows.save({slot: place for slot, place in slots if slot is not None})
+    def _remember(self, runner: Runner, requests: Iterable[Request]) -> None:
+        """Caches the last block of their rows."""
+        if self.cfg.pool_blocks:
+            slots = ((self._tree.add(request.tokens[: request.computed]), request) for request in requests)
+            # In a small pool a slot may be given out twice, and the later block is the one that has it.
+            runner.save({slot: request for slot, request in slots if slot is not None})

@@ -9,7 +9,7 @@ _Key = tuple[int, tuple[int, ...]]
 
 
 class PrefixTree:
-    """A slot holds one block's MLA latents and KDA's state after it, so it has both or neither.
+    """A slot holds one block's entries and the state after it, so it has both or neither.
 
     A block is short where a prompt or a response ended, and then has no children.
     """

@@ -1,4 +1,4 @@
-"""The rollout engine against the full forward pass, with and without its cache."""
+"""The engine against the full forward pass, with and without its cache."""
 
 import contextlib
 import dataclasses
@@ -11,14 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+import k3train
 from k3train.config.execution import ComputeConfig
 from k3train.config.qat import QatConfig
 from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
 from k3train.inference.engine import Engine
+from k3train.inference.request import EngineConfig, Request, SamplingParams
+from tests.conftest import ROOT
 from tests.inference.test_generation import CFG, toy
-from tests.toys import random_weights
+from tests.toys import config, random_weights
 
 SMALL = dataclasses.replace(CFG, num_hidden_layers=2, full_attn_layers=(2,))
 STOPS, VOCAB, CAPACITY = range(20), 200, 94
@@ -32,19 +35,26 @@ def model():
 
 def loaded(model, **changes):
     sizes = {"rows": 16, "capacity": CAPACITY, "block": 8, "pool_blocks": 64}
-    engine = Engine(**sizes | {"stop_ids": STOPS, "vocab_size": VOCAB} | changes)
+    engine = Engine(EngineConfig(**sizes | {"vocab_size": VOCAB} | changes))
     engine.load(model)
     return engine
 
 
+def params(**changes):
+    return SamplingParams(**{"max_tokens": 12, "temperature": 1, "stop_ids": STOPS} | changes)
+
+
 def finish(engine):
-    return [sample for samples in iter(engine.step, []) for sample in samples]
+    while engine.step():
+        pass
 
 
 def respond(engine, prompts, **options):
-    for number, ids in enumerate(prompts):
-        engine.submit(number, ids, **{"max_tokens": 12, "key": 2**32 - 1 - number} | options)
-    return sorted(finish(engine))
+    requests = [
+        engine.submit(ids, params(**{"seed": 2**32 - 1 - n} | options)) for n, ids in enumerate(prompts)
+    ]
+    finish(engine)
+    return requests
 
 
 def full_pass(model, ids):
@@ -57,36 +67,39 @@ def errors(model, prompt, sample):
     return np.abs(found - sample.log_probs)
 
 
-def assert_same(found, want):
-    assert [(s.name, s.ids, s.stopped) for s in found] == [(s.name, s.ids, s.stopped) for s in want]
+def assert_same(found, want, atol=1e-4):
+    assert [(x.tokens, x.ids, x.stopped) for x in found] == [(x.tokens, x.ids, x.stopped) for x in want]
     for a, b in zip(found, want, strict=True):
-        np.testing.assert_allclose(a.log_probs, b.log_probs, atol=1e-4)
+        np.testing.assert_allclose(a.log_probs, b.log_probs, rtol=0, atol=atol)
 
 
 def converse(engine, prompts, pauses=()):
-    """Two turns for each prompt, by name: what was read and what was drawn. It pauses after some steps."""
-    asked, done = {}, {}
+    """Two turns for each prompt: what was read and what was drawn. After some steps all start again."""
+    asked, done, running = {}, {}, {}
 
     def ask(name, ids):
-        asked[name], done[name] = ids, None
-        engine.submit(name, ids, max_tokens=10, key=name[0])
+        asked[name], done[name] = ids, Request(list(ids), params(max_tokens=10))
+        resume(name)
 
-    def extend(sample):
-        old = done[sample.name] or sample._replace(ids=[], log_probs=[])
-        done[sample.name] = sample._replace(
-            ids=old.ids + sample.ids, log_probs=old.log_probs + sample.log_probs
-        )
-        return done[sample.name]
+    def resume(name):
+        running[
+            engine.submit(done[name].tokens, params(max_tokens=10 - len(done[name].ids), seed=name[0]))
+        ] = name
 
     for number, ids in enumerate(prompts):
         ask((number, 0), ids)
-    for step, samples in enumerate(iter(engine.step, [])):
-        for name, ids, *_ in map(extend, samples):
-            if name[1] == 0:
-                ask((name[0], 1), asked[name] + ids + TEXT[: name[0] % 5])
-        for name, ids, *_ in map(extend, engine.pause() if step in pauses else []):
-            engine.submit(name, asked[name] + ids, max_tokens=10 - len(ids), key=name[0])
-    return [asked[name] for name in sorted(done)], sorted(done.values())
+    for step, _ in enumerate(iter(engine.step, [])):
+        if step in pauses:
+            engine.cancel(*running)
+        for request in [request for request in running if request.done]:
+            name = running.pop(request)
+            for pair in zip(request.ids, request.log_probs, strict=True):
+                done[name].append(*pair)
+            if not done[name].done:
+                resume(name)
+            elif name[1] == 0:
+                ask((name[0], 1), request.tokens + TEXT[: name[0] % 5])
+    return [asked[name] for name in sorted(done)], [done[name] for name in sorted(done)]
 
 
 BRANCHES = st.builds(
@@ -98,7 +111,7 @@ BRANCHES = st.builds(
 @given(
     st.lists(st.tuples(BRANCHES, st.integers(1, 5)), min_size=1, max_size=7),
     st.sampled_from([3, 12, 64]),
-    st.sets(st.integers(0, 9)),
+    st.sets(st.integers(0, 19)),
 )
 def test_the_cache_eviction_and_pauses_change_nothing(model, groups, pool_blocks, pauses):
     prompts = [ids for ids, count in groups for _ in range(count)]
@@ -115,44 +128,82 @@ def test_a_group_reads_its_prompt_once(model, length):
     work = []
     for pool_blocks in (0, 64):
         engine, fed = loaded(model, pool_blocks=pool_blocks), []
-        program = engine._rows._prefill
-        engine._rows._prefill = lambda *args, fed=fed, run=program: fed.append(args[-1].sum()) or run(*args)
+        program = engine._runner._prefill
+        engine._runner._prefill = lambda *x, fed=fed, run=program: fed.append(x[-1].count_B.sum()) or run(*x)
         respond(engine, [TEXT[:length]] * 8)
-        # A prompt's last token goes in with the first draw.
-        assert engine.prefilled == sum(fed) + 8 == 8 * length - engine.reused
+        # With the cache, a prompt's last token goes in with the first draw.
+        assert engine.prefilled == sum(fed) + 8 * bool(pool_blocks) == 8 * length - engine.reused
         work.append(engine.prefilled)
     assert work == [8 * length, length + 7] and work[0] >= 5 * work[1]
 
 
 def test_a_next_turn_reads_only_what_is_new(model):
-    engine = loaded(model, stop_ids=())
-    [first] = respond(engine, [TEXT[:21]], max_tokens=30)
+    engine = loaded(model)
+    [first] = respond(engine, [TEXT[:21]], max_tokens=30, stop_ids=())
     prompt = TEXT[:21] + first.ids + TEXT[:5]
     [second] = respond(engine, [prompt])
     assert (engine.prefilled, engine.reused) == (21 + 1 + 5, 21 + 29)
     assert errors(model, prompt, second).max() < 1e-4
 
 
-def test_requests_start_in_order_and_a_pause_returns_the_rest(model):
-    engine = loaded(model, stop_ids=())
-    for name in range(19):
-        engine.submit(name, TEXT[: name + 1], max_tokens={3: 2, 5: 2, 16: 1}.get(name, 9), key=name)
-    assert [[sample.name for sample in engine.step()] for _ in range(2)] == [[3, 5], [16]]
-    with pytest.raises(RuntimeError, match="pause"):
+@pytest.mark.parametrize("pool_blocks", [0, 64])
+def test_requests_start_in_order_and_a_cancelled_one_frees_its_row(model, pool_blocks):
+    engine, most = loaded(model, pool_blocks=pool_blocks), {3: 2, 5: 2, 16: 1}
+    requests = [
+        engine.submit(TEXT[: n + 1], params(max_tokens=most.get(n, 9), stop_ids=())) for n in range(21)
+    ]
+    assert [[requests.index(x) for x in engine.step() if x.done] for _ in range(4)] == [[], [3, 5], [16], []]
+    engine.cancel(requests[0], requests[19])
+    engine.step()
+    assert [len(x.ids) for x in requests] == [4, 5, 5, 2, 5, 2, *[5] * 10, 1, 3, 2, 0, 1]
+    assert errors(model, TEXT[:21], requests[20]).max() < 1e-4
+    with pytest.raises(RuntimeError, match="cancel"):
         engine.load(model)
-    want = [(name, 3) for name in range(16) if name not in (3, 5)] + [(17, 1), (18, 0)]
-    assert [(sample.name, len(sample.ids)) for sample in engine.pause()] == want
-    assert engine.step() == engine.pause() == []
+    engine.cancel(*requests)
+    assert engine.step() == []
+
+
+def test_each_request_samples_in_its_own_way(model):
+    engine = loaded(model)
+    ways = [{"temperature": 0}, {"seed": 1}, {"seed": 1, "index": 0}, {"temperature": 3, "top_p": 0.5}]
+    together = [engine.submit(TEXT[:9], params(**way, stop_ids=())) for way in ways]
+    finish(engine)
+    assert_same(together, [respond(engine, [TEXT[:9]], **{"seed": 0} | way, stop_ids=())[0] for way in ways])
+    assert len({tuple(request.ids) for request in together}) == 4
+
+
+def test_a_users_sublayers_generate_share_prefixes_and_speculate():
+    own = [
+        {"code": f"{ROOT}/examples/mixer.py:SlidingWindow", "layers": [1], "options": {"window": 6}},
+        {"code": f"{ROOT}/tests/model/own_layers.py:RunningMean", "layers": [2]},
+    ]
+    sizes = {"model__num_hidden_layers": 2, "model__first_k_dense_replace": 2, "model__mtp_layers": 1}
+    model, prompts = toy(config(**sizes, model__sublayers=own).model), [TEXT[:13], TEXT[:13], TEXT[:10]]
+    want = k3train.generate(model, prompts, max_tokens=12, vocab_size=3)
+    for prompt, ids in zip(prompts, want, strict=True):
+        assert ids == full_pass(model, prompt + ids)[len(prompt) - 1 :][:12, :3].argmax(-1).tolist()
+    sharing, drafting = (
+        loaded(model, rows=2, vocab_size=3, **x) for x in ({}, {"pool_blocks": 0, "draft_tokens": 2})
+    )
+    for engine in (sharing, drafting):
+        requests = respond(engine, prompts, temperature=0, stop_ids=())
+        assert [request.ids for request in requests] == want
+        assert max(errors(model, *pair).max() for pair in zip(prompts, requests, strict=True)) < 1e-4
+    assert sharing.reused and 0 < drafting.draft_stats["accepted"] < drafting.draft_stats["drafted"]
+    with pytest.raises(InputError, match="cannot use the prefix cache"):
+        loaded(model, draft_tokens=2)
+    with pytest.raises(InputError, match="takes images"):
+        sharing.submit([1], params(), np.zeros((1, model.cfg.hidden_size)))
 
 
 def test_draws_follow_the_tempered_distribution_and_zero_is_greedy(model):
-    engine, prompt = loaded(model, stop_ids=()), TEXT[:9]
+    engine, prompt = loaded(model), TEXT[:9]
     drawn = [sample.ids[0] for sample in respond(engine, [prompt] * 1500, max_tokens=1, temperature=0.5)]
     p = special.softmax(2 * np.float64(full_pass(model, prompt)[8, :VOCAB]))
     counts, common = np.bincount(drawn, minlength=VOCAB), p * 1500 >= 5
     binned = ([*x[common], x[~common].sum()] for x in (counts, p * 1500))
     assert stats.chisquare(*binned).pvalue > 1e-3
-    [greedy] = respond(engine, [prompt], max_tokens=CAPACITY - 9, temperature=0)
+    [greedy] = respond(engine, [prompt], max_tokens=CAPACITY - 9, temperature=0, stop_ids=())
     assert greedy.ids == full_pass(model, prompt + greedy.ids)[8:-1, :VOCAB].argmax(-1).tolist()
 
 
@@ -186,7 +237,7 @@ def test_unloading_frees_the_devices(model, caplog):
         respond(engine, [TEXT])
     with compiling_nothing(caplog):
         engine.load(model)
-        assert respond(engine, [TEXT] * 8) == want
+        assert_same(respond(engine, [TEXT] * 8), want, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -195,18 +246,17 @@ def test_unloading_frees_the_devices(model, caplog):
 )
 def test_a_mesh_gives_the_same_samples_at_the_same_steps(model, sizes, rows, caplog):
     def history(engine):
-        for number in range(4 * rows):
-            engine.submit(number, TEXT[: 5 + number // 3 * 7 % 40], max_tokens=12, key=number)
-        steps = [engine.step() for _ in range(6)] + [engine.pause(), respond(engine, [TEXT[:50]] * 3)]
-        return steps, (engine.prefilled, engine.reused)
+        requests = [engine.submit(TEXT[: 5 + n // 3 * 7 % 40], params(seed=n)) for n in range(4 * rows)]
+        steps = [[requests.index(request) for request in engine.step()] for _ in range(9)]
+        engine.cancel(*requests)
+        return requests + respond(engine, [TEXT[:50]] * 3), (steps, engine.prefilled, engine.reused)
 
     sharded, options = toy(SMALL, **sizes), {"rows": rows, "pool_blocks": 12}
     (found, work), (want, same_work) = (history(loaded(each, **options)) for each in (sharded, model))
-    assert work == same_work and work[1] > 0
-    for a, b in zip(found, want, strict=True):
-        assert_same(a, b)
+    assert work == same_work and work[-1] > 0
+    assert_same(found, want)
     with compiling_nothing(caplog):
-        assert history(loaded(sharded, **options))[0] == found
+        assert_same(history(loaded(sharded, **options))[0], found, atol=0)
 
 
 @pytest.mark.long
@@ -238,7 +288,7 @@ def test_broken_weights_are_an_error_that_leaves_nothing_behind(model, name):
     with pytest.raises(K3Error, match="not finite"):
         respond(engine, [TEXT] * 8)
     engine.load(model)
-    assert respond(engine, [TEXT[:9]] * 5) == respond(loaded(model), [TEXT[:9]] * 5)
+    assert_same(respond(engine, [TEXT[:9]] * 5), respond(loaded(model), [TEXT[:9]] * 5), atol=0)
 
 
 @pytest.mark.parametrize(
@@ -247,9 +297,9 @@ def test_broken_weights_are_an_error_that_leaves_nothing_behind(model, name):
         ([], {}, "at least one token id"),
         ("text", {}, "at least one token id"),
         ([288], {}, "0 to 287"),
-        (TEXT, {"max_tokens": 15}, "capacity of 94"),
+        (TEXT, {"max_tokens": 16}, "from 1 to 15 after 80 ids"),
         ([1], {"max_tokens": 0}, "max_tokens"),
-        ([1], {"key": 2**32}, "key"),
+        ([1], {"seed": 2**32}, "seed"),
         ([1], {"temperature": float("nan")}, "temperature"),
     ],
 )

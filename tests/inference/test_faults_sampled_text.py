@@ -29,7 +29,7 @@ def script(kind, monkeypatch):
 
         monkeypatch.setattr("k3train.cli.arguments.read_tokenizer", lambda args: ours(kind))
         monkeypatch.setattr("k3train.cli.arguments.read_weights", lambda args: None)
-        monkeypatch.setattr("k3train.checkpoint.source.Source.end_ids", lambda self: set())
+        monkeypatch.setattr("k3train.checkpoint.source.ModelSource.end_ids", lambda self: set())
         monkeypatch.setattr("k3train.inference.generation.stream", stream)
         monkeypatch.setattr("k3train.evaluation.completion.stream", stream)
         return lambda *flags: main(["generate", str(REFERENCE / "tiny"), *flags])

@@ -16,7 +16,7 @@ from k3train.core.mesh import build_mesh, device_count
 from k3train.core.params import fill, shardings, values
 from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
-from k3train.inference.cache import advance, empty_cache, for_decoding
+from k3train.inference.cache import empty_cache, for_decoding
 from k3train.inference.sampling import sample
 from k3train.model.setup import Setup
 from k3train.tokenizers.base import ByteTokenizer
@@ -35,21 +35,27 @@ def toy(cfg=CFG, dtype="float32", qat=None, **sizes):
     return fill(model, jax.device_put(weights, shardings(model, mesh) if mesh else None))
 
 
+@jax.jit
+def advance(model, cache, ids, counts):
+    features, cache = model.decode(ids, np.arange(ids.shape[1]) < counts[:, None], cache)
+    return model.logits(features[np.arange(len(ids)), counts - 1, None])[:, 0], cache
+
+
 def cached_logits(model, ids, feeds):
     """(row, position, logits) after each feed, which is a width and how many ids each row takes."""
     model = for_decoding(model)
-    cache, step = empty_cache(model, len(ids), 128), jax.jit(advance)
-    done = np.zeros(len(ids), int)
+    cache, done = empty_cache(model, len(ids), 128).target, np.zeros(len(ids), int)
     for width, counts in feeds:
         piece = np.stack(
             [np.resize(np.roll(row, -start), width) for row, start in zip(ids, done, strict=True)]
         )
-        logits, cache = step(model, cache, piece, np.int32(counts))
+        logits, cache = advance(model, cache, piece, np.int32(counts))
         done += counts
         yield from ((row, done[row] - 1, logits[row]) for row in np.flatnonzero(counts))
 
 
 FEEDS = [(20, [20, 1]), (1, [1, 1]), (1, [0, 1]), (20, [17, 20]), (20, [2, 0]), *[(1, [1, 1])] * 30]
+MORE_FEEDS = [(5, [3, 5]), *FEEDS, (5, [5, 2])]
 
 
 def test_cached_logits_match_the_released_code():
@@ -60,28 +66,19 @@ def test_cached_logits_match_the_released_code():
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("changes", "options", "bound"),
+    "changes",
     [
-        ({"short_conv_kernel_size": 1, "attn_res_block_size": 1, "first_k_dense_replace": 0}, {}, 1e-4),
-        ({"full_attn_layers": (1, 2, 3), "attn_res_block_size": 5}, {}, 1e-4),
-        ({"full_attn_layers": (), "short_conv_kernel_size": 6}, {}, 1e-4),
-        pytest.param(
-            {"num_experts_per_token": 8},
-            {"dtype": "bfloat16"},
-            0.1,
-            marks=pytest.mark.xfail(
-                raises=AssertionError,
-                reason="reaches 0.11; the next test bounds each pass against float32",
-            ),
-        ),
+        {"short_conv_kernel_size": 1, "attn_res_block_size": 1, "first_k_dense_replace": 0},
+        {"full_attn_layers": (1, 2, 3), "attn_res_block_size": 5},
+        {"full_attn_layers": (), "short_conv_kernel_size": 6},
     ],
 )
-def test_other_shapes_match_the_full_pass(changes, options, bound):
-    model = toy(dataclasses.replace(CFG, **changes), **options)
+def test_other_shapes_match_the_full_pass(changes):
+    model = toy(dataclasses.replace(CFG, **changes))
     ids = np.random.default_rng(0).integers(0, 288, (2, 90), dtype=np.int32)
     want = np.asarray(model(ids))
-    for row, position, logits in cached_logits(model, ids, [(5, [3, 5]), *FEEDS, (5, [5, 2])]):
-        assert error(logits, want[row, position]) < bound, (row, position)
+    for row, position, logits in cached_logits(model, ids, MORE_FEEDS):
+        assert error(logits, want[row, position]) < 1e-4, (row, position)
 
 
 @pytest.mark.long
@@ -89,15 +86,16 @@ def test_in_bfloat16_the_cache_is_about_as_near_to_float32_as_the_full_pass():
     cfg = dataclasses.replace(CFG, num_experts_per_token=8)
     model, ids = toy(cfg, "bfloat16"), np.random.default_rng(0).integers(0, 288, (2, 90), dtype=np.int32)
     full, exact = np.asarray(model(ids)), np.asarray(toy(cfg)(ids))
-    errors = [
-        (error(logits, exact[row, at]), error(full[row, at], exact[row, at]))
-        for row, at, logits in cached_logits(model, ids, FEEDS)
-    ]
-    cached, uncached = np.mean(errors, 0)
-    assert cached < min(1.25 * uncached, 0.03)
-    cached, uncached = np.max(errors, 0)
-    print(f"With the cache and without: mean {np.mean(errors, 0)}, worst {np.max(errors, 0)}")
-    assert cached < 2 * uncached
+    for feeds in (FEEDS, MORE_FEEDS):
+        errors = [
+            (error(logits, exact[row, at]), error(full[row, at], exact[row, at]))
+            for row, at, logits in cached_logits(model, ids, feeds)
+        ]
+        print(f"With the cache and without: mean {np.mean(errors, 0)}, worst {np.max(errors, 0)}")
+        cached, uncached = np.mean(errors, 0)
+        assert cached < min(1.25 * uncached, 0.03)
+        cached, uncached = np.max(errors, 0)
+        assert cached < 2 * uncached
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +105,7 @@ def model():
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr("k3train.inference.prompts.PREFILL_CHUNK", 32)
+    monkeypatch.setattr("k3train.inference.generation.PREFILL_CHUNK", 32)
 
 
 def likeliest(model, prompts, results):
@@ -170,11 +168,8 @@ def test_samples_follow_the_distribution(top_p, kept):
 
 def test_the_cache_holds_latents_and_a_fixed_state(model):
     small, large = (jax.eval_shape(lambda n=n: empty_cache(for_decoding(model), 1, n)) for n in (16, 1016))
-    growth = [
-        sum(x.size for x in jax.tree.leaves(b)) - sum(x.size for x in jax.tree.leaves(a))
-        for a, b in zip(small.memory, large.memory, strict=True)
-    ]
-    assert growth == [0, 0, 1000 * (CFG.kv_lora_rank + CFG.qk_rope_head_dim)]
+    small, large = (sum(x.size for x in jax.tree.leaves(cache)) for cache in (small, large))
+    assert large - small == 1000 * (CFG.kv_lora_rank + CFG.qk_rope_head_dim)
 
 
 def test_broken_weights_are_an_error(model):

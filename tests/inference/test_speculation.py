@@ -1,5 +1,6 @@
 """Speculative decoding against plain decoding, exact probabilities and a NumPy draft model."""
 
+import collections
 import dataclasses
 import itertools
 
@@ -13,9 +14,9 @@ from k3train.cli.main import main
 from k3train.config.qat import QatConfig
 from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
-from k3train.inference import generation
-from k3train.inference.sampling import judge, sample
-from k3train.inference.speculation import Tally, speculate
+from k3train.inference.engine import Engine
+from k3train.inference.generation import stream, submit_batch
+from k3train.inference.sampling import sample, verify
 from k3train.tokenizers.base import ByteTokenizer
 from tests.inference.test_generation import PROMPTS, toy
 from tests.plain_draft import Plain
@@ -35,17 +36,21 @@ def model():
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr("k3train.inference.prompts.PREFILL_CHUNK", 32)
+    monkeypatch.setattr("k3train.inference.generation.PREFILL_CHUNK", 32)
 
 
-def results(model, prompts, draft_tokens=3, **options):
-    steps = list(speculate(model, prompts, draft_tokens=draft_tokens, **options))
-    return [[token for token in row if token is not None] for row in zip(*steps, strict=True)]
+def results(model, prompts, draft_tokens=3, sums=None, **options):
+    engine, requests = submit_batch(model, prompts, draft_tokens=draft_tokens, **options)
+    while engine.step():
+        pass
+    if sums is not None:
+        sums += engine.draft_stats
+    return [request.ids for request in requests]
 
 
-def plain_tally(model, answers, guesses, taps):
+def plain_sums(model, answers, guesses, taps):
     """What greedy drafting comes to, with no cache."""
-    plain, tally = Plain(model.cfg, jax.device_get(values(model)), taps), Tally()
+    plain, sums = Plain(model.cfg, jax.device_get(values(model)), taps), collections.Counter()
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         ids, known = prompt + answer, len(prompt) + 1
         features = plain.target(ids)[0]
@@ -56,35 +61,35 @@ def plain_tally(model, answers, guesses, taps):
                 for end in range(known, known + drafted)
             )
             accepted = len(list(itertools.takewhile(bool, right)))
-            counts = 1, drafted, accepted, min(accepted + 1, left)
-            tally, known = Tally(*np.add(dataclasses.astuple(tally), counts)), known + counts[-1]
-    return tally
+            sums.update(rounds=1, drafted=drafted, accepted=accepted, tokens=min(accepted + 1, left))
+            known += min(accepted + 1, left)
+    return sums
 
 
 def test_greedy_tokens_are_plain_decodings_and_the_guesses_are_a_plain_drafts(model):
-    want, tally = k3train.generate(model, PROMPTS, **GREEDY), Tally()
-    assert results(model, PROMPTS, tally=tally, **GREEDY) == want
-    assert tally == plain_tally(model, want, 3, (1, 2))
-    assert 15 < tally.accepted < tally.drafted - 15 and tally.accepted_length == 4 * 19 / tally.rounds
+    want, sums = k3train.generate(model, PROMPTS, **GREEDY), collections.Counter()
+    assert results(model, PROMPTS, sums=sums, **GREEDY) == want
+    assert sums == plain_sums(model, want, 3, (1, 2))
+    assert 15 < sums["accepted"] < sums["drafted"] - 15 and sums["tokens"] == 4 * 19
 
 
 @pytest.mark.parametrize(
     "options", [{"stop_ids": [0]}, {"stop_ids": [1]}, {"stop_ids": [2]}, {"max_tokens": 1}]
 )
 def test_it_yields_and_stops_as_plain_decoding_does(model, options):
-    want = list(generation.stream(model, PROMPTS, **GREEDY | options))
+    want = list(stream(model, PROMPTS, **GREEDY | options))
     options = {name: iter(x) if name == "stop_ids" else x for name, x in options.items()}
-    assert list(speculate(model, PROMPTS, draft_tokens=3, **GREEDY | options)) == want
+    assert list(stream(model, PROMPTS, draft_tokens=3, **GREEDY | options)) == want
     assert results(model, PROMPTS, max_tokens=0) == results(model, []) == []
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(("draft", "guesses"), [(False, 1), (False, 4), (True, 17)])
 def test_other_lengths_and_a_pretrained_layer(draft, guesses):
-    model, tally = toy(dataclasses.replace(CFG, draft=draft)), Tally()
+    model, sums = toy(dataclasses.replace(CFG, draft=draft)), collections.Counter()
     want = k3train.generate(model, PROMPTS, **GREEDY)
-    assert results(model, PROMPTS, guesses, tally=tally, **GREEDY) == want
-    assert tally == plain_tally(model, want, guesses, (1, 2) if draft else ())
+    assert results(model, PROMPTS, guesses, sums=sums, **GREEDY) == want
+    assert sums == plain_sums(model, want, guesses, (1, 2) if draft else ())
 
 
 @pytest.mark.long
@@ -127,7 +132,7 @@ def test_the_rule_turns_guesses_into_the_models_samples(top_p):
     def one_round(key):
         keys = jax.random.split(key, 3)
         guesses = jax.vmap(sample, (0, 0, None, None))(keys[:2], guessed[:2], 1.3, top_p)
-        return guesses, *judge(keys[2], logits, guesses, guessed[:2], 1.3, top_p)
+        return guesses, *verify(keys[2], logits, guesses, guessed[:2], 1.3, top_p)
 
     keys = jax.random.split(jax.random.key(0), 400_000)
     guesses, count, token = jax.device_get(jax.jit(jax.vmap(one_round))(keys))
@@ -146,16 +151,21 @@ def test_sampled_texts_have_the_models_probabilities(model):
     for text in itertools.product(range(3), repeat=4):
         after[text] = chances(np.log(plain.target([*prompt, *text])[1][-5:, :3]), 1.5, 0.9)
     p = np.array([after[x[:4]][range(5), x].prod() for x in itertools.product(range(3), repeat=5)])
-    how, tally = {"max_tokens": 5, "temperature": 1.5, "top_p": 0.9, "vocab_size": 3}, Tally()
-    texts = [results(model, [prompt] * 250, 2, seed=seed, tally=tally, **how) for seed in range(12)]
-    assert 0.2 < tally.accepted / tally.drafted < 0.8
+    how, sums = {"max_tokens": 5, "temperature": 1.5, "top_p": 0.9, "vocab_size": 3}, collections.Counter()
+    texts = [results(model, [prompt] * 250, 2, seed=seed, sums=sums, **how) for seed in range(12)]
+    assert 0.2 < sums["accepted"] / sums["drafted"] < 0.8
     assert fit(np.concatenate(texts) @ 3 ** np.arange(5)[::-1], p) > 1e-3
 
 
 def test_generate_and_its_command_draft_when_asked(model, monkeypatch, capsys):
-    want = k3train.generate(model, PROMPTS, **GREEDY)
-    monkeypatch.setattr(generation, "_stepper", None)
+    def load(engine, model, load=Engine.load):
+        engines.append(engine)
+        load(engine, model)
+
+    want, engines = k3train.generate(model, PROMPTS, **GREEDY), []
+    monkeypatch.setattr("k3train.inference.engine.Engine.load", load)
     assert k3train.generate(model, PROMPTS, draft_tokens=3, **GREEDY) == want
+    assert engines[0].draft_stats["accepted"]
     monkeypatch.setattr("k3train.cli.arguments.read_tokenizer", lambda args: ByteTokenizer())
     assert main(["generate", str(REFERENCE / "tiny"), "--prompt", "a", "--draft", "3", "--json"]) == 2
     assert "no MTP layer" in capsys.readouterr().err

@@ -11,7 +11,7 @@ import pytest
 
 from k3train.chat import xtml
 from k3train.config.posttrain import RlConfig
-from k3train.inference.engine import Sample
+from k3train.inference.request import Request
 from k3train.objectives.rl import responses, rewards, teachers
 from k3train.objectives.rl.environment import Environment
 from k3train.objectives.rl.policy import policy_losses
@@ -39,36 +39,26 @@ def spoken(message):
 
 
 class Reciter:
-    """Every request says one token of its key's script at each tick, with log-probability -1 a load."""
+    """Every request says one token of its seed's script at each step, with log-probability -1 a load."""
 
     def __init__(self, *scripts):
-        self.scripts, self.running, self.loads = [list(script) for script in scripts], {}, 0
+        self.scripts, self.running, self.loads = [list(script) for script in scripts], [], 0
 
     def load(self, model):
         self.loads += 1
 
     def unload(self):
-        assert not self.running
+        self.running = []
 
-    def submit(self, name, ids, *, max_tokens, key, temperature):
-        self.running[name] = key, max_tokens, []
-
-    def _take(self, name):
-        ids = self.running.pop(name)[2]
-        return Sample(name, ids, [-self.loads] * len(ids), ids[-1:] == [xtml.marks_of(BYTES).end])
+    def submit(self, ids, params):
+        self.running.append(Request(ids, params))
+        return self.running[-1]
 
     def step(self):
-        while True:
-            for key, _, ids in self.running.values():
-                ids.append(self.scripts[key].pop(0))
-            end = xtml.marks_of(BYTES).end
-            if done := [
-                n for n, (_, most, ids) in self.running.items() if ids[-1] == end or len(ids) == most
-            ]:
-                return [self._take(name) for name in done]
-
-    def pause(self):
-        return [self._take(name) for name in list(self.running)]
+        self.running = [request for request in self.running if not request.done]
+        for request in self.running:
+            request.append(self.scripts[request.params.seed].pop(0), -self.loads)
+        return list(self.running)
 
 
 def run_calls(calls):

@@ -11,7 +11,8 @@ from k3train.chat import xtml
 from k3train.config.posttrain import RlConfig
 from k3train.errors import K3Error
 from k3train.execution.model import Model
-from k3train.inference.engine import Engine, Sample
+from k3train.inference.engine import Engine
+from k3train.inference.request import EngineConfig, Request, SamplingParams
 from k3train.objectives.rl.environment import Problem
 from k3train.objectives.rl.tasks import Task
 from k3train.objectives.rl.workers import Call, Result
@@ -83,13 +84,9 @@ class Sampler:
     ) -> None:
         self.cfg, self._tokenizer, self._seq_len, self._run_calls = cfg, tokenizer, seq_len, run_calls
         self.engine = Engine(
-            rows=rows,
-            capacity=seq_len,
-            block=cfg.cache_block,
-            pool_blocks=cfg.cache_blocks,
-            stop_ids=[xtml.marks_of(tokenizer).end],
-            vocab_size=tokenizer.vocab_size,
+            EngineConfig(rows, seq_len, cfg.cache_block, cfg.cache_blocks, tokenizer.vocab_size)
         )
+        self._stop_ids = [xtml.marks_of(tokenizer).end]
         self.failures, self.last_failure = 0, ""
         self.is_resumed = False
         """Then a verifier or a judge has had its first trial."""
@@ -128,42 +125,42 @@ class Sampler:
 
     def sample(self, model: Model, groups: Sequence[Group], needed: int, temperature: float = 1.0) -> None:
         """Goes on with `groups`, earliest first, until `needed` of them are done. The rest are paused."""
-        pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         self.engine.load(model)
-        ready = [name for name, (_, rollout) in enumerate(pairs) if rollout.status == "running"]
+        ready = [(group, x) for group in groups for x in group.rollouts if x.status == "running"]
+        running: dict[Request, tuple[Group, Rollout]] = {}
         while True:
-            for name in ready:
-                group, rollout = pairs[name]
+            for group, rollout in ready:
                 if (room := self._room(group, rollout)) > 0:
-                    ids = group.prompt + rollout.ids
-                    self.engine.submit(name, ids, max_tokens=room, key=rollout.key, temperature=temperature)
+                    params = SamplingParams(room, temperature, seed=rollout.key, stop_ids=self._stop_ids)
+                    running[self.engine.submit(group.prompt + rollout.ids, params)] = group, rollout
                 else:
                     rollout.status = "unfinished"
             if sum(group.done for group in groups) >= needed:
                 break
-            ended: dict[Any, Sample] = {sample.name: sample for sample in self.engine.step()}
-            for name, sample in ended.items():
-                self._end_turn(sample, *pairs[name])
-            self._use_tools([pairs[name] for name in ended if pairs[name][1].status == "running"])
-            ready = [name for name in ended if pairs[name][1].status == "running"]
-        paused: list[Any] = self.engine.pause()
-        for sample in paused:
-            _extend(pairs[sample.name][1], sample.ids, sample.log_probs)
+            ended: dict[Request, tuple[Group, Rollout]] = {}
+            while running and not ended:
+                ended = {request: running.pop(request) for request in self.engine.step() if request.done}
+            for request, pair in ended.items():
+                self._end_turn(request, *pair)
+            self._use_tools([pair for pair in ended.values() if pair[1].status == "running"])
+            ready = [pair for pair in ended.values() if pair[1].status == "running"]
+        for request, (_, rollout) in running.items():
+            _extend(rollout, request.ids, request.log_probs)
         self.engine.unload()
 
     def _room(self, group: Group, rollout: Rollout) -> int:
         room = self._seq_len - len(group.prompt) - len(rollout.ids)
         return min(room, self.cfg.max_tokens - rollout.length) if self.cfg.max_tokens else room
 
-    def _end_turn(self, sample: Sample, group: Group, rollout: Rollout) -> None:
+    def _end_turn(self, request: Request, group: Group, rollout: Rollout) -> None:
         """Leaves the rollout running only if it calls tools."""
-        _extend(rollout, sample.ids, sample.log_probs)
+        _extend(rollout, request.ids, request.log_probs)
         turn, thinking = rollout.ids[rollout.turn_start :], group.task.thinking
         rollout.thinking += xtml.thinking_tokens(self._tokenizer, turn) if thinking else 0
         try:
             rollout.replies.append(reply := xtml.parse_reply(self._tokenizer, turn, thinking=thinking))
         except xtml.Malformed:
-            rollout.status = "malformed" if sample.stopped else "unfinished"
+            rollout.status = "malformed" if request.stopped else "unfinished"
             return
         declared = [tool.get("function", tool).get("name") for tool in group.task.environment.tools]
         if not reply["tool_calls"]:

@@ -6,7 +6,6 @@ import math
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.source import ModelSource, open_source
@@ -16,10 +15,8 @@ from k3train.core.mesh import ROW_AXES, device_count
 from k3train.core.params import fill
 from k3train.data.batch import Batch
 from k3train.errors import InputError
-from k3train.execution.model import Model, on_shards
+from k3train.execution.model import Model, on_rows
 from k3train.runtime.hosts import on_host
-
-_SPLIT = PartitionSpec((*ROW_AXES, "stage"), "context")
 
 
 def for_sampling(like: Model, cfg: ModelConfig, qat: QatConfig | None) -> Model:
@@ -53,28 +50,19 @@ class FrozenModels:
         return model
 
 
-@jax.jit
-def _log_probs(model: Model, ids_BT: Array, targets_BT: Array, segment_ids_BT: Array) -> Array:
-    def local(model: Model, ids_BT: Array, targets_BT: Array, segment_ids_BT: Array) -> Array:
-        model = model.arranged()
-        return model.log_probs(model.features(ids_BT, segment_ids_BT)[0], targets_BT)
-
-    return on_shards(local, model, (_SPLIT,) * 3, _SPLIT)(model, ids_BT, targets_BT, segment_ids_BT)
+def _log_probs(model: Model, ids_BT: Array, segment_ids_BT: Array, _: None, targets_BT: Array) -> tuple:
+    model = model.arranged()
+    return model.log_probs(model.features(ids_BT, segment_ids_BT)[0], targets_BT), None
 
 
 def log_probs(model: Model, batch: Batch, at_once: int) -> np.ndarray:
     """Of the targets of a batch that every host holds whole, about `at_once` rows at a time."""
     devices, rows = device_count(model.setup.mesh, (*ROW_AXES, "stage")), len(batch.inputs)
     at_once, found = math.ceil(at_once / devices) * devices, []
-    fields = [
-        np.pad(x, [(0, -rows % at_once), (0, 0)]) for x in (batch.inputs, batch.targets, batch.segment_ids)
-    ]
-    assert model.mesh is not None
+    fields_3BT = np.pad(
+        [batch.inputs, batch.segment_ids, batch.targets], [(0, 0), (0, -rows % at_once), (0, 0)]
+    )
     for start in range(0, rows, at_once):
-        pieces = (x[start : start + at_once] for x in fields)
-        placed = (
-            jax.make_array_from_callback(x.shape, NamedSharding(model.mesh, _SPLIT), x.__getitem__)
-            for x in pieces
-        )
-        found.append(_log_probs(model, *placed))
+        ids_BT, segment_ids_BT, targets_BT = fields_3BT[:, start : start + at_once]
+        found.append(on_rows(_log_probs, model, ids_BT, segment_ids_BT, (), targets_BT)[0])
     return np.concatenate([on_host(x) for x in found])[:rows]
