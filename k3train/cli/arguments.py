@@ -1,9 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+import contextlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from k3train.errors import InputError
@@ -163,6 +164,18 @@ def check_processes(args: argparse.Namespace) -> None:
         raise InputError(f"--coordinator: {args.coordinator!r} is not HOST:PORT, such as 10.0.0.1:7711")
     if not 0 <= args.process_id < args.num_processes:
         raise InputError(f"--process-id: must be from 0 to {args.num_processes - 1}, got {args.process_id}")
+
+
+@contextlib.contextmanager
+def processes(args: argparse.Namespace) -> Iterator[bool]:
+    """Starts the devices and joins any other processes. It gives whether this one prints."""
+    from k3train.runtime import hosts
+    from k3train.runtime.devices import configure_runtime
+    from k3train.runtime.processes import joined
+
+    configure_runtime(args.cpu_devices)
+    with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
+        yield hosts.is_leader()
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

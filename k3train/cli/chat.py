@@ -13,7 +13,6 @@ from k3train.errors import InputError
 
 if TYPE_CHECKING:
     from k3train.tokenizers.base import Tokenizer
-    from k3train.tokenizers.text_stream import TextStream
 
 # From prompts' ids to their new ids a step at a time, as `inference.generation.stream` gives them.
 Sampler = Callable[[list[list[int]]], Iterable[list[int | None]]]
@@ -82,68 +81,28 @@ def read_opening(args: argparse.Namespace, tokenizer: "Tokenizer") -> dict[str, 
     return opening
 
 
-class _Reply:
-    """Follows a reply token by token, to show it as it is made and to keep what it can of a malformed one."""
+def _reply(
+    tokenizer: "Tokenizer", ids: Iterable[int], thinking: bool, most: int, shown: bool
+) -> dict[str, Any]:
+    """Shows a reply as its ids come, and returns its fields for --json."""
+    from k3train.chat.reply_stream import ReplyStream
 
-    def __init__(self, tokenizer: "Tokenizer", thinking: bool, shown: bool) -> None:
-        from k3train.chat.xtml import marks_of
-
-        self._tokenizer, self._marks, self._shown = tokenizer, marks_of(tokenizer), shown
-        self._thinking, self._inside = thinking, "think" if thinking else "response"
-        self._decoder = self._new_stream()
-        self._texts, self._ids = {"think": "", "response": ""}, list[int]()
-        self._tag_start, self._open_line = 0, False
-
-    def _new_stream(self) -> "TextStream":
-        from k3train.tokenizers.text_stream import TextStream
-
-        return TextStream(self._tokenizer)
-
-    def _say(self, text: str) -> None:
-        if text and self._inside in self._texts:
-            if self._shown:
-                label = "thinking: " * (self._inside == "think" and not self._open_line)
-                show(label + text, aside=self._inside == "think")
-            self._texts[self._inside] += text
-            self._open_line = True
-
-    def _leave(self) -> None:
-        self._say(self._decoder.held())
-        self._decoder = self._new_stream()
-        if self._open_line and self._shown:
-            show("\n", aside=self._inside == "think")
-        self._inside, self._open_line = "", False
-
-    def add(self, token: int) -> None:
-        if token not in self._marks:
-            self._say(self._decoder.add(token))
-        else:
-            self._leave()
-            tag = self._ids[self._tag_start :]
-            if token == self._marks.sep and tag[:1] == [self._marks.open]:
-                self._inside = self._tokenizer.decode(tag[1:])
-            self._tag_start = len(self._ids)
-        self._ids.append(token)
-
-    def finish(self, max_tokens: int) -> dict[str, Any]:
-        from k3train.chat.xtml import Malformed, parse_reply
-
-        self._leave()
-        problem = None
-        try:
-            message = parse_reply(self._tokenizer, [*self._ids, self._marks.end], thinking=self._thinking)
-        except Malformed as error:
-            cut = len(self._ids) == max_tokens
-            problem = f"cut off at --max-tokens {max_tokens}" if cut else f"malformed: {error}"
-            think, response = self._texts.values()
-            message = {"role": "assistant", "reasoning_content": think, "content": response, "tool_calls": []}
-        if self._shown:
-            for call in message["tool_calls"]:
-                show(f"call: {json.dumps(call['function'], ensure_ascii=False)}\n")
-            if problem:
-                logging.getLogger(__name__).warning(f"The reply is {problem}. --json gives all its tokens.")
-        text = self._tokenizer.decode(self._ids)
-        return {"text": text, "ids": self._ids, "message": message, "problem": problem}
+    reply, line_is_open = ReplyStream(tokenizer, thinking), False
+    for part, text, ends in reply.read(ids):
+        if shown and (text or line_is_open):
+            label = "thinking: " * (part == "think" and not line_is_open)
+            show(label + text + "\n" * ends, aside=part == "think")
+            line_is_open = not ends
+    message, error = reply.message()
+    problem = error and (
+        f"cut off at --max-tokens {most}" if len(reply.ids) == most else f"malformed: {error}"
+    )
+    if shown:
+        for call in message["tool_calls"]:
+            show(f"call: {json.dumps(call['function'], ensure_ascii=False)}\n")
+        if problem:
+            logging.getLogger(__name__).warning(f"The reply is {problem}. --json gives all its tokens.")
+    return {"text": tokenizer.decode(reply.ids), "ids": reply.ids, "message": message, "problem": problem}
 
 
 def _ask(label: str) -> str | None:
@@ -182,11 +141,9 @@ def talk(args: argparse.Namespace, tokenizer: "Tokenizer", opening: dict[str, An
         steps = list(steps) if len(histories) > 1 else steps
         for row, history in enumerate(histories):
             show("---\n" * (shown and row > 0))
-            reply = _Reply(tokenizer, opening["thinking"], shown)
-            for step in steps:
-                if (token := step[row]) is not None:
-                    reply.add(token)
-            samples.append({"prompt": history[-1]["content"], **reply.finish(args.max_tokens)})
+            ids = (token for step in steps if (token := step[row]) is not None)
+            reply = _reply(tokenizer, ids, opening["thinking"], args.max_tokens, shown)
+            samples.append({"prompt": history[-1]["content"], **reply})
 
     if args.prompt:
         answer([[*messages, {"role": "user", "content": text}] for text in args.prompt])

@@ -217,14 +217,8 @@ def _show_tasks(result: dict[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
     _check_flags(args)
-
-    from k3train.runtime import hosts
-    from k3train.runtime.devices import configure_runtime
-    from k3train.runtime.processes import joined
-
-    configure_runtime(args.cpu_devices)
-    with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
-        result, leader = _evaluate(args), hosts.is_leader()
+    with arguments.processes(args) as leader:
+        result = _evaluate(args)
     if args.json:
         arguments.print_json(_strict(result))
     elif leader:

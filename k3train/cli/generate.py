@@ -73,9 +73,6 @@ def run(args: argparse.Namespace) -> None:
     from k3train.checkpoint.source import open_source
     from k3train.inference.generation import generate, stream
     from k3train.inference.request import SamplingParams
-    from k3train.runtime import hosts
-    from k3train.runtime.devices import configure_runtime
-    from k3train.runtime.processes import joined
     from k3train.tokenizers.text_stream import TextStream
 
     how = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
@@ -94,12 +91,11 @@ def run(args: argparse.Namespace) -> None:
         how["stop_ids"].add(marks_of(tokenizer).end)
         opening = chat.read_opening(args, tokenizer)
 
-    configure_runtime(args.cpu_devices)
-    with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
-        model, speaking = arguments.read_weights(args), hosts.is_leader()
+    with arguments.processes(args) as leader:
+        model = arguments.read_weights(args)
         if args.chat:
             return chat.talk(args, tokenizer, opening, functools.partial(stream, model, **how))
-        if len(prompts) == 1 and not args.json and speaking:
+        if len(prompts) == 1 and not args.json and leader:
             text = TextStream(tokenizer, after=prompts[0])
             show(args.prompt[0])
             for tokens in stream(model, prompts, **how):
@@ -109,7 +105,7 @@ def run(args: argparse.Namespace) -> None:
             {"prompt": prompt, "text": tokenizer.decode(ids, after=before), "ids": ids}
             for prompt, before, ids in zip(args.prompt, prompts, generate(model, prompts, **how), strict=True)
         ]
-    if speaking and args.json:
+    if leader and args.json:
         arguments.print_json({"samples": samples})
-    elif speaking:
+    elif leader:
         show("\n---\n".join(f"{sample['prompt']}{sample['text']}" for sample in samples) + "\n")

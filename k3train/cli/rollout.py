@@ -107,16 +107,10 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(
             "--teacher: the KL is estimated from samples at temperature 1. Leave --temperature out."
         )
-
-    from k3train.runtime import hosts
-    from k3train.runtime.devices import configure_runtime
-    from k3train.runtime.processes import joined
-
-    configure_runtime(args.cpu_devices)
-    with joined(args.coordinator, args.num_processes, args.process_id, detect=args.distributed):
+    with arguments.processes(args) as leader:
         found = _try_out(args)
-        if not hosts.is_leader():
-            return None
+    if not leader:
+        return None
     if args.json:
         return arguments.print_json(found)
     for each in found.pop("shown"):
