@@ -8,7 +8,9 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from k3train.config.execution import MeshConfig
 from k3train.config.model import ModelConfig
+from k3train.config.optimizer import OptimizerConfig
 from k3train.config.schema import Config
 from k3train.core.mesh import ROW_AXES, device_count
 from k3train.core.params import variables
@@ -32,7 +34,15 @@ def _variables(cfg: ModelConfig) -> dict[str, nnx.Variable]:
 
 def stored_bytes(config: Config) -> tuple[int, int]:
     """Bytes of one device's shards: of the weights, and of the optimiser's state."""
-    mesh, nodes, weights = dataclasses.replace(config.mesh, interleave=1), _variables(config.model), 0
+    trained = tuple(objective_for(config).trained(_variables(config.model)))
+    return _stored(config.model, dataclasses.replace(config.mesh, interleave=1), config.optimizer, trained)
+
+
+@functools.cache
+def _stored(
+    cfg: ModelConfig, mesh: MeshConfig, optimizer: OptimizerConfig, trained: tuple
+) -> tuple[int, int]:
+    nodes, weights = _variables(cfg), 0
     for node in nodes.values():
         shape = node.get_value().shape
         if not isinstance(node, nnx.Param):
@@ -40,8 +50,8 @@ def stored_bytes(config: Config) -> tuple[int, int]:
             continue
         shards = device_count(mesh, sum(node.spec.placement(mesh, len(shape)), ()))
         weights += 4 * math.prod(shape) // shards
-    params = {path: node for path, node in nodes.items() if isinstance(node, nnx.Param)}
-    return weights, state_bytes(config.optimizer, objective_for(config).trained(params), mesh)
+    params = {path: nodes[path] for path in trained if isinstance(nodes[path], nnx.Param)}
+    return weights, state_bytes(optimizer, params, mesh)
 
 
 @functools.cache
