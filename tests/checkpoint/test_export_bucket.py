@@ -1,14 +1,8 @@
 """Exports from and to S3, on a server in a network that has nothing but loopback."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
-from tests.data.test_buckets import ENVIRONMENT, ISOLATE, PORT
-from tests.vectors import REFERENCE
+from tests.offline import PORT, S3_SERVER, run_python
 
 SCRIPT = f"""
 import sys
@@ -53,10 +47,4 @@ assert not s3.find("bucket/broken")
 
 @pytest.mark.long
 def test_from_a_bucket_to_a_bucket(tmp_path):
-    for module in ("s3fs", "moto", "flask_cors"):
-        pytest.importorskip(module)
-    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
-    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "JAX_PLATFORMS": "cpu", **ENVIRONMENT}
-    command = [*ISOLATE, sys.executable, "-c", SCRIPT, tmp_path]
-    subprocess.run(command, env=env, cwd=REFERENCE.parents[1], check=True)
+    run_python(tmp_path, "-c", SCRIPT, tmp_path, needs=S3_SERVER)

@@ -7,7 +7,6 @@ nothing but loopback: this file, as a script, under `unshare`.
 import faulthandler
 import importlib.util
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -17,28 +16,11 @@ import time
 import numpy as np
 import pytest
 
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child"]
-ISOLATE = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-PORT = 9000
-URL = f"http://127.0.0.1:{PORT}"
-ENVIRONMENT = {
-    "AWS_ACCESS_KEY_ID": "test",
-    "AWS_SECRET_ACCESS_KEY": "test",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ENDPOINT_URL": URL,
-    "FSSPEC_GCS_TOKEN": "anon",
-    "GCE_METADATA_ROOT": f"127.0.0.1:{PORT}",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test",
-    "NO_GCE_CHECK": "true",
-    "STORAGE_EMULATOR_HOST": URL,
-    "TENSORSTORE_GCS_HTTP_URL": URL,
-    "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
-}
+from tests.offline import PORT, S3_SERVER, run_python
+
 # The scheme, the modules needed, and the server's command.
 SERVERS = {
-    "moto": ("s3", ["s3fs", "moto", "flask_cors"], f"python -m moto.server -H 127.0.0.1 -p {PORT}"),
+    "moto": ("s3", S3_SERVER, f"python -m moto.server -H 127.0.0.1 -p {PORT}"),
     "seaweedfs": ("s3", ["s3fs"], f"weed server -dir=. -ip=127.0.0.1 -s3 -s3.port={PORT} -volume.max=100"),
     "gcs": ("gs", ["gcsfs", "gcp_storage_emulator"], "python THIS serve-gcs"),
 }
@@ -48,14 +30,9 @@ SERVERS = {
 @pytest.mark.parametrize("server", SERVERS)
 def test_prepare_and_read_in_a_bucket(server, tmp_path):
     _, modules, command = SERVERS[server]
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        pytest.skip(f"needs {', '.join(missing)}")
     if command.startswith("weed") and not shutil.which("weed"):
         pytest.skip("needs SeaweedFS")
-    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
-    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), **ENVIRONMENT}
-    subprocess.run([*ISOLATE, sys.executable, __file__, server], cwd=tmp_path, env=environment, check=True)
+    run_python(tmp_path, __file__, server, needs=modules)
 
 
 def exercise(bucket):

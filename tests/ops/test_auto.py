@@ -24,10 +24,8 @@ TRIAL = Experts(rows=40, experts=3, tile=8, width=4, inner=6)
 
 
 @pytest.fixture
-def choose(monkeypatch, tmp_path):
+def choose(use_kernel, monkeypatch):
     """As a new process would, between XLA and `kernel`, which is said to take `seconds` to XLA's 1."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setitem(auto.FAST, "cpu", "pallas_interpret")
 
     def run(kernel, seconds=0.5, trial=TRIAL, xla_fits=True, **options):
         def timed(trial, impl, dtype, **how):
@@ -36,9 +34,7 @@ def choose(monkeypatch, tmp_path):
             outcome = trials.run_trial(trial, impl, dtype, 1, **how)
             return outcome._replace(seconds=1 if impl == "xla" else seconds)
 
-        monkeypatch.setattr(
-            trials, "backend", lambda op, impl: backend(op, impl) if impl == "xla" else kernel
-        )
+        use_kernel(kernel)
         monkeypatch.setattr(auto, "run_trial", timed)
         return auto.choose.__wrapped__(trial, "float32", jax.devices()[0], **options)
 

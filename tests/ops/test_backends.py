@@ -26,7 +26,7 @@ from k3train.ops.kda.api import Operands
 from k3train.ops.kda.reference import recurrent_kda
 from k3train.ops.trials import make_inputs
 from k3train.parallel.context import incoming_state
-from tests.ops.test_kda import NAMES, inputs
+from tests.ops.test_kda import NAMES, decay_floor_cases, inputs
 from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors
@@ -163,8 +163,7 @@ def test_kda_matches_the_reference_vectors(backend, case):
 
 
 @kda
-@pytest.mark.parametrize("scale", [1.0, 1e-6])
-@pytest.mark.parametrize("documents", [[128], [51, 2, 3, 1, 70, 1]])
+@decay_floor_cases
 def test_kda_gradients_at_the_decay_floor(backend, scale, documents):
     args, cotangents = kda_problem(128)
     args["g"] = np.full_like(args["g"], -5)

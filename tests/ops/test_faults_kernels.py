@@ -11,7 +11,6 @@ import pytest
 
 from k3train.execution import kernels
 from k3train.ops import auto, trials
-from k3train.ops.backends import backend
 from k3train.ops.grouped_matmul.trial import Experts
 from k3train.ops.grouped_matmul.xla import looped_matmul
 from tests.toys import config
@@ -22,15 +21,11 @@ TRIAL = Experts(rows=40, experts=3, tile=8, width=16, inner=16)
 
 
 @pytest.fixture
-def accepts(monkeypatch, tmp_path):
+def accepts(use_kernel):
     """Whether a new process would take `kernel` for right."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setitem(auto.FAST, "cpu", "pallas_interpret")
 
     def run(kernel, dtype="bfloat16", trial=TRIAL):
-        monkeypatch.setattr(
-            trials, "backend", lambda op, impl: backend(op, impl) if impl == "xla" else kernel
-        )
+        use_kernel(kernel)
         return auto.choose.__wrapped__(trial, dtype, jax.devices()[0], timed=False) != "xla"
 
     return run

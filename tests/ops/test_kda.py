@@ -15,6 +15,9 @@ from tests.toys import segments
 from tests.vectors import error, vectors
 
 NAMES = ("q", "k", "v", "g", "beta")
+decay_floor_cases = pytest.mark.parametrize(
+    "scale, documents", [(scale, x) for scale in (1.0, 1e-6) for x in ([128], [51, 2, 3, 1, 70, 1])]
+)
 
 
 def inputs(length, heads=2, size=16, seed=0):

@@ -10,6 +10,7 @@ import pytest
 from k3train.ops.kda.api import Operands
 from k3train.ops.kda.reference import recurrent_kda
 from k3train.ops.kda.xla import chunked_kda
+from tests.ops.test_kda import decay_floor_cases
 from tests.plain_model import recurrence
 from tests.toys import segments
 from tests.vectors import error, vectors
@@ -92,8 +93,7 @@ def test_any_length_and_head_size(length, key_size, value_size, backend):
 
 
 @other_layouts
-@pytest.mark.parametrize("scale", [1.0, 1e-6])
-@pytest.mark.parametrize("documents", [[128], [51, 2, 3, 1, 70, 1]])
+@decay_floor_cases
 def test_gradients_at_the_decay_floor(scale, documents, backend):
     args, cotangents = inputs(128)
     args["g"] = np.full_like(args["g"], -5)

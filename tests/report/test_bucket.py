@@ -1,13 +1,8 @@
 """A report from and to S3, on a server in a network that has nothing but loopback."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
-from tests.data.test_buckets import ENVIRONMENT, ISOLATE, PORT
+from tests.offline import PORT, S3_SERVER, run_python
 
 SCRIPT = f"""
 import fsspec, moto.server
@@ -25,10 +20,5 @@ print(s3.cat("bucket/run/report.html").decode())
 
 @pytest.mark.long
 def test_a_workdir_and_its_report_in_a_bucket(tmp_path):
-    for module in ("s3fs", "moto", "flask_cors"):
-        pytest.importorskip(module)
-    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
-    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), **ENVIRONMENT}
-    page = subprocess.check_output([*ISOLATE, sys.executable, "-c", SCRIPT], env=env, encoding="utf-8")
+    page = run_python(tmp_path, "-c", SCRIPT, needs=S3_SERVER)
     assert "<td>200,000</td>" in page and 'alt="Loss"' in page

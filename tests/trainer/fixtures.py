@@ -3,32 +3,17 @@
 import logging
 import os
 import shutil
-import subprocess
 
 import pytest
 
 from k3train.console import show_logs
+from tests.offline import cloud_environment, require_namespace
 from tests.trainer import runs
 from tests.trainer.commands import ISOLATE, Commands
 
-URL, GCS_URL = "http://127.0.0.1:9000", "http://127.0.0.1:9001"
-# Cloud clients are pointed at loopback, and told not to look for metadata servers.
 OFFLINE = {
-    "AWS_ACCESS_KEY_ID": "test",
-    "AWS_SECRET_ACCESS_KEY": "test",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ENDPOINT_URL": URL,
-    "FSSPEC_GCS_TOKEN": "anon",
-    "GCE_METADATA_ROOT": GCS_URL.removeprefix("http://"),
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test",
-    "JAX_PLATFORMS": "cpu",
-    "NO_GCE_CHECK": "true",
-    "STORAGE_EMULATOR_HOST": GCS_URL,
+    **cloud_environment(gcs_port=9001),
     "TENSORSTORE_GCS_BACKEND": "gcs",
-    "TENSORSTORE_GCS_HTTP_URL": GCS_URL,
-    "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
@@ -87,8 +72,7 @@ def said(caplog):
 
 @pytest.fixture(scope="session")
 def command_server(corpus, tmp_path_factory):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
+    require_namespace(ISOLATE)
     found = Commands(tmp_path_factory.mktemp("commands"), OFFLINE)
     with found.server:
         yield found
