@@ -1,7 +1,7 @@
 """Which keys may differ between one start of a run and the next."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from k3train.config.parse import to_dict
@@ -23,22 +23,20 @@ _CHECKED = re.compile(
 _STAGE_DATA = re.compile(r"stages\[\d+\]\.(sources|batch_size|batch_tokens|seq_len)\b.*")
 
 
-def _changes(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in new | old:  # Options may come and go.
-            yield from _changes(old.get(name), new.get(name), f"{key}.{name}" if key else name)
-    elif old != new and key == "stages" and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from _changes(pair[0], pair[1], f"stages[{index}]")
-    elif old != new:
-        yield key, (old, new)
+def differences(old: Any, new: Any, key: str = "") -> Changes:
+    """The old and the new value at each dotted key where two nests of dicts differ."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        parts = {f"{key}.{name}" if key else name: (old.get(name), new.get(name)) for name in {**old, **new}}
+    elif key == "stages" and isinstance(old, list) and len(old) == len(new):
+        parts = {f"stages[{index}]": pair for index, pair in enumerate(zip(old, new, strict=True))}
+    else:
+        return {} if old == new else {key: (old, new)}
+    return {name: found for part, pair in parts.items() for name, found in differences(*pair, part).items()}
 
 
 def changes(old: Config, new: Config) -> Changes:
-    """The old and the new value of each key that differs."""
-    return {
-        key: pair for key, pair in _changes(to_dict(old), to_dict(new), "") if key != "train.allow_change"
-    }
+    found = differences(to_dict(old), to_dict(new))
+    return {key: pair for key, pair in found.items() if key != "train.allow_change"}
 
 
 def is_named(key: str, named: Collection[str]) -> bool:

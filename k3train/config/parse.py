@@ -61,16 +61,6 @@ def to_dict(section: Any) -> Any:
     return [to_dict(item) for item in section] if isinstance(section, tuple) else section
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """`key: old -> new` for each dotted key on which two results of `to_dict` differ."""
-    for name in {**old, **new}:
-        before, after = old.get(name), new.get(name)
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            yield from differences(before, after, f"{prefix}{name}.")
-        elif before != after:
-            yield f"{prefix}{name}: {before} -> {after}"
-
-
 def key_types(cls: type = Config, prefix: str = "") -> dict[str, Any]:
     """Every dotted key, with its annotation."""
     found: dict[str, Any] = {}

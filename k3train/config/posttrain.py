@@ -1,4 +1,4 @@
-"""The `rl` and `distill` sections. Moonshot published none of their values: the defaults are our choice."""
+"""The `rl`, `distill` and `draft` sections. Moonshot published no values for the first two, so we chose."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -87,3 +87,10 @@ class DistillConfig:
     teachers: tuple[TeacherConfig, ...] = key((), "One at a time is on the devices.")
     reward_limit: float = key(5.0, "The log-ratio of teacher to student is clipped to this size.", above=0)
     keep_on_host: bool = key(True, "Teachers wait in host memory. False: each is read again for every step.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftConfig:
+    """The EAGLE-3 fine-tune of the MTP layer, for `objective: draft`."""
+
+    unroll: int = key(7, "Draft steps that are trained at each position.", least=1)

@@ -17,12 +17,11 @@ from k3train.config.curriculum import (
     with_cooldown,
 )
 from k3train.config.data import DataConfig
-from k3train.config.draft import DraftConfig
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
-from k3train.config.posttrain import DistillConfig, RlConfig
+from k3train.config.posttrain import DistillConfig, DraftConfig, RlConfig
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, RecoveryConfig, TrainConfig
 
@@ -103,14 +102,13 @@ class Config:
     def stage(self, index: int) -> "Config":
         """The config of a run that has this stage's shapes, data and mesh throughout."""
         stage = self.stages[index] if self.stages else StageConfig()
+        own_data = dataclasses.replace(self.data, path=None, sources=stage.sources)
         return dataclasses.replace(
             self,
             stages=(),
             cooldown=CooldownConfig(),
             train=dataclasses.replace(stage.applied_to(self.train), steps=self.steps, tokens=None),
-            data=dataclasses.replace(self.data, path=None, sources=stage.sources)
-            if stage.sources
-            else self.data,
+            data=own_data if stage.sources else self.data,
             mesh=stage.mesh or self.mesh,
             compute=stage.compute or self.compute,
         )
@@ -203,7 +201,7 @@ class Config:
             "mesh.expert": mesh.expert,
             "train.microbatches": train.microbatches,
         }
-        if train.batch_size % (mesh.replica * (mesh.data or 1) * mesh.expert * train.microbatches):
+        if train.batch_size % math.prod(factors.values()):
             product = " x ".join(f"{name} ({size})" for name, size in factors.items() if size > 1)
             rows = f"train.batch_tokens: makes {train.batch_size} rows, which" if train.batch_tokens else None
             yield f"{rows or f'train.batch_size: {train.batch_size}'} must be a multiple of {product}"

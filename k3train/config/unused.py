@@ -11,15 +11,11 @@ from k3train.config.schema import Config
 
 def _idle(config: Config) -> Iterator[tuple[str, object, str]]:
     """Keys or sections, whether they are idle, and when that is."""
-    objective, optimizer, stages = config.objective, config.optimizer, config.stages
+    objective, optimizer, stages, model = config.objective, config.optimizer, config.stages, config.model
     yield "rl", not config.samples, f"on the objective {objective}"
-    yield "distill", objective != "distill", f"on the objective {objective}"
-    yield "draft", objective != "draft", f"on the objective {objective}"
-    yield (
-        "train.mtp_weight",
-        config.train.mtp_weight and not config.model.mtp_layers,
-        "when model.mtp_layers is 0",
-    )
+    for section in ("distill", "draft"):
+        yield section, objective != section, f"on the objective {objective}"
+    yield "train.mtp_weight", config.train.mtp_weight and not model.mtp_layers, "when model.mtp_layers is 0"
     for rule in ("weight_rule", "activation_rule"):
         yield f"qat.{rule}", config.qat.start_step is None, "without qat.start_step"
     for name in ("per_head", "weight_decay", "momentum", "adam_b1", "adam_b2", "adam_eps"):

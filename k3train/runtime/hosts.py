@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from k3train.config.parse import differences
+from k3train.config.changes import as_lines, differences
 from k3train.errors import Damaged, Diverged, InputError, K3Error, Preempted
 from k3train.storage import Refused, Unavailable
 
@@ -92,7 +92,7 @@ def require_equal(facts: dict[str, Any]) -> None:
     first, *others = gather(facts)
     with sync_errors():
         for index, theirs in enumerate(others, 1):
-            if changes := "".join(f"\n  {change}" for change in differences(first, theirs)):
+            if changes := as_lines(differences(first, theirs)):
                 raise InputError(
                     f"Processes 0 and {index} differ in:{changes}\nGive all one version, config and corpus."
                 )

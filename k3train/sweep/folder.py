@@ -13,9 +13,9 @@ import yaml
 
 from k3train import storage
 from k3train.checkpoint.metadata import digest
-from k3train.config.changes import is_named
+from k3train.config.changes import as_lines, differences, is_named
 from k3train.config.files import load_config, read_yaml, to_yaml, with_implied
-from k3train.config.parse import differences, to_dict
+from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.config.trust import require_trusted_run, trusting
 from k3train.config.unused import unused_keys
@@ -127,11 +127,11 @@ class Sweep:
                 if storage.exists(self.path / name):
                     raise InputError(f"--workdir: {self.path / name} is not from a sweep. Use a new workdir.")
             return
-        old, new = to_dict(load_config(str(self.path / BASE))), to_dict(self.base)
-        if lines := [line for line in differences(old, new) if line.partition(".")[0] not in _FREE]:
+        found = differences(to_dict(load_config(str(self.path / BASE))), to_dict(self.base))
+        if lines := as_lines({key: x for key, x in found.items() if key.partition(".")[0] not in _FREE}):
             raise InputError(
-                "\n  ".join([f"{self.path} holds a sweep of another base config:", *lines])
-                + f"\nUndo that, go on with --config {self.path / BASE}, or use a new workdir."
+                f"{self.path} holds a sweep of another base config:{lines}\n"
+                f"Undo that, go on with --config {self.path / BASE}, or use a new workdir."
             )
 
     def _stored_or(self, file: str | None) -> Grid:

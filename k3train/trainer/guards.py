@@ -7,10 +7,10 @@ from etils import epath
 
 from k3train.checkpoint.metadata import Metadata
 from k3train.checkpoint.steps import whole_steps
-from k3train.config.changes import Changes, as_lines, changes, is_named, unasked
+from k3train.config.changes import Changes, as_lines, changes, differences, is_named, unasked
 from k3train.config.code import without_folder
 from k3train.config.files import load_config
-from k3train.config.parse import differences, to_dict
+from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.config.unused import unused_keys
 from k3train.errors import InputError
@@ -33,7 +33,7 @@ def refuse_other_state(config: Config, metadata: Metadata, workdir: epath.Path) 
         }
 
     old, new = fixed(load_config(metadata.config)), fixed(config)
-    if found := "".join(f"\n  {line}" for line in differences(old, new)):
+    if found := as_lines(differences(old, new)):
         raise InputError(
             f"{workdir} holds a run that cannot go on with these changes:{found}\nUndo them, leave out "
             "--config to go on as saved, or use a new workdir."

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from k3train.config.parse import differences
+from k3train.config.changes import as_lines, differences
 from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error, NotFinite
 from k3train.execution.model import Model
@@ -91,7 +91,7 @@ class RolloutIterator(BatchIterator):
             )
         self.next_batch, self.next_prompt = saved["next_batch"], saved["next_prompt"]
         self.sampler.is_resumed = True
-        if changes := "".join(f"\n  {line}" for line in differences(saved["settings"], self._settings())):
+        if changes := as_lines(differences(saved["settings"], self._settings())):
             if not self.tasks.config.data.allow_change:
                 raise InputError(
                     f"The rollouts are not those of the checkpoint:{changes}\nUndo that, or set "

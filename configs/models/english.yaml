@@ -1,0 +1,19 @@
+# Small enough for a study of many runs on a laptop.
+vocab_size: 272
+hidden_size: 64
+num_hidden_layers: 4
+attn_res_block_size: 2
+kda_num_heads: 4
+kda_head_dim: 16
+num_attention_heads: 4
+q_lora_rank: 32
+kv_lora_rank: 32
+qk_nope_head_dim: 16
+qk_rope_head_dim: 8
+v_head_dim: 16
+intermediate_size: 128
+num_experts: 16
+num_experts_per_token: 2
+routed_expert_hidden_size: 32
+moe_intermediate_size: 32
+num_shared_experts: 2
