@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from k3train.config.optimizer import OptimizerConfig
 from k3train.ops import routing
 from k3train.optim.recipe import next_biases
-from k3train.report.page import STYLE
+from k3train.report.style import STYLE
 
 EXPERTS, CHOSEN, TOKENS, STEPS = 896, 16, 8192, 200
 RULES = {"none": "No balancing", "sign": "Sign step of 0.001", "quantile": "Quantile Balancing"}
@@ -51,8 +51,7 @@ def main(out: str) -> None:
             print(f"{RULES[rule]}: first under 2 at step {under}; last 20 steps {np.mean(loads[-20:]):.2f}")
             axes.plot(range(1, STEPS + 1), loads, label=RULES[rule], linewidth=1.2)
         axes.set(xlabel="step", ylabel="busiest expert over the mean", ylim=(0, None))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend()
         axes.figure.savefig(out, dpi=100)
 
 

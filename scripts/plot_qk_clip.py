@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 import k3train
 from k3train.checks.convergence.suite import run_config
-from k3train.report.page import STYLE
 from k3train.report.runs import read_runs
+from k3train.report.style import STYLE
 
 RATE, THRESHOLD = 0.1, 100.0
 
@@ -41,11 +41,10 @@ def main(workdir: str, out: str) -> None:
             )
             for axes, values in ((left, logits), (right, losses)):
                 axes.plot(range(1, len(values) + 1), values, label=name, linewidth=1.2)
-                axes.spines[["top", "right"]].set_visible(False)
         left.axhline(THRESHOLD, color="gray", linestyle=":", linewidth=1)
         left.set(xlabel="step", ylabel="largest attention logit", yscale="log", ylim=(1, None))
         right.set(xlabel="step", ylabel="loss")
-        right.legend(frameon=False)
+        right.legend()
         left.figure.savefig(out, dpi=100)
 
 

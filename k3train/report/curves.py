@@ -24,7 +24,7 @@ class Line:
     events: Sequence[Event]
 
 
-def thin(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def downsample(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The step, mean, least and greatest value of at most `MOST_POINTS` spans, so no spike is lost."""
     steps, values = np.asarray(series.steps), np.asarray(series.values)
     starts = np.arange(0, len(steps), -(-len(steps) // MOST_POINTS))
@@ -45,7 +45,7 @@ def _mark(axes: Axes, steps: Sequence[int] | np.ndarray, height: float, marker: 
 
 
 def _draw(axes: Axes, line: Line) -> None:
-    steps, means, lows, highs = thin(line.series)
+    steps, means, lows, highs = downsample(line.series)
     # A point with no neighbour makes no line.
     known = np.pad(~np.isnan(means), 1)
     dots = known[1:-1] & ((len(steps) <= 30) | ~(known[:-2] | known[2:]))
@@ -61,7 +61,7 @@ def _scale(axes: Axes, lines: Sequence[Line], scale: Scale) -> None:
     values = np.concatenate([line.series.finite() for line in lines])
     least, greatest = values.min(), values.max()
     if scale == "close-up":
-        spans = [thin(line.series) for line in lines]
+        spans = [downsample(line.series) for line in lines]
         late = np.concatenate([means[steps > axes.get_xlim()[1] / 10] for steps, means, _, _ in spans])
         if len(set(late := late[~np.isnan(late)])) > 1:
             axes.set_ylim(late.min() - 0.05 * np.ptp(late), late.max() + 0.05 * np.ptp(late))
@@ -91,6 +91,5 @@ def curve(lines: Sequence[Line], last_step: int, scale: Scale) -> Figure:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.set_xlabel("step")
-    axes.grid(color="#e8e8e8", linewidth=0.6)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(True)
     return figure

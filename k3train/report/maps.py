@@ -22,7 +22,9 @@ def _in_model_order(snapshot: Snapshot) -> tuple[list[str], np.ndarray]:
 
 def _frame(rows: int) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(10.8, np.clip(1.2 + 0.22 * rows, 2.2, 6)), layout="constrained")
-    return figure, figure.add_subplot()
+    axes = figure.add_subplot()
+    axes.spines[:].set_visible(True)
+    return figure, axes
 
 
 def _some(labels: list[str], most: int) -> tuple[range, list[str]]:

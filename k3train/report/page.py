@@ -1,21 +1,24 @@
 """Lays out the page. Names of runs and sources are set in HTML, which escapes them and has every font."""
 
 import base64
-import dataclasses
 import datetime
 import io
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
 import matplotlib.style
 import numpy as np
-from matplotlib import colormaps, colors
+from etils import epath
 from matplotlib.figure import Figure
 
+from k3train import storage
+from k3train.errors import InputError
 from k3train.report import maps
 from k3train.report.curves import MOST_POINTS, Line, Scale, curve
-from k3train.report.runs import Run, Series
+from k3train.report.runs import Run, Series, read_runs
+from k3train.report.style import STYLE, palette
 
 CURVES: dict[str, tuple[str, Scale]] = {
     "loss": ("Loss", "free"),
@@ -41,25 +44,15 @@ MAPS = {
     "expert_load": ("Expert load", "An even load is white. Idle experts are black.", maps.expert_load),
     "depth_weights": ("AttnRes depth map", "Grey blocks do not exist yet at that depth.", maps.depth_weights),
 }
-# The user's matplotlibrc is left out, and the same runs give the same bytes.
-STYLE: list[Any] = ["default", {"font.size": 9, "svg.hashsalt": "k3train"}]
 
-
-@dataclasses.dataclass(frozen=True)
-class Panel:
-    title: str
-    image: str
+Panel = tuple[str, str]
+"""A title, and an image as a data URL."""
 
 
 def _panel(title: str, figure: Figure) -> Panel:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return Panel(title, "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode())
-
-
-def palette(count: int) -> list[str]:
-    shades = colormaps["tab10"](range(count)) if count <= 10 else colormaps["turbo"](np.linspace(0, 1, count))
-    return [colors.to_hex(shade) for shade in shades]
+    return title, "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
 def _curves(runs: Sequence[Run]) -> Iterator[Panel]:
@@ -70,6 +63,8 @@ def _curves(runs: Sequence[Run]) -> Iterator[Panel]:
     sources = dict.fromkeys(source for run in runs for source in run.sources)
     if len(sources) > 1:
         wanted += [(f"Held-out loss: {s}", "free", [run.sources.get(s) for run in runs]) for s in sources]
+    for name in dict.fromkeys(name for run in runs for name in run.layers):
+        wanted.append((f"{name}, mean over layers", "free", [run.layers.get(name) for run in runs]))
     last_step = max(max([run.last_step, *(event.step for event in run.events)]) for run in runs)
     for title, scale, by_run in wanted:
         lines = [
@@ -128,3 +123,23 @@ def render(runs: Sequence[Run]) -> str:
             most_points=MOST_POINTS,
             when=_when,
         )
+
+
+def _may_replace(path: epath.Path) -> bool:
+    if storage.is_dir(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        return False
+    with path.open("rb") as file:
+        start = file.read(200)
+    return not start or b'content="k3train report"' in start
+
+
+def write_report(workdirs: Sequence[str], out: str) -> None:
+    path = storage.as_path(out)
+    try:
+        if storage.exists(path) and not _may_replace(path):
+            raise InputError(f"--out: {out} exists and is not an earlier report. Name another file.")
+        # A folder's name need not be valid Unicode.
+        storage.write_atomically(path, render(read_runs(workdirs)).encode(errors="backslashreplace"))
+    except OSError as error:
+        unwritable = InputError(f"--out: {out} cannot be written: {error.strerror or error}.")
+        raise storage.fault(path, error) or unwritable from error

@@ -20,6 +20,13 @@ from k3train.storage import as_path, exists, fault, is_bucket
 log = logging.getLogger(__name__)
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+# Of the figures under `layers`, these are drawn as heat maps, and any not named here as a curve.
+_MAPPED = ("expert_load", "depth_weights")
+_NOT_DRAWN = ("idle_experts", "bias_range", "max_logit", "clipped_heads", "decay_saturation")
+
+
+def _is_number(value: Any) -> bool:
+    return value is None or type(value) in (int, float)
 
 
 class Series:
@@ -62,6 +69,8 @@ class Run:
     last_step: int = 0
     series: dict[str, Series] = dataclasses.field(default_factory=lambda: collections.defaultdict(Series))
     sources: dict[str, Series] = dataclasses.field(default_factory=lambda: collections.defaultdict(Series))
+    layers: dict[str, Series] = dataclasses.field(default_factory=lambda: collections.defaultdict(Series))
+    """The figures of users' sub-layers, each as its mean over the layers."""
     snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
 
@@ -79,19 +88,20 @@ class Run:
             raise ValueError(f"step must be a whole number above {self.last_step}, not {step!r}")
         self.last_step = step
         for key, value in row.items():
-            if key != "step" and (value is None or type(value) in (int, float)):
+            if key != "step" and _is_number(value):
                 self.series[key].add(step, value)
         for source, result in (row.get("eval_sources") or {}).items():
             if "reward" not in result:  # An environment has no loss.
                 self.sources[source].add(step, result["loss"])
-        # Only the newest is kept: at K3's size each holds 82,000 numbers.
-        for key in ("expert_load", "depth_weights"):
-            if by_layer := (row.get("layers") or {}).get(key):
+        for key, by_layer in (row.get("layers") or {}).items():
+            if key in _MAPPED and by_layer:  # Only the newest is kept: at K3's size it has 82,000 numbers.
                 values = np.array(list(by_layer.values()), float)
                 if values.ndim != 2 or not values.size:
                     raise ValueError(f"layers.{key} must hold a list of numbers for each layer")
                 if np.isfinite(values).any():
                     self.snapshots[key] = Snapshot(step, list(by_layer), values)
+            elif key not in _NOT_DRAWN and by_layer and all(map(_is_number, by_layer.values())):
+                self.layers[key].add(step, np.array(list(by_layer.values()), float).mean())
 
     def add_event(self, row: dict[str, Any]) -> None:
         self.events.append(

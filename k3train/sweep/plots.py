@@ -9,20 +9,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from k3train.report.curves import thin
-from k3train.report.page import STYLE, palette
+from k3train.report.curves import downsample
+from k3train.report.style import STYLE, palette
 from k3train.sweep.folder import Sweep
 from k3train.sweep.grid import as_text
 from k3train.sweep.law import Law
 from k3train.sweep.results import Row, best_runs
 
-_LEGEND = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 8}
+_LEGEND = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 8}
 
 
 def _axes(x: str, y: str, height: float = 3.4) -> Axes:
     axes = Figure(figsize=(5.2, height)).add_subplot(xlabel=x, ylabel=y)
-    axes.grid(color="#e8e8e8", linewidth=0.6)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(True)
     return axes
 
 
@@ -53,9 +52,8 @@ def _tuning(results: Row, key: str) -> Axes:
         star = xs.index(best[key] if numeric else as_text(best[key]))
         axes.plot(xs[star], ys[star], "*", ms=10, color=color)
         lost = [x for x in xs if None in found[x]]
-        axes.plot(
-            lost, [1] * len(lost), "x", color=color, transform=axes.get_xaxis_transform(), clip_on=False
-        )
+        top = axes.get_xaxis_transform()
+        axes.plot(lost, [1] * len(lost), "x", color=color, transform=top, clip_on=False)
     if numeric and min(tried) > 0:
         _log_scale(axes, tried, "g")
     axes.legend(**_LEGEND)
@@ -79,7 +77,7 @@ def _curves(sweep: Sweep, results: Row) -> Axes:
     for arm, row, color in zip(sweep.arms, results["arms"], palette(len(sweep.arms)), strict=True):
         for index, run in enumerate(best_runs(row)):
             if outcome := sweep.outcome(sweep.point(arm, run["tuned"], run["seed"])):
-                steps, means, *_ = thin(outcome.curve)
+                steps, means, *_ = downsample(outcome.curve)
                 style = ".-" if len(steps) <= 30 else "-"
                 axes.plot(steps, means, style, lw=0.8, ms=3, color=color, label=None if index else arm.name)
     axes.legend(**_LEGEND)

@@ -109,6 +109,14 @@ def test_only_what_was_logged_is_plotted(tmp_path, report):
     assert "No step has logged a number yet." in report(tmp_path / "compiling").texts
 
 
+def test_the_figures_of_a_users_sublayer_are_plotted(tmp_path, report):
+    layers = {"gate": {"1": 1, "3": 2.0}, "heads": {"1": [1, 2]}, "tag": {"1": "a"}, "idle_experts": {"2": 0}}
+    rows = [{"step": 1, "layers": layers}, {"step": 2, "layers": {"gate": {"1": None, "3": 2.0}}}]
+    run = write_run(tmp_path / "run", rows)
+    assert list(report(run).images) == ["gate, mean over layers"]
+    np.testing.assert_array_equal(read_runs([str(run)])[0].layers["gate"].values, [1.5, np.nan])
+
+
 def test_names_are_as_short_as_tells_them_apart():
     paths = ["/x/a/run", "/x/b/run", "/y/b/run", "/x/other", "/run", "gs://bucket/a/run"]
     assert short_names(paths) == ["x/a/run", "x/b/run", "y/b/run", "other", "/run", "bucket/a/run"]

@@ -7,7 +7,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from k3train.checks.convergence.bands import Verdict
-from k3train.report.page import STYLE
+from k3train.report.style import STYLE
 
 _COLUMNS = 3
 
@@ -27,6 +27,5 @@ def picture(verdicts: Sequence[Verdict]) -> bytes:
             axes.vlines(max(verdict.band), *verdict.limits, color="#909090", linewidth=5)
             axes.plot(list(verdict.curve), list(verdict.curve.values()), "o-", color=color, ms=3, lw=1.2)
             axes.set_xlim(left=0)
-            axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(file := io.BytesIO(), format="png", dpi=90)
     return file.getvalue()
