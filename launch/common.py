@@ -1,6 +1,7 @@
 """What every launcher shares: its command line, the check of the config, and the command that it starts."""
 
 import argparse
+import os
 import shlex
 import shutil
 import subprocess
@@ -81,6 +82,10 @@ def refuse_cpu_devices(args: argparse.Namespace) -> None:
 def device_ids(first: int, number: int) -> str:
     """A value for JAX_LOCAL_DEVICE_IDS."""
     return ",".join(map(str, range(first, first + number)))
+
+
+def listed_gpus() -> list[str]:
+    return [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name not in ("", "-1")]
 
 
 def train_command(args: argparse.Namespace, *flags: str) -> list[str]:

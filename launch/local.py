@@ -21,7 +21,7 @@ from typing import IO
 
 from k3train.errors import InputError
 from k3train.launch import common
-from k3train.launch.restarts import FINAL, PREEMPTED, Streak, ending, is_crash
+from k3train.launch.restarts import FINAL, PREEMPTED, RestartCounter, ending, is_crash
 
 # After one process fails, the others have this long to say why before they are killed.
 GRACE_SECONDS = 3
@@ -109,8 +109,8 @@ def outcome(codes: dict[int, int]) -> int:
 
 
 def visible_gpus() -> int:
-    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len([name for name in names.split(",") if name not in ("", "-1")])
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return len(common.listed_gpus())
     if shutil.which("nvidia-smi") is None:
         return 0
     lines = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout.splitlines()
@@ -151,7 +151,7 @@ def main(words: Sequence[str], prog: str | None = None) -> int:
         print(*(f"{shlex.join(command)} &" for command in commands(args, platforms, share)), "wait", sep="\n")
         return 0
 
-    processes, streak = Processes(), Streak(args.workdir)
+    processes, counter = Processes(), RestartCounter(args.workdir)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # nohup asks for SIGHUP to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -163,7 +163,7 @@ def main(words: Sequence[str], prog: str | None = None) -> int:
             code = outcome(processes.wait())
         finally:
             processes.kill()
-        if not is_crash(code) or processes.stopping or not streak.survives_crash(args.max_restarts):
+        if not is_crash(code) or processes.stopping or not counter.survives_crash(args.max_restarts):
             return code
 
 

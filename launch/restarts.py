@@ -28,7 +28,7 @@ def ending(code: int) -> str:
 
 
 @dataclasses.dataclass
-class Streak:
+class RestartCounter:
     """The attempts that have ended since the workdir's newest checkpoint last changed."""
 
     workdir: str
@@ -50,12 +50,17 @@ class Streak:
         if step != self.step:
             self.step, self.crashes, self.stops = step, 0, 0
 
+    def is_over(self, limit: int, advice: str = "") -> bool:
+        """Whether there have been too many crashes. If so, it says that the launcher gives up."""
+        if self.crashes > limit:
+            say(f"Giving up after {self.crashes} crashes in a row with {self.since}.{advice}")
+        return self.crashes > limit
+
     def survives_crash(self, limit: int) -> bool:
         """Counts one, and says whether to start again."""
         self.refresh()
         self.crashes += 1
-        if self.crashes > limit:
-            say(f"Giving up after {self.crashes} crashes in a row with {self.since}. See the errors above.")
+        if self.is_over(limit, " See the errors above."):
             return False
         say(f"Restart {self.crashes} of at most {limit} with {self.since}.")
         return True
@@ -65,7 +70,7 @@ class Streak:
         return f"no checkpoint since step {self.step}" if self.step else "no checkpoint"
 
     @classmethod
-    def load(cls, workdir: str, name: str) -> "Streak":
+    def load(cls, workdir: str, name: str) -> "RestartCounter":
         """What `save` left under `name`, for a launcher that does not outlive an attempt."""
         from k3train import storage
 

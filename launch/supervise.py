@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from k3train.errors import K3Error
-from k3train.launch.restarts import PREEMPTED, Streak, ending, is_crash, say
+from k3train.launch.restarts import PREEMPTED, RestartCounter, ending, is_crash, say
 from k3train.runtime.signals import catching_signals, stop_requested
 
 GAVE_UP = 70
@@ -51,14 +51,14 @@ def _stopped_on_request(workdir: str, since: float) -> bool:
 
 def worker(args: argparse.Namespace) -> int:
     """Runs the trainer again and again, on a host that has no scheduler to do so."""
-    streak = Streak(args.workdir)
+    counter = RestartCounter(args.workdir)
     while not stop_requested():
         start = time.time()
         code = _run(args.trainer)
         failed = is_crash(code) or (code == PREEMPTED and not _stopped_on_request(args.workdir, start))
-        if stop_requested() or not failed or not streak.survives_crash(args.limit):
+        if stop_requested() or not failed or not counter.survives_crash(args.limit):
             return code if code >= 0 else 1
-        resume = time.monotonic() + PAUSE_SECONDS * 2 ** min(streak.crashes - 1, 5)
+        resume = time.monotonic() + PAUSE_SECONDS * 2 ** min(counter.crashes - 1, 5)
         while time.monotonic() < resume and not stop_requested():
             time.sleep(0.05)
     return PREEMPTED
@@ -70,13 +70,12 @@ def pod(args: argparse.Namespace) -> int:
     It is counted beforehand, because nothing outlives a container that is killed or a node that is lost.
     """
     try:
-        streak = Streak.load(args.workdir, args.name)
-        streak.refresh()
-        if streak.crashes > args.limit:
-            say(f"Giving up after {streak.crashes} crashes in a row with {streak.since}.")
+        counter = RestartCounter.load(args.workdir, args.name)
+        counter.refresh()
+        if counter.is_over(args.limit):
             return GAVE_UP
-        streak.crashes += 1
-        streak.save(args.name)
+        counter.crashes += 1
+        counter.save(args.name)
     except (K3Error, OSError) as error:
         say(f"Crashes cannot be counted in the workdir: {error}")
         # So the JobSet must count it, which it does not do for 75.
@@ -85,23 +84,21 @@ def pod(args: argparse.Namespace) -> int:
 
     def take_back() -> None:
         with contextlib.suppress(K3Error, OSError):
-            dataclasses.replace(streak, crashes=streak.crashes - 1).save(args.name)
+            dataclasses.replace(counter, crashes=counter.crashes - 1).save(args.name)
 
     # SIGTERM means an eviction, or another pod's crash, which that pod counts.
     code = _run(args.trainer, on_signal=take_back)
     if code == PREEMPTED and not stop_requested():
-        streak.stops += 1
+        counter.stops += 1
         take_back()
-        if streak.stops > MAX_IDLE_STOPS:
-            say(f"Giving up after {streak.stops} stops with {streak.since}.")
+        if counter.stops > MAX_IDLE_STOPS:
+            say(f"Giving up after {counter.stops} stops with {counter.since}.")
             return GAVE_UP
     if not is_crash(code):
         return code
     if not stop_requested():
-        streak.refresh()
-        if streak.crashes > args.limit:
-            # Now, while this pod's log still holds the trainer's error.
-            say(f"Giving up after {streak.crashes} crashes in a row with {streak.since}.")
+        counter.refresh()
+        if counter.is_over(args.limit):  # Now, while this pod's log still holds the trainer's error.
             return GAVE_UP
     return PREEMPTED
 
@@ -113,15 +110,15 @@ def requeue(args: argparse.Namespace) -> int:
     # In the job's folder, beside its log: a line for each attempt in a row that could not reach the workdir.
     outages = pathlib.Path(f"{args.name}.outages")
     try:
-        streak = Streak.load(args.workdir, args.name)
+        counter = RestartCounter.load(args.workdir, args.name)
         if args.code == PREEMPTED:
-            streak.refresh()
-            streak.stops += 1
-            if not (again := streak.stops <= MAX_IDLE_STOPS):
-                say(f"Giving up after {streak.stops} stops with {streak.since}. Is --time too short?")
+            counter.refresh()
+            counter.stops += 1
+            if not (again := counter.stops <= MAX_IDLE_STOPS):
+                say(f"Giving up after {counter.stops} stops with {counter.since}. Is --time too short?")
         else:
-            again = streak.survives_crash(args.limit)
-        streak.save(args.name)
+            again = counter.survives_crash(args.limit)
+        counter.save(args.name)
     except (K3Error, OSError) as error:
         say(f"Restarts cannot be counted in the workdir: {error}")
         with outages.open("a") as file:

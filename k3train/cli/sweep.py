@@ -6,6 +6,7 @@ Exit codes: 0 done or submitted, 2 bad config or input, 75 preempted (run it aga
 """
 
 import argparse
+import functools
 import logging
 import re
 from typing import Any
@@ -27,14 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the grid").add_argument
     add("--file", metavar="YAML", help="a grid file; each field is named as its flag is")
-    add(
-        "--arm",
-        action="append",
-        metavar="NAME[:KEY=V,...]",
-        help="named overrides; the first is the baseline",
-    )
-    add("--grid", action="append", metavar="KEY=V,...", help="compare these values, as arms")
-    add("--tune", action="append", metavar="KEY=V,...", help="find each arm's best of these values")
+    add_many = functools.partial(add, action="append", metavar="KEY=V,...")
+    add_many("--arm", metavar="NAME[:KEY=V,...]", help="named overrides; the first is the baseline")
+    add_many("--grid", help="compare these values, as arms")
+    add_many("--tune", help="find each arm's best of these values")
     add("--seeds", metavar="S,...", help="default: train.seed")
     add("--repeat", choices=("all", "best"), help="best: tune on the first seed, and repeat only the winner")
     add("--widen", type=int, metavar="N", help="add up to N values where an arm's best is on the edge")
@@ -95,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
     from k3train.runtime.signals import catching_signals
 
     with catching_signals():
-        from k3train.sweep.folder import Sweep
+        from k3train.sweep.workdir import Sweep
 
         base = arguments.read_config(args)
         sweep = Sweep(args.workdir, base, args.file, grid_fields(args), args.overrides, args.trust_code)
@@ -103,13 +100,13 @@ def run(args: argparse.Namespace) -> None:
         from k3train.sweep import command
         from k3train.sweep.tables import tables
 
+        unfinished = None
         try:
             if args.no_run:
                 command.check_data(sweep)
-            unfinished = (
-                None if args.no_run else command.advance(sweep, args.jobs, args.slurm, args.cpu_devices)
-            )
-            results = command.conclude(sweep)
+            else:
+                unfinished = command.run_pending(sweep, args.jobs, args.slurm, args.cpu_devices)
+            results = command.write_results(sweep)
         except OSError as error:
             raise InputError(f"--workdir: {error}. Mend that, or use another.") from error
     if args.json:

@@ -10,9 +10,9 @@ from k3train.errors import InputError, K3Error, Preempted
 from k3train.runtime.lock import locked
 from k3train.runtime.signals import stop_requested
 from k3train.sweep import local, slurm
-from k3train.sweep.folder import Point, Sweep
-from k3train.sweep.plots import pictures
+from k3train.sweep.plots import draw_plots
 from k3train.sweep.results import Row, gather
+from k3train.sweep.workdir import Point, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,13 @@ def check_data(sweep: Sweep) -> None:
             )
 
 
-def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, cpu_devices: int | None) -> K3Error | None:
+def run_pending(
+    sweep: Sweep, jobs: int | None, sbatch: str | None, cpu_devices: int | None
+) -> K3Error | None:
     """Returns what to raise once the results so far have been shown."""
     flags = [f"--cpu-devices={cpu_devices}"] if cpu_devices else []
     if sbatch is None:
-        slots = local.share_out(jobs or 1)
+        slots = local.make_slots(jobs or 1)
     else:
         slurm.require_slurm()
         each = slurm.read_options(sbatch, on_cpu=bool(cpu_devices))
@@ -59,12 +61,12 @@ def advance(sweep: Sweep, jobs: int | None, sbatch: str | None, cpu_devices: int
     return None
 
 
-def conclude(sweep: Sweep) -> Row:
+def write_results(sweep: Sweep) -> Row:
     """The results so far, which are also written to the workdir, with their plots, if it is a sweep's."""
     results, law = gather(sweep)
     if storage.exists(sweep.runs):
         storage.write_atomically(sweep.path / "results.json", json.dumps(results, indent=1, allow_nan=False))
-        for name, content in (files := pictures(sweep, results, law)).items():
+        for name, content in (files := draw_plots(sweep, results, law)).items():
             storage.write_atomically(sweep.path / "plots" / name, content)
         for pattern in ("arms.png", "curves.png", "scaling.png", "tuning-*.png"):
             for path in (sweep.path / "plots").glob(pattern):

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.errors import InputError
@@ -149,10 +148,6 @@ def label(settings: Settings) -> str:
         f"{name if names.count(name) == 1 else key}={as_text(value)}"
         for name, (key, value) in zip(names, settings.items(), strict=True)
     )
-
-
-def configured(base: Config, settings: Settings) -> Config:
-    return load_config(base, {key: as_text(value) for key, value in settings.items()})
 
 
 def changes(base: Config, config: Config) -> Settings:

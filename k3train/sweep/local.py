@@ -7,16 +7,17 @@ import pathlib
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from k3train import storage
 from k3train.errors import Diverged, InputError, K3Error, Preempted
-from k3train.launch.restarts import MAX_RESTARTS, Streak, ending, is_crash
+from k3train.launch.common import listed_gpus
+from k3train.launch.restarts import MAX_RESTARTS, RestartCounter, ending, is_crash
 from k3train.runtime.signals import stop_requested
-from k3train.sweep.folder import Point, Sweep
+from k3train.sweep.workdir import Point, Sweep
 
 TRAIN = (sys.executable, "-m", "k3train", "train")
 
@@ -27,7 +28,7 @@ class Slot(NamedTuple):
     """One job's share of the machine."""
 
     cores: list[int]
-    environment: dict[str, str]
+    env: dict[str, str]
 
 
 class _Job(NamedTuple):
@@ -36,20 +37,20 @@ class _Job(NamedTuple):
     output: pathlib.Path
 
 
-def share_out(jobs: int) -> list[Slot]:
+def make_slots(jobs: int) -> list[Slot]:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    gpus = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name not in ("", "-1")]
+    gpus = listed_gpus()
     for noun, items in (("cores", cores), ("GPUs in CUDA_VISIBLE_DEVICES", gpus)):
         if 0 < len(items) < jobs:
             raise InputError(f"--jobs: {jobs} is more than the {len(items)} {noun}. Ask for fewer.")
     return [
-        Slot(own.tolist(), {"CUDA_VISIBLE_DEVICES": ",".join(devices)} if gpus else {})
+        Slot(own.tolist(), os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if gpus else {}))
         for own, devices in zip(np.array_split(cores, jobs), np.array_split(gpus, jobs), strict=True)
     ]
 
 
 @contextlib.contextmanager
-def _on(cores: list[int]) -> Iterator[None]:
+def _pinned_to(cores: list[int]) -> Iterator[None]:
     """A child inherits them from its first instruction, so XLA sizes its thread pools to fit."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)
@@ -64,15 +65,12 @@ def _start(sweep: Sweep, point: Point, slot: Slot, flags: Sequence[str]) -> _Job
     folder = storage.cache_folder("sweep") if storage.is_bucket(sweep.path) else sweep.runs
     output = pathlib.Path(folder, point.name, "train.log")
     output.parent.mkdir(parents=True, exist_ok=True)
-    with open(output, "ab") as file, _on(slot.cores) if slot.cores else contextlib.nullcontext():
-        environment = os.environ | slot.environment
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment
-        )
+    with open(output, "ab") as file, _pinned_to(slot.cores) if slot.cores else contextlib.nullcontext():
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=slot.env)
     return _Job(point, process, output)
 
 
-def _tell(sweep: Sweep, job: _Job) -> bool:
+def _log_ending(sweep: Sweep, job: _Job) -> bool:
     """Says how a job ended. Returns whether it failed."""
     code, name = job.process.returncode, job.point.name
     if code in (0, Diverged.exit_code) and (outcome := sweep.outcome(job.point)):
@@ -87,17 +85,24 @@ def _tell(sweep: Sweep, job: _Job) -> bool:
     return False
 
 
-def _restarts(job: _Job, streak: Streak) -> bool:
+def _should_restart(job: _Job, counter: RestartCounter) -> bool:
     if not is_crash(code := job.process.returncode) or stop_requested():
         return False
     log.warning(f"{job.point.name} {ending(code)}.")
-    return streak.survives_crash(MAX_RESTARTS)
+    return counter.survives_crash(MAX_RESTARTS)
+
+
+def _stop(jobs: Collection[_Job]) -> None:
+    for job in jobs:
+        job.process.terminate()
+    for job in jobs:
+        job.process.wait()
 
 
 def run_here(sweep: Sweep, slots: Sequence[Slot], flags: Sequence[str]) -> K3Error | None:
     """Call it while catching signals. Returns why the sweep is unfinished, if it is."""
     jobs: dict[int, _Job] = {}
-    tried: dict[str, Streak] = {}
+    tried: dict[str, RestartCounter] = {}
     failures, changed = 0, True
     try:
         while changed or jobs:
@@ -108,29 +113,23 @@ def run_here(sweep: Sweep, slots: Sequence[Slot], flags: Sequence[str]) -> K3Err
                     # Two runs of one arm would compile the same step at once, and neither use the cache.
                     busy = {job.point.group for job in jobs.values()}
                     queue.remove(point := min(queue, key=lambda point: point.group in busy))
-                    tried[point.name] = Streak(str(sweep.runs / point.name))
+                    tried[point.name] = RestartCounter(str(sweep.runs / point.name))
                     jobs[index] = _start(sweep, point, slots[index], flags)
                     log.info(f"Started {point.name}; {len(queue)} waiting.")
             time.sleep(0.05)
             if stop_requested():
-                for job in jobs.values():
-                    job.process.terminate()
-                for job in jobs.values():
-                    job.process.wait()
+                _stop(jobs.values())
             ended = []
             for index, job in list(jobs.items()):
                 if job.process.poll() is None:
                     continue
-                if _restarts(job, tried[job.point.name]):
+                if _should_restart(job, tried[job.point.name]):
                     jobs[index] = _start(sweep, job.point, slots[index], flags)
                 else:
                     ended.append(jobs.pop(index))
-            failures, changed = failures + sum(_tell(sweep, job) for job in ended), bool(ended)
+            failures, changed = failures + sum(_log_ending(sweep, job) for job in ended), bool(ended)
     finally:
-        for job in jobs.values():
-            job.process.terminate()
-        for job in jobs.values():
-            job.process.wait()
+        _stop(jobs.values())
     if failures and not stop_requested():
         return K3Error(f"{failures} of the runs failed. Once that is mended, the same command retries them.")
     return Preempted("The sweep is saved. Run the same command again to go on.") if sweep.waiting() else None

@@ -31,9 +31,8 @@ class Outcome:
 
 def _data_version(checkpoint: epath.Path) -> int | None:
     with contextlib.suppress(Damaged):
-        return (
-            read_metadata(checkpoint).progress["data"].get("version") if storage.exists(checkpoint) else None
-        )
+        if storage.exists(checkpoint):
+            return read_metadata(checkpoint).progress["data"].get("version")
     return None
 
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from k3train.report.curves import downsample
 from k3train.report.style import STYLE, palette
-from k3train.sweep.folder import Sweep
 from k3train.sweep.grid import as_text
 from k3train.sweep.law import Law
 from k3train.sweep.results import Row, best_runs
+from k3train.sweep.workdir import Sweep
 
 _LEGEND = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 8}
 
@@ -115,7 +115,7 @@ def _all(sweep: Sweep, results: Row, law: Law | None) -> Iterator[tuple[str, Axe
         yield "scaling", _scaling(results, law)
 
 
-def pictures(sweep: Sweep, results: Row, law: Law | None) -> dict[str, bytes]:
+def draw_plots(sweep: Sweep, results: Row, law: Law | None) -> dict[str, bytes]:
     """PNG files by name."""
     files = {}
     with matplotlib.style.context(STYLE):

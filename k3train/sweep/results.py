@@ -9,11 +9,11 @@ import numpy as np
 from scipy import special
 
 from k3train.config.files import load_config
-from k3train.sweep.folder import Sweep
 from k3train.sweep.grid import FORMAT_VERSION, Arm, as_text
 from k3train.sweep.law import Estimate, Law, Undetermined, fit_law
 from k3train.sweep.outcomes import SPEEDS
 from k3train.sweep.tuning import Tuning
+from k3train.sweep.workdir import Sweep
 
 Row = dict[str, Any]
 
@@ -137,12 +137,8 @@ def _fit(sweep: Sweep, rows: Sequence[Row], warnings: list[str]) -> tuple[Row | 
             optima.append({"flops": flops, "extrapolated": not all(inside)} | _plain(best))
     except Undetermined as error:
         warnings.append(f"There is no compute-optimal size: {error}.")
-    return {
-        "law": law.formula,
-        "parameters": _plain(law.parameters()),
-        "points": points,
-        "optima": optima,
-    }, law
+    parameters = _plain(law.parameters())
+    return {"law": law.formula, "parameters": parameters, "points": points, "optima": optima}, law
 
 
 def _plain(estimates: dict[str, Estimate]) -> Row:
@@ -177,8 +173,7 @@ def gather(sweep: Sweep) -> tuple[Row, Law | None]:
     warnings = [warning for row in rows for warning in _warnings(row)]
     warnings += _unlike_scoring(sweep)
     waiting = len(sweep.waiting())
-    fit, law = (
-        _fit(sweep, rows, warnings) if sweep.grid.fits and any(r["values"] for r in rows) else (None, None)
-    )
+    wanted = sweep.grid.fits and any(row["values"] for row in rows)
+    fit, law = _fit(sweep, rows, warnings) if wanted else (None, None)
     found = {"metric": sweep.grid.metric, "waiting": waiting, "arms": rows, "fit": fit, "warnings": warnings}
     return {"format_version": FORMAT_VERSION, **found}, law

@@ -13,8 +13,8 @@ from k3train.errors import Diverged, InputError
 from k3train.launch.allocation import FOR_CPUS, Allocation, add_options, allocate
 from k3train.launch.restarts import MAX_RESTARTS
 from k3train.launch.slurm import attempt, sbatch
-from k3train.sweep.folder import Sweep
 from k3train.sweep.local import TRAIN
+from k3train.sweep.workdir import Sweep
 
 # Slurm's default MaxArraySize is 1,001.
 _MOST_TASKS = 1000

@@ -50,15 +50,11 @@ def _fit(fit: Row) -> Iterator[Table]:
         sizes = [f"{point[name]:,.0f}" for name in ("active_params", "tokens")]
         rows.append([point["arm"], *sizes, _number(point["loss"]), _interval(law), note])
     yield ["arm", "N", "D", "measured", "law (95%)", ""], rows
-    rows = [
-        [
-            f"{best['flops']:.3g}",
-            *(_interval(best[name], ".3g") for name in ("active_params", "tokens")),
-            _interval(best["loss"]),
-            "extrapolated" * best["extrapolated"],
-        ]
-        for best in fit["optima"]
-    ]
+    rows = []
+    for best in fit["optima"]:
+        sizes = [_interval(best[name], ".3g") for name in ("active_params", "tokens")]
+        note = "extrapolated" * best["extrapolated"]
+        rows.append([f"{best['flops']:.3g}", *sizes, _interval(best["loss"]), note])
     if rows:
         yield ["FLOPs", "best N (95%)", "best D (95%)", "loss (95%)", ""], rows
 

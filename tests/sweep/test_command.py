@@ -58,7 +58,7 @@ def drawing_sweep(tmp_path, corpus, capsys, monkeypatch):
 
 @pytest.fixture
 def sweep(drawing_sweep, monkeypatch):
-    monkeypatch.setattr(command, "pictures", lambda *_: {})
+    monkeypatch.setattr(command, "draw_plots", lambda *_: {})
     return drawing_sweep
 
 

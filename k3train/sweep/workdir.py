@@ -31,7 +31,6 @@ from k3train.sweep.grid import (
     as_text,
     changes,
     combinations,
-    configured,
     label,
 )
 from k3train.sweep.outcomes import HIGHER_IS_BETTER, Outcome, read_outcome
@@ -150,8 +149,9 @@ class Sweep:
         settings = arm.settings | values | {SEED: seed}
         if (spelled := repr(settings)) not in self._by_settings:
             name = f"{arm.name} {label(values | {SEED: seed})}"
+            texts = {key: as_text(value) for key, value in settings.items()}
             try:
-                config = configured(self.base, settings)
+                config = load_config(self.base, texts)
                 if self.grid.metric.startswith("eval_") and "eval.batches" not in settings:
                     config = _on_the_same_rows(config, self.base)
             except InputError as error:
@@ -165,7 +165,7 @@ class Sweep:
             changed = changes(self.base, config)
             replaced = [*changed, *with_implied(settings)]
             flags = {k: x for k, x in self.overrides.items() if not any(is_named(r, [k]) for r in replaced)}
-            flags |= {key: as_text(value) for key, value in settings.items()}
+            flags |= texts
             if self.grid.init_from:
                 # Unless they are named, these keys take the source's values.
                 changed |= {f"qat.{k}": x for k, x in vars(config.qat).items() if f"qat.{k}" in flags}
