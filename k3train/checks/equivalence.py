@@ -47,7 +47,7 @@ def _on_host(tree: dict) -> Tensors:
     return jax.tree.map(lambda x: on_host(x).copy(), tree)
 
 
-def follow(program: Program, state: TrainState, batches: Sequence[Batch]) -> Trajectory:
+def run_steps(program: Program, state: TrainState, batches: Sequence[Batch]) -> Trajectory:
     """Runs the real training step. The first gradients are what it leaves in our optimiser's momentum."""
     config, cfg, start = program.config, program.config.optimizer, _on_host(state.params)
     reports, gradients = [], {}
@@ -57,11 +57,9 @@ def follow(program: Program, state: TrainState, batches: Sequence[Batch]) -> Tra
         reports.append(_on_host(report))
         if step == 1 and isinstance(state.optimizer, MuonState):
             unclip = max(1, reports[0]["grad_norm"] / cfg.clip_norm) if cfg.clip_norm else 1
-            momentum = _on_host(state.optimizer.momentum)
-            for path, x in momentum.items():
-                gradients[path] = (
-                    x * unclip / (1 if state.optimizer.variance[path] is None else 1 - cfg.adam_b1)
-                )
+            for path, x in _on_host(state.optimizer.momentum).items():
+                share = 1 if state.optimizer.variance[path] is None else 1 - cfg.adam_b1
+                gradients[path] = x * unclip / share
     changes = {path: x - start[path] for path, x in _on_host(state.params).items()}
     losses = np.array([report["loss"] for report in reports])
     return Trajectory(losses, gradients, changes, _on_host(state.biases), cfg.balance_bins, reports)
@@ -71,9 +69,8 @@ def _by_layer(got: Tensors, want: Tensors) -> Iterator[tuple[str, np.ndarray, np
     """Each tensor's name, its difference from what is wanted, and what is wanted."""
     for path, x in want.items():
         if path.startswith("stack."):
-            yield from (
-                (f"{path}[{index}]", got[path][index] - x[index], x[index]) for index in range(len(x))
-            )
+            for index, layer in enumerate(x):
+                yield f"{path}[{index}]", got[path][index] - layer, layer
         else:
             yield path, got[path] - x, x
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from k3train.checkpoint.load import load
-from k3train.checks.equivalence import STEPS, Check, compare, follow, routing_flips
+from k3train.checks.equivalence import STEPS, Check, compare, routing_flips, run_steps
 from k3train.checks.sublayers import check_sublayer
 from k3train.config.execution import MeshConfig
 from k3train.config.parse import parse, to_dict
@@ -38,7 +38,7 @@ def _with(config: Config, **sections: dict) -> Config:
     return parse(Config, plain | {name: plain[name] | changes for name, changes in sections.items()})
 
 
-def _cut_up(batch: Batch, seed: int) -> Batch:
+def _add_boundaries(batch: Batch, seed: int) -> Batch:
     """More document boundaries, so that the rows are packed whatever the data."""
     rows, length = batch.inputs.shape
     ends = np.random.default_rng(seed).random((rows, length)) < min(2 / length, 0.25)
@@ -95,11 +95,10 @@ def verify(config: Config) -> Verdict:
     )
     sharded = Program(config).with_kernels()
     single, stream = _on_one_device(sharded.config), Loader(config).stream()
-    batches = [
-        sharded.objective.example_batch(_cut_up(stream.batch(number), number)) for number in range(STEPS)
-    ]
+    packed = [_add_boundaries(stream.batch(number), number) for number in range(STEPS)]
+    batches = [sharded.objective.example_batch(batch) for batch in packed]
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
-    got, want = (follow(program, program.initial_state(), batches) for program in (sharded, single))
+    got, want = (run_steps(program, program.initial_state(), batches) for program in (sharded, single))
     log.info("Training an unbroken run, and one that stops and resumes.")
     own = [check for each in config.model.sublayers for check in check_sublayer(config.model, each.kind)]
     return Verdict(own + compare(got, want) + _resume_checks(config), routing_flips(got, want))

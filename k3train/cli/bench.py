@@ -66,16 +66,14 @@ def run(args: argparse.Namespace) -> None:
     result = measure_throughput(config, args.steps, started)
     if args.json:
         return arguments.print_json(result)
-    arguments.print_table(
-        (f"Throughput of {args.config}", ""),
-        [
-            ("Tokens a second", f"{result['tokens_per_second']:,.0f}"),
-            ("Median step", f"{result['step_seconds']:.3f} s"),
-            ("Model FLOPs a token", f"{result['flops_per_token'] / 1e6:,.1f} million"),
-            (f"Measured {result['dtype']} matmul peak", f"{result['peak_flops'] / 1e9:,.0f} GFLOP/s"),
-            ("Share of that peak (MFU)", f"{result['mfu']:.1%}"),
-            ("Compiling", f"{result['compile_seconds']:.0f} s"),
-            ("First step done after", f"{result['first_step_seconds']:.0f} s"),
-            ("Peak memory", f"{result['peak_memory_bytes'] / 2**30:.2f} GiB"),
-        ],
-    )
+    rows = [
+        ("Tokens a second", f"{result['tokens_per_second']:,.0f}"),
+        ("Median step", f"{result['step_seconds']:.3f} s"),
+        ("Model FLOPs a token", f"{result['flops_per_token'] / 1e6:,.1f} million"),
+        (f"Measured {result['dtype']} matmul peak", f"{result['peak_flops'] / 1e9:,.0f} GFLOP/s"),
+        ("Share of that peak (MFU)", f"{result['mfu']:.1%}"),
+        ("Compiling", f"{result['compile_seconds']:.0f} s"),
+        ("First step done after", f"{result['first_step_seconds']:.0f} s"),
+        ("Peak memory", f"{result['peak_memory_bytes'] / 2**30:.2f} GiB"),
+    ]
+    arguments.print_table((f"Throughput of {args.config}", ""), rows)

@@ -40,14 +40,14 @@ def run(args: argparse.Namespace) -> int:
         checks = checks_of(TESTS if args.tests is None else [name.strip() for name in args.tests.split(",")])
         workdir, bands = storage.as_path(args.workdir), {check: read_band(check) for check in checks}
 
-        from k3train.checks.convergence.plots import picture
+        from k3train.checks.convergence.plots import draw_bands
         from k3train.checks.convergence.running import measure
         from k3train.runtime.devices import configure_runtime
 
         configure_runtime(args.cpu_devices)
         curves = measure(checks, workdir, args.overrides)
     verdicts = [Verdict(check, curves[check], bands[check]) for check in checks]
-    storage.write_atomically(plot := workdir / "convergence.png", picture(verdicts))
+    storage.write_atomically(plot := workdir / "convergence.png", draw_bands(verdicts))
     logging.getLogger(__name__).info(f"The curves and their bands are in {plot}.")
 
     failed = list(dict.fromkeys(verdict.check.test for verdict in verdicts if not verdict.passed))
@@ -59,18 +59,10 @@ def run(args: argparse.Namespace) -> int:
         ]
         arguments.print_json({"passed": not failed, "checks": rows, "plot": str(plot)})
     else:
-        arguments.print_table(
-            ("Test", "Figure", "Value", "Band", "Result"),
-            [
-                (
-                    v.check.test,
-                    v.check.label,
-                    f"{v.value:.3f}",
-                    "{:.3f} to {:.3f}".format(*v.limits),
-                    v.outcome,
-                )
-                for v in verdicts
-            ],
-        )
+        table = []
+        for v in verdicts:
+            band = "{:.3f} to {:.3f}".format(*v.limits)
+            table.append((v.check.test, v.check.label, f"{v.value:.3f}", band, v.outcome))
+        arguments.print_table(("Test", "Figure", "Value", "Band", "Result"), table)
         print(f"Failed: {', '.join(failed)}." if failed else "All passed.")
     return int(bool(failed))

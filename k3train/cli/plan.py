@@ -5,20 +5,11 @@ are for the suggested one.
 """
 
 import argparse
-import dataclasses
-import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from k3train.cli import arguments
-from k3train.errors import InputError
-
-if TYPE_CHECKING:
-    from k3train.config.schema import Config
-    from k3train.planning.plan import Plan
 
 EXAMPLE = "k3train plan --config k3 --hardware h100 --devices 2048"
-
-log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,70 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_stage(parser)
     arguments.add_devices(parser)
     arguments.add_json(parser)
-
-
-def _flags(config: "Config", plan: "Plan") -> str:
-    """The overrides that turn `config` into the plan's."""
-    given, wanted = dataclasses.asdict(config.mesh), dataclasses.asdict(plan.config.mesh)
-    flags = [f"--config.mesh.{name}={size}" for name, size in wanted.items() if size != given[name]]
-    return " ".join([*flags, f"--config.train.microbatches={plan.config.train.microbatches}"])
-
-
-def _figures(
-    config: "Config", name: str | None, devices: int, compiling: bool, insist: bool
-) -> dict[str, Any]:
-    """With `insist`, the config's mesh is never replaced by the suggested one."""
-    from k3train.core.hardware import hardware_named
-    from k3train.core.mesh import AXES
-    from k3train.planning import counts
-    from k3train.planning.memory import offloaded_bytes
-    from k3train.planning.plan import plan_as_given, suggest
-
-    hardware = hardware_named(name) if name else None
-    best = suggest(config, hardware, devices) if hardware else None
-    is_unset = config.mesh == type(config.mesh)() and devices > 1
-    try:
-        plan = best if best and is_unset and not insist else plan_as_given(config, devices, hardware)
-    except InputError as error:
-        if insist or not best:
-            raise
-        log.warning(f"Showing the suggested mesh, since the config's will not do: {error}")
-        plan = best
-    figures: dict[str, Any] = {
-        "total_params": counts.total_params(config.model),
-        "active_params": counts.active_params(config.model),
-        "flops_per_token": counts.flops_per_token(config.model, config.train.seq_len),
-        "devices": devices,
-        "mesh": {axis: getattr(plan.config.mesh, axis) for axis in AXES},
-        "mesh_is_suggested": plan is best,
-        "microbatches": plan.config.train.microbatches,
-        "bubble": plan.bubble,
-        "padding_layers": plan.padding,
-        "bytes_per_device": plan.bytes_per_device,
-        "bytes_by_kind": plan.memory,
-        "host_bytes_per_device": offloaded_bytes(plan.config, hardware.platform if hardware else "cpu"),
-    }
-    if config.model.vision:
-        figures["vision_params"] = counts.vision_params(config.model)
-        figures["flops_per_patch"] = counts.flops_per_patch(config.model)
-    if compiling:
-        from k3train.checks.compile import compile_step
-
-        log.info("Compiling the step. A large one takes minutes.")
-        compiled = compile_step(plan.config, name, devices)
-        tokens = config.train.batch_size * config.train.seq_len / devices
-        figures["compiled_bytes_per_device"] = compiled.bytes
-        figures["executed_over_model_flops"] = compiled.matmul_flops / tokens / figures["flops_per_token"]
-        figures["collective_bytes"] = compiled.collective_bytes
-    if hardware:
-        figures["memory_limit_bytes"] = hardware.memory_bytes
-        figures["fits"] = (
-            figures.get("compiled_bytes_per_device", plan.bytes_per_device) <= hardware.memory_bytes
-        )
-        figures["suggested"] = (
-            _flags(config, best) if best and best.bytes_per_device <= hardware.memory_bytes else None
-        )
-    return figures
 
 
 def _size(count: float) -> str:
@@ -137,6 +64,7 @@ def _show(title: str, figures: dict[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     config = arguments.read_stage(args)
 
+    from k3train.checks.sizing import plan_figures
     from k3train.core.mesh import device_count
     from k3train.runtime.devices import configure_runtime
 
@@ -145,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
         # Only the CPU backend starts, so that a real accelerator here is left to its job.
         configure_runtime(1 if args.hardware else devices)
     insist = any(key.startswith("mesh.") for key in args.overrides)
-    figures = _figures(config, args.hardware, devices, args.compile, insist)
+    figures = plan_figures(config, args.hardware, devices, args.compile, insist)
     if args.json:
         return arguments.print_json(figures)
     _show(f"{args.config} on {devices:,} x {args.hardware or 'cpu'}", figures)

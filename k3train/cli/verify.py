@@ -5,7 +5,6 @@ your own must also be causal, keep documents apart, and decode as in its full pa
 """
 
 import argparse
-import math
 
 from k3train.cli import arguments
 
@@ -24,28 +23,18 @@ def run(args: argparse.Namespace) -> int:
 
     from k3train.checks.verify import verify
     from k3train.runtime.devices import configure_runtime
+    from k3train.trainer.journal import strict
 
     configure_runtime(args.cpu_devices)
     checks, flips = verify(config)
     passed = all(check.passed for check in checks)
     if args.json:
-        rows = [
-            {
-                **check._asdict(),
-                "error": check.error if math.isfinite(check.error) else None,
-                "passed": check.passed,
-            }
-            for check in checks
-        ]
-        arguments.print_json({"passed": passed, "checks": rows, "routing_flips": flips})
+        rows = [check._asdict() | {"passed": check.passed} for check in checks]
+        arguments.print_json(strict({"passed": passed, "checks": rows, "routing_flips": flips}))
     else:
-        arguments.print_table(
-            ("Check", "Error", "Bound", "Result", "Worst tensor"),
-            [
-                (c.name, f"{c.error:.2g}", f"{c.bound:g}", "pass" if c.passed else "FAIL", c.worst)
-                for c in checks
-            ],
-        )
+        words = {True: "pass", False: "FAIL"}
+        cells = [(c.name, f"{c.error:.2g}", f"{c.bound:g}", words[c.passed], c.worst) for c in checks]
+        arguments.print_table(("Check", "Error", "Bound", "Result", "Worst tensor"), cells)
         print(f"Routing flips by step, at least: {', '.join(map(str, flips))}")
         if any(flips) and not passed:
             print("A near-tie that rounding flips moves an expert's gradient: try another train.seed.")

@@ -1,7 +1,6 @@
 """The peak of a device, which MFU is a share of."""
 
 import functools
-import time
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax.typing import DTypeLike
 
 from k3train.core.hardware import HARDWARE
 from k3train.ops.matmul import project
+from k3train.ops.trials import best_seconds
 
 
 def measure_peak(device: Any, dtype: DTypeLike, repeats: int = 10, size: int | None = None) -> float:
@@ -17,13 +17,7 @@ def measure_peak(device: Any, dtype: DTypeLike, repeats: int = 10, size: int | N
     size = size or (2048 if device.platform == "cpu" else 8192)
     with jax.default_device(device):
         x, multiply = jax.device_put(jnp.full((size, size), 0.5, dtype), device), jax.jit(project)
-        multiply(x, x).block_until_ready()
-        seconds = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            multiply(x, x).block_until_ready()
-            seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+        return 2 * size**3 / best_seconds(lambda: multiply(x, x).block_until_ready(), repeats)
 
 
 @functools.cache

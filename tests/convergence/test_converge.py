@@ -125,9 +125,14 @@ def test_overrides_reach_every_run_but_leave_the_compared_precisions():
 @pytest.mark.parametrize("devices, used", [(1, 1), (2, 2), (3, 2), (4, 4), (6, 4), (8, 8), (256, 64)])
 def test_the_same_batch_fits_any_number_of_devices(devices, used):
     config = run_config("recall", {})
-    spread, count = running.spread(config, devices)
+    spread, count = running.choose_mesh(config, devices)
     assert count == used and spread.train == config.train
     assert fit_config(spread, count).mesh == MeshConfig(data=min(used, 4), context=max(used // 4, 1))
+
+
+def test_rows_stay_whole_for_a_backend_that_cannot_split_them():
+    config = run_config("recall", {"compute.kda": "reference"})
+    assert running.choose_mesh(config, 16) == (config, 4)
 
 
 def test_bands_follow_the_stated_rule_through_their_file(tmp_path, monkeypatch):

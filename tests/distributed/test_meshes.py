@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checks.equivalence import STEPS, compare, follow, routing_flips
+from k3train.checks.equivalence import STEPS, compare, routing_flips, run_steps
 from k3train.core.mesh import AXES, device_count
 from k3train.execution.kernels import OPS
 from k3train.trainer.program import Program
@@ -27,7 +27,7 @@ def program(**overrides):
 
 @functools.cache
 def trajectory(**overrides):
-    return follow(program(**overrides), random_state(program(**overrides)), BATCHES)
+    return run_steps(program(**overrides), random_state(program(**overrides)), BATCHES)
 
 
 def case(long=False, **sizes):
@@ -77,7 +77,7 @@ def test_triton_kernels_on_a_mesh_match_one_device():
     programs = program(**small, **kernels, mesh__expert=2, mesh__context=2), program(**small)
     assert all(programs[0].config.model.layers_of(kind) for kind in ("kda", "mla", "moe"))
     batches = [random_batch(2, 64, 288, seed) for seed in range(2)]
-    got, want = (follow(each, random_state(each), batches) for each in programs)
+    got, want = (run_steps(each, random_state(each), batches) for each in programs)
     assert [check for check in compare(got, want) if not check.passed] == []
     assert_same_statistics(got, want, batches[0])
 
@@ -111,7 +111,9 @@ def test_deep_pipelines_match_one_device(overrides):
     fresh = jax.device_get(programs[1].initial_state())
     for seed in range(8):
         batches = [BATCHES[0], *(random_batch(8, 64, 288, STEPS * seed + step) for step in range(1, STEPS))]
-        got, want = (follow(each, jax.device_put(fresh, each.state_shardings), batches) for each in programs)
+        got, want = (
+            run_steps(each, jax.device_put(fresh, each.state_shardings), batches) for each in programs
+        )
         checks, flips = compare(got, want), routing_flips(got, want)
         print(f"Seed {seed}: flips by step {flips}; {checks}")
         if not any(flips):

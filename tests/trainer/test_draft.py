@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.checks.equivalence import compare, follow
+from k3train.checks.equivalence import compare, run_steps
 from k3train.core.mesh import device_count
 from k3train.core.params import fill
 from k3train.execution import mtp
@@ -49,7 +49,7 @@ def program(**overrides):
 
 @functools.cache
 def run(**overrides):
-    return follow(program(**overrides), random_state(program(**overrides)), BATCHES)
+    return run_steps(program(**overrides), random_state(program(**overrides)), BATCHES)
 
 
 def test_the_terms_of_packed_rows_are_those_of_drafting_from_each_position_alone():

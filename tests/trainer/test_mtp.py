@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from k3train.checkpoint.hf.layout import hf_tensors
-from k3train.checks.equivalence import compare, follow
+from k3train.checks.equivalence import compare, run_steps
 from k3train.core.mesh import device_count
 from k3train.core.params import fill
 from k3train.execution.model import Model
@@ -29,7 +29,7 @@ def program(**overrides):
 
 @functools.cache
 def run(**overrides):
-    return follow(program(**overrides), random_state(program(**overrides)), BATCHES)
+    return run_steps(program(**overrides), random_state(program(**overrides)), BATCHES)
 
 
 def plain_mtp_losses(cfg, weights, ids):

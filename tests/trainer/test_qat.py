@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.checks.equivalence import compare, follow
+from k3train.checks.equivalence import compare, run_steps
 from k3train.config.execution import MeshConfig
 from k3train.config.qat import QatConfig
 from k3train.core.mesh import device_count
@@ -124,7 +124,7 @@ def test_weights_are_rounded_once_a_step():
 def test_a_mesh_takes_the_same_first_step(overrides):
     """Later steps are not compared: a weight that differs by rounding may get another 4-bit code."""
     batches = [random_batch(8, 64, 288)]
-    got, want = (follow(each, random_state(each), batches) for each in (program(**overrides), program()))
+    got, want = (run_steps(each, random_state(each), batches) for each in (program(**overrides), program()))
     assert [check for check in compare(got, want) if not check.passed] == []
 
 
@@ -132,7 +132,7 @@ def test_a_mesh_takes_the_same_first_step(overrides):
 def test_bfloat16_is_close_to_float32():
     """Both experts are always chosen, so that no route can flip."""
     programs = (program(model__num_experts=2, compute__dtype=dtype) for dtype in ("bfloat16", "float32"))
-    got, want = (follow(each, random_state(each), [random_batch(8, 64, 288)]) for each in programs)
+    got, want = (run_steps(each, random_state(each), [random_batch(8, 64, 288)]) for each in programs)
     assert abs(got.losses[0] - want.losses[0]) < 0.03
     for name in EXPERTS:
         a, b = (run.first_gradients[f"stack.moe.{name}"].ravel() for run in (got, want))

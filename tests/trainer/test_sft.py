@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from k3train.checks.equivalence import follow
+from k3train.checks.equivalence import run_steps
 from k3train.data.loader.corpus import Corpus
 from k3train.trainer import run
 from tests.data.test_xtml import BYTES
@@ -46,7 +46,7 @@ def test_a_user_tokens_target_has_no_gradient(config):
     def gradients(changed):
         assert (where := np.isin(batch.targets, list(changed))).any() or not changed
         other = batch._replace(targets=np.where(where, 200, batch.targets).astype(np.int32))
-        found = follow(program, random_state(program), [other]).first_gradients
+        found = run_steps(program, random_state(program), [other]).first_gradients
         return np.concatenate([np.ravel(x) for x in found.values()])
 
     usual = gradients(b"")

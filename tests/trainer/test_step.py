@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from k3train.checks.equivalence import compare, follow
+from k3train.checks.equivalence import compare, run_steps
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
 from k3train.core.mesh import device_count
@@ -26,7 +26,7 @@ def program(preset="smoke", **overrides):
 
 
 def run(program, steps=3):
-    return follow(program, random_state(program), BATCHES[:steps])
+    return run_steps(program, random_state(program), BATCHES[:steps])
 
 
 def test_accumulation_weighs_by_tokens_and_advances_momentum_once():
@@ -84,7 +84,7 @@ def test_the_batch_hash_sees_order_and_every_token():
     swapped = type(batch)(*(x[::-1] for x in batch))
     changed = batch._replace(inputs=batch.inputs ^ (np.arange(8 * 24).reshape(8, 24) == 100))
     hashes = [
-        follow(ours, random_state(ours), [each]).reports[0]["batch_hash"]
+        run_steps(ours, random_state(ours), [each]).reports[0]["batch_hash"]
         for each in (batch, swapped, changed)
     ]
     assert len({tuple(each) for each in hashes}) == 3

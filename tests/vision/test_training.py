@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import k3train
-from k3train.checks.equivalence import STEPS, compare, follow
+from k3train.checks.equivalence import STEPS, compare, run_steps
 from k3train.cli.main import main
 from k3train.config.files import load_config, to_yaml
 from k3train.core.mesh import device_count
@@ -58,7 +58,7 @@ def softened(weights):
 @functools.cache
 def trajectory(**overrides):
     state = random_state(program(**overrides))
-    return follow(program(**overrides), state._replace(params=softened(state.params)), batches())
+    return run_steps(program(**overrides), state._replace(params=softened(state.params)), batches())
 
 
 def assert_matches_one_device(model, mesh):
@@ -93,7 +93,7 @@ def test_an_image_in_two_pieces_of_a_row_matches_one_device():
 
 
 def test_a_step_with_no_image_leaves_the_tower_alone():
-    found = follow(program(**SMALL), random_state(program(**SMALL)), batches([[]] * 8)[:1])
+    found = run_steps(program(**SMALL), random_state(program(**SMALL)), batches([[]] * 8)[:1])
     assert found.reports[0]["vision.passes"] == 0
     for path, change in found.changes.items():
         assert change.any() != path.startswith("vision."), path

@@ -12,7 +12,7 @@ from k3train.report.style import STYLE
 _COLUMNS = 3
 
 
-def picture(verdicts: Sequence[Verdict]) -> bytes:
+def draw_bands(verdicts: Sequence[Verdict]) -> bytes:
     """A PNG file."""
     rows, columns = -(-len(verdicts) // _COLUMNS), min(len(verdicts), _COLUMNS)
     with matplotlib.style.context(STYLE):

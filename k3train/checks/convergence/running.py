@@ -26,7 +26,7 @@ _SHORTEST_PIECE = 16
 log = logging.getLogger(__name__)
 
 
-def spread(config: Config, devices: int) -> tuple[Config, int]:
+def choose_mesh(config: Config, devices: int) -> tuple[Config, int]:
     """Shares the rows, then pieces of rows, among as many devices as divide them. The batch never changes.
 
     A mesh that the user has set must fit all the devices.
@@ -36,9 +36,10 @@ def spread(config: Config, devices: int) -> tuple[Config, int]:
         return config, devices
     rows, length = config.train.batch_size // config.train.microbatches, config.train.seq_len
     data = max(size for size in range(1, devices + 1) if rows % size == 0)
-    most = 1 if config.compute.kda == "reference" else min(devices // data, length // _SHORTEST_PIECE)
+    most = min(devices // data, length // _SHORTEST_PIECE)
     context = math.gcd(length, 2 ** (max(most, 1).bit_length() - 1))
-    return dataclasses.replace(config, mesh=MeshConfig(context=context)), data * context
+    split = dataclasses.replace(config, mesh=MeshConfig(context=context))
+    return (config, data) if any(split.problems()) else (split, data * context)
 
 
 def _identity(config: Config, devices: Sequence[jax.Device]) -> str:
@@ -54,7 +55,7 @@ def _identity(config: Config, devices: Sequence[jax.Device]) -> str:
 def measure(checks: Sequence[Check], workdir: epath.Path, overrides: Mapping[str, str]) -> dict[Check, Curve]:
     """Finishes the runs that the checks need. One that diverges or stumbles has curves that stop short."""
     names = dict.fromkeys(name for check in checks for name in check.runs)
-    plans = {name: spread(run_config(name, overrides), jax.device_count()) for name in names}
+    plans = {name: choose_mesh(run_config(name, overrides), jax.device_count()) for name in names}
     runs = {}
     for number, (name, (config, count)) in enumerate(plans.items(), 1):
         devices = jax.devices()[:count]
