@@ -60,13 +60,14 @@ def refuse_unasked(config: Config, start: Start, named: Collection[str], run: ep
 
 
 def refuse_other_model(asked: Config, taken: Config, named: Collection[str], source: str) -> None:
-    """Flags for the model section, where the weights come with their own."""
+    """Flags for the model section, and any sub-layers of the user's, where the weights bring their own."""
+    named = [*named, "model.sublayers"] if asked.model.sublayers else named
     found = changes(taken, asked)
     if found := {
         key: pair for key, pair in found.items() if key.startswith("model.") and is_named(key, named)
     }:
         raise InputError(
-            f"--init-from: the weights of {source} bring their own model section, and these flags would "
+            f"--init-from: the weights of {source} bring their own model section, and these keys would "
             f"change it:{as_lines(found)}\nLeave them out."
         )
 

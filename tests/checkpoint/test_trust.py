@@ -190,3 +190,8 @@ def test_a_report_imports_nothing(stored, file, capsys):
     run = stored(objective=f"{file}:Loss", **sublayer(file))
     (run / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n')
     assert command(capsys, "report {run}", run=run)[0] == 0 and not imported(file)
+
+
+def test_a_configs_sublayer_is_not_dropped_in_silence_for_the_sources_model(plain, file, corpus, tmp_path):
+    with pytest.raises(InputError, match=r"model\.sublayers"):
+        runs.train(runs.toy(corpus, **sublayer(file)), tmp_path / "new", init_from=plain)

@@ -39,6 +39,9 @@ def test_figures_go_to_their_own_layers():
     }
     for kind, layers in {"kda": 3, "mla": 1, "dense": 1, "moe": 3}.items():
         report[f"stack.{kind}.depth_weights"] = np.array([[n, 4 - n] for n in range(layers)])
+        report |= {
+            f"stack.{kind}.{name}": np.ones(layers) for name in ("output_peak", "grad_norm", "bias_range")
+        }
     found = layer_figures(load_config("smoke"), report)
     assert found["idle_experts"] == {"1": 0, "2": 2, "3": 1}
     assert (found["max_logit"], found["clipped_heads"]) == ({"3": 150}, {"3": 1})
