@@ -6,6 +6,7 @@ from rich.console import Console
 
 # Markup and emoji codes are off because messages quote users' paths and text.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+log = logging.getLogger("k3train")
 
 
 class _ConsoleHandler(logging.Handler):
@@ -16,8 +17,7 @@ class _ConsoleHandler(logging.Handler):
 
 def show_logs() -> None:
     """Prints the package's log above any live progress bar, unless the program has its own handler."""
-    logger = logging.getLogger("k3train")
-    if not logger.handlers:
-        logger.addHandler(_ConsoleHandler())
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    if not log.handlers:
+        log.addHandler(_ConsoleHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False

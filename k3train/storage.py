@@ -18,6 +18,7 @@ import fsspec
 from etils import epath
 from etils.epath import backend, gpath
 
+from k3train.console import log
 from k3train.errors import InputError, K3Error
 
 Result = TypeVar("Result")
@@ -35,7 +36,6 @@ _PASSING_STATUS = re.compile(r"(^|: )(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXH
 _REFUSED_STATUS = re.compile(r"(^|: )(PERMISSION_DENIED|UNAUTHENTICATED|Forbidden|invalid_grant): ")
 _OS_ERROR = re.compile(r"\[os_error_code='(\d+)'")
 
-log = logging.getLogger(__name__)
 
 # Else epath, and so Orbax, reaches buckets through TensorFlow wherever that is installed.
 os.environ["EPATH_USE_TF"] = "false"

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -16,6 +15,7 @@ from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata, read_
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
+from k3train.console import log
 from k3train.errors import Damaged, InputError
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import SAVED_TOKENIZER, load_tokenizer
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 END_OF_MESSAGE = "<|end_of_msg|>"
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)

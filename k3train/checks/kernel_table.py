@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import inspect
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.execution.kernels import trials_of
 from k3train.model.setup import Setup
 from k3train.ops.backends import FAST, why_not
@@ -23,8 +23,6 @@ FLA = "flash-linear-attention"
 _TOKENS = 8192
 # The recurrence's gradient keeps a few states for every token.
 _MOST_STATE_BYTES = 2**30
-
-log = logging.getLogger(__name__)
 
 
 def _bandwidth() -> float:

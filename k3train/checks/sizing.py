@@ -1,19 +1,17 @@
 """The figures of `k3train plan`: the planner's, and those of a real compile if one is asked for."""
 
 import dataclasses
-import logging
 from typing import Any
 
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.core.hardware import hardware_named
 from k3train.core.mesh import AXES
 from k3train.errors import InputError
 from k3train.planning import counts
 from k3train.planning.memory import offloaded_bytes
 from k3train.planning.plan import Plan, plan_as_given, suggest
-
-log = logging.getLogger(__name__)
 
 
 def _flags(config: Config, plan: Plan) -> str:

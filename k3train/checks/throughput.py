@@ -1,6 +1,5 @@
 """Times real training steps against the matmul peak of the same devices in the same run."""
 
-import logging
 import resource
 import statistics
 import sys
@@ -12,6 +11,7 @@ import numpy as np
 
 from k3train.checks.costs import device_bytes
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.data.loader import Loader
 from k3train.errors import K3Error
 from k3train.optim.schedules import learning_rate
@@ -20,8 +20,6 @@ from k3train.planning.peak import measure_peak
 from k3train.trainer.program import Program
 
 _WARM_UP_STEPS = 2
-
-log = logging.getLogger(__name__)
 
 
 def _peak_memory(device: Any, step: Any) -> int:

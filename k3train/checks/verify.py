@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import pathlib
 import tempfile
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from k3train.checks.sublayers import check_sublayer
 from k3train.config.execution import MeshConfig
 from k3train.config.parse import parse, to_dict
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.core.params import values
 from k3train.data.batch import Batch
 from k3train.data.loader import Loader
@@ -24,8 +24,6 @@ from k3train.planning.memory import estimate_memory
 from k3train.trainer.capacity import physical_memory
 from k3train.trainer.program import Program
 from k3train.trainer.run import train
-
-log = logging.getLogger(__name__)
 
 
 class Verdict(NamedTuple):

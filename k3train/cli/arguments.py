@@ -3,10 +3,10 @@
 import argparse
 import contextlib
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from k3train.console import log
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def read_stage(args: argparse.Namespace) -> "Config":
     if number > (count := len(config.spans)):
         raise InputError(f"--stage: must be at most {count}, the number of stages in this config")
     if count > 1 and not args.stage:
-        logging.getLogger(__name__).info(f"This is the first of {count} stages; --stage N takes another.")
+        log.info(f"This is the first of {count} stages; --stage N takes another.")
     return config.stage(number - 1)
 
 

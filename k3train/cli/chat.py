@@ -3,12 +3,12 @@
 import argparse
 import io
 import json
-import logging
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from k3train.cli import arguments
+from k3train.console import log
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def _reply(
         for call in message["tool_calls"]:
             show(f"call: {json.dumps(call['function'], ensure_ascii=False)}\n")
         if problem:
-            logging.getLogger(__name__).warning(f"The reply is {problem}. --json gives all its tokens.")
+            log.warning(f"The reply is {problem}. --json gives all its tokens.")
     return {"text": tokenizer.decode(reply.ids), "ids": reply.ids, "message": message, "problem": problem}
 
 

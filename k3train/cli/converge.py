@@ -6,10 +6,10 @@ Exit codes: 0 all passed, 1 one failed, 2 bad config or input, 75 preempted (run
 """
 
 import argparse
-import logging
 import math
 
 from k3train.cli import arguments
+from k3train.console import log
 from k3train.errors import InputError
 
 EXAMPLE = "k3train converge --tests recall,stack --config.compute.kda=triton"
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         curves = measure(checks, workdir, args.overrides)
     verdicts = [Verdict(check, curves[check], bands[check]) for check in checks]
     storage.write_atomically(plot := workdir / "convergence.png", draw_bands(verdicts))
-    logging.getLogger(__name__).info(f"The curves and their bands are in {plot}.")
+    log.info(f"The curves and their bands are in {plot}.")
 
     failed = list(dict.fromkeys(verdict.check.test for verdict in verdicts if not verdict.passed))
     if args.json:

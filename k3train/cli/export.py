@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import logging
 import re
 import resource
 import sys
@@ -10,13 +9,12 @@ import time
 from typing import Any
 
 from k3train.cli import arguments
+from k3train.console import log
 from k3train.errors import InputError
 
 EXAMPLE = "k3train export runs/tiny --out exports/tiny --format mxfp4"
 
 _RUNS = {"export": "Loaded by k3train", "plain": "Run without QAT's rounding"}
-
-log = logging.getLogger(__name__)
 
 
 def _size(text: str) -> int:

@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
 from k3train import __version__
+from k3train.console import log, show_logs
 from k3train.errors import K3Error
 
 # Each is a module of this package with a docstring, `EXAMPLE`, `add_arguments(parser)` and `run(args)`.
@@ -82,7 +82,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.overrides, args.words = overrides, words[own:]
 
     from k3train.config.trust import trusting
-    from k3train.console import show_logs
 
     show_logs()
     try:
@@ -92,5 +91,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"k3train {args.command}: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        logging.getLogger("k3train").warning("Interrupted.")
+        log.warning("Interrupted.")
         return 1

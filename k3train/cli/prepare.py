@@ -6,13 +6,13 @@ stopped, the same command goes on from where it was.
 """
 
 import argparse
-import logging
 import math
 import os
 import re
 from typing import TYPE_CHECKING, Any
 
 from k3train.cli.arguments import TOKENIZERS, add_json, print_json, read_config
+from k3train.console import log
 from k3train.errors import InputError, K3Error
 
 if TYPE_CHECKING:
@@ -147,9 +147,7 @@ def run(args: argparse.Namespace) -> None:
         ) from error
     _show(result, args.out)
     if packings and result["complete"] and not (result.get("images") or args.text_only):
-        logging.getLogger(__name__).warning(
-            f"The store has no images. They are read from the fields {', '.join(FIELDS)}."
-        )
+        log.warning(f"The store has no images. They are read from the fields {', '.join(FIELDS)}.")
     if args.json:
         keys = "documents", "tokens", "skipped", "empty", "complete", "curation"
         print_json({key: result[key] for key in (*keys, *filter(result.get, ("images", "validation")))})

@@ -1,7 +1,8 @@
 """Plot one run or several on one HTML page that needs no network."""
 
 import argparse
-import logging
+
+from k3train.console import log
 
 EXAMPLE = "k3train report runs/muon runs/adamw --out compare.html"
 
@@ -16,4 +17,4 @@ def run(args: argparse.Namespace) -> None:
     from k3train.report.page import write_report
 
     write_report(args.workdirs, args.out)
-    logging.getLogger("k3train").info("Wrote %s.", args.out)
+    log.info("Wrote %s.", args.out)

@@ -7,11 +7,11 @@ Exit codes: 0 done or submitted, 2 bad config or input, 75 preempted (run it aga
 
 import argparse
 import functools
-import logging
 import re
 from typing import Any
 
 from k3train.cli import arguments
+from k3train.console import log
 from k3train.errors import InputError
 
 EXAMPLE = (
@@ -114,6 +114,6 @@ def run(args: argparse.Namespace) -> None:
     for header, rows in () if args.json else tables(results):
         arguments.print_table(header, rows)
     for warning in results["warnings"]:
-        logging.getLogger("k3train").warning(warning)
+        log.warning(warning)
     if unfinished:
         raise unfinished

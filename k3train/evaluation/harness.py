@@ -3,7 +3,6 @@
 import collections
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 from k3train.checkpoint.source import open_tokenizer
+from k3train.console import log
 from k3train.errors import InputError
 from k3train.evaluation.completion import complete
 from k3train.evaluation.extra import require_lm_eval
@@ -32,8 +32,6 @@ _SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
 # Ways of decoding that we lack, and the value at which each changes nothing.
 _LACKING = {"num_beams": 1, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _LACKING_IN_SAMPLING = {"top_k": 0, "min_p": 0}
-
-log = logging.getLogger(__name__)
 
 
 def _agree(requests: Sequence[Instance]) -> None:

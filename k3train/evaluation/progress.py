@@ -1,20 +1,17 @@
 """Shows an evaluation's progress: a bar on a terminal, and a line now and then in a log file."""
 
-import logging
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from rich import progress
 
-from k3train.console import console
+from k3train.console import console, log
 from k3train.runtime import hosts
 
 Item = TypeVar("Item")
 
 _LINE_SECONDS = 10.0
-
-log = logging.getLogger(__name__)
 
 
 def tracked(batches: Iterable[Item], total: int, name: str) -> Iterator[Item]:

@@ -1,7 +1,6 @@
 """Loss, bits per byte and loss by position, on a whole source or on what a config holds out."""
 
 import dataclasses
-import logging
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from k3train.checkpoint.source import open_source
 from k3train.config.schema import Config
 from k3train.config.vision import VisionConfig
+from k3train.console import log
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.loader.corpus import Corpus
 from k3train.data.loader.factory import SourceFactory
@@ -22,8 +22,6 @@ from k3train.evaluation.scorer import Scorer, default_batch_size
 from k3train.objectives.text.evaluation import accuracy_of, add_accuracy, add_up, figures, mix
 from k3train.objectives.text.scores import bucket_ends
 from k3train.tokenizers.base import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)

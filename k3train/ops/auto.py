@@ -6,7 +6,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import logging
 import math
 import os
 import pathlib
@@ -17,6 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from k3train.console import log
 from k3train.errors import K3Error
 from k3train.ops.backends import FAST, why_not
 from k3train.ops.trials import Trial, run_trial, worst_error
@@ -28,8 +28,6 @@ from k3train.storage import cache_folder
 TOLERANCE = {"float32": 1e-4, "bfloat16": 1e-2}
 # No kernel of ours has atomics, so each of these further runs must give the first one's bits.
 RERUNS = 20
-
-log = logging.getLogger(__name__)
 
 
 class Figures(NamedTuple):

@@ -5,7 +5,6 @@ import collections
 import dataclasses
 import io
 import json
-import logging
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -14,10 +13,9 @@ from typing import Any, cast
 import numpy as np
 from etils import epath
 
+from k3train.console import log
 from k3train.errors import InputError
 from k3train.storage import as_path, exists, fault, is_bucket
-
-log = logging.getLogger(__name__)
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 # Of the figures under `layers`, these are drawn as heat maps, and any not named here as a curve.

@@ -5,7 +5,6 @@ No collective can run yet, so they talk through the coordinator's key-value stor
 
 import contextlib
 import hashlib
-import logging
 import os
 import pathlib
 import socket
@@ -15,10 +14,9 @@ from typing import Any
 
 import jax
 
+from k3train.console import log
 from k3train.errors import K3Error
 from k3train.runtime import gpus, hosts
-
-log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import logging
 import os
 import threading
 import time
@@ -13,12 +12,11 @@ from collections.abc import Iterator
 from etils import epath
 
 from k3train import storage
+from k3train.console import log
 from k3train.errors import InputError
 
 RENEW_SECONDS = 3.0
 LEASE_SECONDS = 15.0
-
-log = logging.getLogger(__name__)
 
 
 def _taken(path: epath.Path) -> InputError:

@@ -13,6 +13,7 @@ import jax
 from jax._src import distributed
 
 from k3train.config.cluster import ClusterConfig
+from k3train.console import log
 from k3train.errors import InputError, K3Error
 from k3train.runtime import hosts
 from k3train.runtime.devices import start_devices
@@ -101,7 +102,7 @@ def joined(
                 )
                 (start or start_devices)()
             if not hosts.is_leader():
-                logging.getLogger("k3train").setLevel(logging.ERROR)
+                log.setLevel(logging.ERROR)
             yield
     except BaseException as error:
         if hosts.is_shared(error):

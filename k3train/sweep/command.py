@@ -1,11 +1,11 @@
 """One call of `k3train sweep`: the checks, the runs, then the results."""
 
 import json
-import logging
 
 from k3train import storage
 from k3train.config.trust import trusting
 from k3train.config.unused import unused_keys
+from k3train.console import log
 from k3train.errors import InputError, K3Error, Preempted
 from k3train.runtime.lock import locked
 from k3train.runtime.signals import stop_requested
@@ -13,8 +13,6 @@ from k3train.sweep import local, slurm
 from k3train.sweep.plots import draw_plots
 from k3train.sweep.results import Row, gather
 from k3train.sweep.workdir import Point, Sweep
-
-log = logging.getLogger(__name__)
 
 
 def check_data(sweep: Sweep) -> None:

@@ -1,7 +1,6 @@
 """Takes a sweep's runs through `k3train train` on this machine, several at a time if asked."""
 
 import contextlib
-import logging
 import os
 import pathlib
 import subprocess
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from k3train import storage
+from k3train.console import log
 from k3train.errors import Diverged, InputError, K3Error, Preempted
 from k3train.launch.common import listed_gpus
 from k3train.launch.restarts import MAX_RESTARTS, RestartCounter, ending, is_crash
@@ -20,8 +20,6 @@ from k3train.runtime.signals import stop_requested
 from k3train.sweep.workdir import Point, Sweep
 
 TRAIN = (sys.executable, "-m", "k3train", "train")
-
-log = logging.getLogger(__name__)
 
 
 class Slot(NamedTuple):

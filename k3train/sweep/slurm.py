@@ -1,7 +1,6 @@
 """Submits the runs that can start as one Slurm array."""
 
 import argparse
-import logging
 import shlex
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from k3train import storage
+from k3train.console import log
 from k3train.errors import Diverged, InputError
 from k3train.launch.allocation import FOR_CPUS, Allocation, add_options, allocate
 from k3train.launch.restarts import MAX_RESTARTS
@@ -28,8 +28,6 @@ esac
 set -- {command} "$@"
 {attempt}[ "$code" -eq {diverged} ] || exit "$code"
 """
-
-log = logging.getLogger(__name__)
 
 
 def require_slurm() -> None:

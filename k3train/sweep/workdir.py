@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import math
 import os
 import re
@@ -19,6 +18,7 @@ from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.config.trust import require_trusted_run, trusting
 from k3train.config.unused import unused_keys
+from k3train.console import log
 from k3train.errors import InputError
 from k3train.report.runs import EVENTS
 from k3train.sweep.grid import (
@@ -39,8 +39,6 @@ from k3train.sweep.tuning import Tuning, tune
 BASE, GRID, POINT = "base.yaml", "grid.yaml", "point.yaml"
 # These sections leave a run's result alone.
 _FREE = ("mesh", "checkpoint", "monitor", "cluster")
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.metadata
 import importlib.util
-import logging
 import os
 from collections.abc import Collection
 from typing import Any
@@ -17,6 +16,7 @@ from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.data.loader import own_tokenizer
 from k3train.errors import InputError
 from k3train.objectives.data import Dataset
@@ -27,8 +27,6 @@ from k3train.trainer import guards
 from k3train.trainer.start import Start, newest_good, open_branch, read_start, refuse_foreign
 
 Src = str | os.PathLike | None
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import time
 import uuid
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from k3train.checkpoint.checkpointer import Checkpointer
 from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.source import open_source
 from k3train.config.changes import as_lines, changes
-from k3train.console import console
+from k3train.console import console, log
 from k3train.core.params import fill, variables
 from k3train.errors import Preempted
 from k3train.execution.model import Model
@@ -36,8 +35,6 @@ from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
 from k3train.trainer.state import TrainState, stored
 from k3train.trainer.workdir import Workdir
-
-log = logging.getLogger(__name__)
 
 
 class Restart(Exception):

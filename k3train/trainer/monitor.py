@@ -1,7 +1,6 @@
 """Times the steps, and hands each one's figures to the callbacks."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.planning.counts import flops_per_token
 from k3train.planning.peak import peak_flops
 from k3train.runtime import hosts
@@ -20,8 +20,6 @@ from k3train.trainer.program import Program
 from k3train.trainer.recovery import Report
 from k3train.trainer.resume import Progress
 from k3train.trainer.workdir import Workdir
-
-log = logging.getLogger(__name__)
 
 
 class Monitor(contextlib.ExitStack):

@@ -2,18 +2,15 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Collection, Iterator
 
 from k3train.config.code import is_code
 from k3train.config.schema import Config
-from k3train.console import console
+from k3train.console import console, log
 from k3train.errors import InputError
 from k3train.trainer.announce import stage_text
 from k3train.trainer.inputs import Inputs, Src, open_inputs, workdir_path
-
-log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from k3train.checkpoint import steps
 from k3train.checkpoint.arrays import read_arrays
 from k3train.checkpoint.metadata import read_metadata, read_tokenizer
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.errors import Damaged, InputError
 from k3train.runtime import hosts
 from k3train.trainer.recovery import Health, Rollbacks
@@ -24,8 +24,6 @@ from k3train.trainer.workdir import Workdir
 ROLLBACKS_VERSION = 1
 # From the steps done to the abstract state that takes the next.
 Layout = Callable[[int], TrainState]
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass

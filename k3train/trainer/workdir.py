@@ -20,6 +20,7 @@ from k3train.checkpoint.metadata import read_metadata
 from k3train.config.files import to_yaml
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.errors import InputError
 from k3train.runtime import hosts
 from k3train.runtime.lock import locked
@@ -29,8 +30,6 @@ from k3train.trainer.start import CONFIG, EVENTS, METRICS, UNDONE_METRICS, Start
 _UPLOAD_SECONDS = 30.0
 # Longer than NFS remembers, by default, that a name was missing.
 SHARING_SECONDS = 65.0
-
-log = logging.getLogger(__name__)
 
 
 class Workdir:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import math
 import os
 import pathlib
@@ -14,6 +13,7 @@ import numpy as np
 from k3train.checkpoint.export.write import Exported
 from k3train.checkpoint.load import load
 from k3train.checkpoint.source import open_source
+from k3train.console import log
 from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
@@ -30,8 +30,6 @@ read, some slept, and the rest stood at the rail to watch the weather come in fr
 # Loading, rounding and the forward pass each make a copy of some weights.
 _COPIES = 4
 _USUAL_KL = 0.05
-
-log = logging.getLogger(__name__)
 
 
 def _memory_limit() -> int:

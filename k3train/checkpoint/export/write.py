@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import logging
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -27,13 +26,13 @@ from k3train.checkpoint.metadata import digest, read_metadata
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.qat import QatConfig
 from k3train.config.trust import trusting
+from k3train.console import log
 from k3train.errors import InputError, K3Error
 from k3train.ops import mx
 
 # Gives a tensor, and adds its share of each checksum to the counter.
 Read = Callable[[Tensor, Counter[str]], np.ndarray]
 
-log = logging.getLogger(__name__)
 _encode = jax.jit(mx.encode, static_argnums=(1, 2))
 _round = jax.jit(mx.fake_quantize, static_argnums=(1, 2))
 

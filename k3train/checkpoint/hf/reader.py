@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 
 import jax
 import numpy as np
@@ -17,6 +16,7 @@ from k3train.checkpoint.hf.shared_reading import read_together
 from k3train.checkpoint.hf.tensor_files import Entry, Located, read_header, read_tensor
 from k3train.checkpoint.hf.vision import PREFIXES
 from k3train.config.qat import QatConfig, mx_problems
+from k3train.console import log
 from k3train.errors import InputError
 from k3train.ops import mx
 
@@ -24,7 +24,6 @@ INDEX = "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16")
 _NAN_SCALE = 255
 
-log = logging.getLogger(__name__)
 _decode = jax.jit(mx.decode_fp4)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 import math
 import pathlib
 import sysconfig
@@ -16,14 +15,13 @@ from k3train.checks.convergence.suite import Check, Curve, run_config
 from k3train.config.execution import MeshConfig
 from k3train.config.files import to_yaml
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.core.mesh import fit_config
 from k3train.errors import Diverged
 from k3train.report.runs import read_runs
 from k3train.trainer.run import train
 
 _SHORTEST_PIECE = 16
-
-log = logging.getLogger(__name__)
 
 
 def choose_mesh(config: Config, devices: int) -> tuple[Config, int]:

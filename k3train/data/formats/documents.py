@@ -3,12 +3,12 @@
 import dataclasses
 import io
 import itertools
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+from k3train.console import log
 from k3train.data.formats import records
 from k3train.data.formats.decoding import lines
 from k3train.data.formats.files import InputFile
@@ -33,7 +33,6 @@ _BINARY = (
     "is in a folder; give Megatron data by its own prefix."
 )
 
-logger = logging.getLogger(__name__)
 _warned: list[str] = []
 
 
@@ -47,7 +46,7 @@ def _warn_of_images(path: str) -> None:
     """Once in a process."""
     if not _warned:
         _warned.append(path)
-        logger.warning(
+        log.warning(
             "%s has images, and only its text is read. Images need model.vision, and are not kept by "
             "--text-only or by curation.",
             path,
@@ -216,8 +215,8 @@ def skip(record: BadRecord, path: str, allowed: bool, count: int) -> None:
             f"{message} (`k3train prepare --skip-bad` leaves out and counts what it cannot read.)"
         )
     if record.ends_file:
-        logger.warning("Skipped the rest of %s", message)
+        log.warning("Skipped the rest of %s", message)
     elif count <= _SKIPS_SHOWN:
-        logger.warning(
+        log.warning(
             "Skipped %s%s", message, "\nFurther bad records are only counted." * (count == _SKIPS_SHOWN)
         )

@@ -1,11 +1,11 @@
 """Which files of a data set are trained on, and which are evaluated, by its card, its names or the user."""
 
-import logging
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from k3train.console import log
 from k3train.data.formats import cards, split_names
 from k3train.data.formats.files import InputFile, each_once, files_at, resolved
 from k3train.data.formats.split_names import KEYWORDS, TEST, TRAIN, VALIDATION, is_data, split_of
@@ -14,8 +14,6 @@ from k3train.errors import InputError
 ALL = "all"
 _OPTION = re.compile(r"[#&](config|split)=([^#&/]*)$")
 _NAMES_SHOWN = 3
-
-logger = logging.getLogger(__name__)
 
 
 class DatasetPath(NamedTuple):
@@ -111,7 +109,7 @@ def _some(names: Sequence[str]) -> str:
 def _log_splits(given: str, train: Sequence[str], validation: Sequence[str], left: Sequence[str]) -> None:
     if validation or left:
         parts = {"training on": train, "evaluating on": validation, "leaving alone": left}
-        logger.info("%s: %s.", given, "; ".join(f"{verb} {_some(x)}" for verb, x in parts.items() if x))
+        log.info("%s: %s.", given, "; ".join(f"{verb} {_some(x)}" for verb, x in parts.items() if x))
 
 
 def _for_training(found: _Dataset, shown: Collection[InputFile] | None = None) -> Splits:
@@ -182,5 +180,5 @@ def files_to_score(given: str, quietly: bool = False) -> list[InputFile]:
     found = _Dataset.at(given)
     names = found.chosen(VALIDATION)
     if len(found.splits) > 1 and not quietly:
-        logger.info("%s: evaluating on %s.", given, _some(names))
+        log.info("%s: evaluating on %s.", given, _some(names))
     return each_once(found.files[name] for name in names)

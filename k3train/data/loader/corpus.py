@@ -1,6 +1,5 @@
 """The data that a config names, for one stage of a run, opened and checked."""
 
-import logging
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import PurePosixPath
@@ -11,6 +10,7 @@ from rich.text import Text
 
 from k3train.config.data import DataConfig, SourceConfig, ValidationConfig
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.data.loader.factory import SourceFactory
 from k3train.data.loader.holdout import Holdout
 from k3train.data.loader.mixture import Component
@@ -26,8 +26,6 @@ MIN_TOKENS = 16
 # Up to here, repeated text is nearly as good as new (Muennighoff et al. 2023, arXiv:2305.16264).
 MANY_EPOCHS = 4
 
-logger = logging.getLogger(__name__)
-
 
 class EvalSet(NamedTuple):
     """Text that is scored and never trained on."""
@@ -42,7 +40,7 @@ class EvalSet(NamedTuple):
 def warn_of_epochs(epochs: dict[str, float], remedy: str = "Add data, or train for fewer steps.") -> None:
     """`epochs` is by source, at the end of the run."""
     if many := [f"{name} {count:,.1f} times" for name, count in epochs.items() if count > MANY_EPOCHS]:
-        logger.warning(
+        log.warning(
             f"This run reads {', '.join(many)}. Past about {MANY_EPOCHS} epochs a model gains little from "
             f"the same data, and starts to memorise it. {remedy}"
         )

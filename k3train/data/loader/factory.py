@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.data.formats import hub
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import InputFile
@@ -32,8 +32,6 @@ from k3train.tokenizers.base import Tokenizer
 # Raw documents are tokenised into memory by every host, at every start.
 MAX_RAW_BYTES = 2**30
 _SLOW_BYTES = 2**25
-
-logger = logging.getLogger(__name__)
 
 
 def _holds_too_much(files: Sequence[InputFile], text_field: str) -> bool:
@@ -140,7 +138,7 @@ class SourceFactory:
         if (size := sum(file.size for file in files)) > MAX_RAW_BYTES:
             raise too_large
         if size > _SLOW_BYTES:
-            logger.info("Tokenising %s. `k3train prepare` would do this once, not at every start.", path)
+            log.info("Tokenising %s. `k3train prepare` would do this once, not at every start.", path)
         if self.packing is None and _holds_too_much(files, self.text_field):
             raise too_large
         parts, characters = [], 0

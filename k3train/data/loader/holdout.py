@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -12,6 +11,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.config.data import DataConfig
+from k3train.console import log
 from k3train.data.formats import hub
 from k3train.data.formats.files import InputFile, find_files
 from k3train.data.formats.splits import (
@@ -31,8 +31,6 @@ from k3train.errors import InputError
 # How a source's held-out documents are chosen.
 NOTHING, CONTENT, NUMBER, PLACE = "none", "content", "number in ", "place"
 _STILL_UNSPLIT = "As when it began, this run trains on every split of %s, %s too. A new run would not."
-
-logger = logging.getLogger(__name__)
 
 
 Files: TypeAlias = list[InputFile] | epath.Path
@@ -101,7 +99,7 @@ class Holdout:
         if len(out) == len(files):
             raise InputError(f"data.validation names every file of {path}, which leaves none to train on.")
         if out:
-            logger.info("%s: not training on %d file(s) kept for validation.", path, len(out))
+            log.info("%s: not training on %d file(s) kept for validation.", path, len(out))
         self.kept_out.update(out.values())
         return [file for file in files if file not in out]
 
@@ -113,7 +111,7 @@ class Holdout:
             source = read(path, files := self._without_validation(path, find_files([path])))
             if self._has_read(name, source):
                 if others := other_splits([file.path for file in files]):
-                    logger.warning(_STILL_UNSPLIT, path, others)
+                    log.warning(_STILL_UNSPLIT, path, others)
                 self.origins[path] = files, []
                 return source
         return None
@@ -136,7 +134,7 @@ class Holdout:
                     f"The token store {root} was made from every split of its data set, {others} too. "
                     f"Prepare it again to keep them apart. To train on all of it, give '{given}#split={ALL}'."
                 )
-            logger.warning(_STILL_UNSPLIT, root, others)
+            log.warning(_STILL_UNSPLIT, root, others)
         if both := _shared((file for origin in self._validation for file in _files_of(origin)), inside):
             raise InputError(
                 f"data.validation: {both[0].path} went into the token store {root}, so it would be trained "

@@ -1,11 +1,11 @@
 """What a checkpoint records about the data, and whether a run may go on from it."""
 
 import dataclasses
-import logging
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
+from k3train.console import log
 from k3train.data.loader.order import Phase
 from k3train.errors import InputError
 
@@ -13,8 +13,6 @@ from k3train.errors import InputError
 # version that it began with. In version 1 evenly spread blocks are held out, and every file of a folder is
 # data unless its source has a `held_out_by`.
 VERSION = 2
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +124,7 @@ def resume_position(old: Position, new: Position, allow_change: bool, planned: b
             "with their unread text, and new or edited ones start from their beginning."
         )
     if not planned:
-        logger.warning("Going on from the checkpoint's counts, as data.allow_change asks:%s", changes)
+        log.warning("Going on from the checkpoint's counts, as data.allow_change asks:%s", changes)
     sources = dict(new.sources)
     for key, source in old.sources.items():
         history = source.history + ((Phase(source.rows, old.seq_len, old.seed),) if source.rows else ())

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from etils import epath
 from rich import progress
 
 from k3train import storage
-from k3train.console import console
+from k3train.console import console, log
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.readers import format_of
@@ -27,8 +26,6 @@ from k3train.data.sources.tokenizing import tokenize_batches
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import SAVED_TOKENIZER, load_tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,9 +117,9 @@ class _StoreBuilder:
     def _tokenize(self, writer: ShardWriter, files: Sequence[InputFile], work: epath.Path) -> None:
         job, text_field, curated = self._job, self._job.text_field, None
         kinds = collections.Counter(format_of(file.path) for file in files)
-        logger.info("Input files: %s.", ", ".join(f"{n:,} {kind}" for kind, n in kinds.items()) or "none")
+        log.info("Input files: %s.", ", ".join(f"{n:,} {kind}" for kind, n in kinds.items()) or "none")
         if writer.last.tokens:
-            logger.info("Going on after %s tokens.", f"{writer.last.tokens:,}")
+            log.info("Going on after %s tokens.", f"{writer.last.tokens:,}")
         if job.curation:
             # Its folder's name changes with all that the stages before the classifier depend on.
             key = stamps_of(_digest([_names(files), text_field, job.curation.identity()["stages"]]), files)[
@@ -175,9 +172,9 @@ class _StoreBuilder:
                 "was made. Give a new folder, or delete this one first."
             )
         self._write_validation()
-        logger.info("%s is already complete.", self._root)
+        log.info("%s is already complete.", self._root)
         if self._manifest.get("images"):
-            logger.info("Image files were not read again. To take in changed ones, prepare a new store.")
+            log.info("Image files were not read again. To take in changed ones, prepare a new store.")
         return self._manifest
 
     def build(self) -> dict[str, Any]:
@@ -189,7 +186,7 @@ class _StoreBuilder:
             self._write_shard()
             commits = list(map(self._last_commit, range(job.shards)))
             if waiting := [str(i) for i, commit in enumerate(commits) if not commit.done]:
-                logger.info("Shard %d is done. Still to finish: %s.", job.shard, ", ".join(waiting))
+                log.info("Shard %d is done. Still to finish: %s.", job.shard, ", ".join(waiting))
                 return manifest | totals([commits[job.shard]])
             self._check(commits)
         except InputError:

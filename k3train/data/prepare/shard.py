@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
 from k3train import storage
+from k3train.console import log
 from k3train.data.formats.documents import Cursor, DocumentBatch
 from k3train.data.formats.files import InputFile
 from k3train.data.sources import store
@@ -21,8 +21,6 @@ from k3train.errors import InputError
 
 COMMIT_TOKENS = 2**23
 _COMMIT_BYTES = 2**27
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +84,7 @@ class ShardWriter:
         if self.last.done and self.last.content != content:  # Other files, with the same sizes and times.
             self._commits = []
         if self._commits != found:
-            logger.warning("An input file has changed since the last run, so its part is made again.")
+            log.warning("An input file has changed since the last run, so its part is made again.")
             write_commits(folder, plan, self._commits)
 
     @property

@@ -3,12 +3,12 @@
 import bisect
 import hashlib
 import json
-import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from k3train.chat.xtml import Malformed, Rendered, marks_of, render
+from k3train.console import log
 from k3train.data.batch import Chunk
 from k3train.data.formats.chat_records import read_conversation, read_records
 from k3train.data.formats.files import InputFile
@@ -21,8 +21,6 @@ from k3train.tokenizers.base import Tokenizer
 
 _PROBLEMS_SHOWN = 5
 _SLOW_BYTES = 2**24
-
-logger = logging.getLogger(__name__)
 
 
 def best_fit(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
@@ -150,7 +148,7 @@ def read_conversations(
     """`path` names the files in messages."""
     marks_of(tokenizer)
     if sum(file.size for file in files) > _SLOW_BYTES:
-        logger.info("Reading the conversations of %s.", path)
+        log.info("Reading the conversations of %s.", path)
     if not (conversations := list(_read(files, tokenizer, seq_len))):
         raise InputError(f"{path} holds no conversations.")
     return conversations

@@ -1,12 +1,12 @@
 """Tokenises batches of documents on every core, in order and in bounded memory."""
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3train.console import log
 from k3train.data.formats.documents import BATCH_CHARACTERS, DocumentBatch, Origin, skip
 from k3train.data.formats.interleaved import Interleaved
 from k3train.data.formats.records import BadRecord
@@ -16,8 +16,6 @@ from k3train.data.threads import parallel_map
 from k3train.tokenizers.base import Tokenizer, Unencodable, named
 
 _NO_MEDIA = Media()
-
-logger = logging.getLogger(__name__)
 
 
 class Tokenized(NamedTuple):
@@ -105,7 +103,7 @@ def _warn_of_unknown(batch: DocumentBatch, tokenized: Tokenized, tokenizer: Toke
     text = " ".join(part for part in parts if isinstance(part, str))
     span = tokenizer.first_uncovered(text)
     problem = f"the tokenizer has no token for {named(text[span])}, so its unknown token stands for it."
-    logger.warning("%s", BadRecord(_place(origin, text, span.start), problem).message(origin.path))
+    log.warning("%s", BadRecord(_place(origin, text, span.start), problem).message(origin.path))
 
 
 def tokenize_batches(
@@ -124,4 +122,4 @@ def tokenize_batches(
         cursor = dataclasses.replace(batch.cursor, skipped=batch.cursor.skipped + skipped)
         yield batch._replace(cursor=cursor), tokenized
     if unknown:
-        logger.warning(f"{unknown:,} of {total:,} tokens ({unknown / total:.2%}) are the unknown token.")
+        log.warning(f"{unknown:,} of {total:,} tokens ({unknown / total:.2%}) are the unknown token.")

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import logging
 import pathlib
 import sys
 import types
@@ -14,12 +13,12 @@ from typing import Any
 
 from k3train.config import code
 from k3train.config.files import presets_folder
+from k3train.console import log
 from k3train.errors import InputError
 
 Problem = dict[str, Any]
 SPLITS = ("train", "test")
 
-log = logging.getLogger(__name__)
 _neighbours: dict[pathlib.Path, dict[str, types.ModuleType]] = {}
 
 

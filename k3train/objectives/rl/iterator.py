@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from rich.table import Table
 
 from k3train.config.changes import as_lines, differences
+from k3train.console import log
 from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error, NotFinite
 from k3train.execution.model import Model
@@ -29,8 +29,6 @@ VERSION = 1
 # The reference model is fetched once for this many steps' prompts.
 _STEPS_AHEAD = 8
 _IDLE_STEPS = 3
-
-log = logging.getLogger(__name__)
 
 
 def on_leader(workers: Workers, calls: Sequence[Call]) -> list[Result]:

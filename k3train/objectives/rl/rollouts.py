@@ -2,13 +2,13 @@
 
 import collections
 import dataclasses
-import logging
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from k3train.chat import xtml
 from k3train.config.posttrain import RlConfig
+from k3train.console import log
 from k3train.errors import K3Error
 from k3train.execution.model import Model
 from k3train.inference.engine import Engine
@@ -21,8 +21,6 @@ from k3train.tokenizers.base import Tokenizer
 _FAILURES_SHOWN = 10
 # Failures in a row after which a function that has worked, or a tool, is taken to be broken.
 _BROKEN_AFTER = 32
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass

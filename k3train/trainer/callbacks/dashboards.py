@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import logging
 import math
 import os
 import pathlib
@@ -17,6 +16,7 @@ from etils import epath
 from k3train import storage
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
+from k3train.console import log
 from k3train.trainer.callbacks.guard import Callback
 
 Dashboard = contextlib.AbstractContextManager[Callback]
@@ -24,8 +24,6 @@ Dashboard = contextlib.AbstractContextManager[Callback]
 REOPEN_SECONDS = 300.0
 # The longest that the end of a run waits for W&B.
 FINISH_SECONDS = 30.0
-
-log = logging.getLogger(__name__)
 
 
 def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:

@@ -1,14 +1,13 @@
 """Shows a run's progress: a bar on a terminal, and a line now and then in a log file."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from rich import progress
 
-from k3train.console import console
+from k3train.console import console, log
 from k3train.trainer.callbacks.guard import Callback
 
 _LINE_SECONDS = 10.0
@@ -22,8 +21,6 @@ _SHARED = {
 }
 _HELD_OUT = _SHARED | {"bits_per_byte": "{:.4f} bits per byte", "accuracy": "accuracy {:.1%}"}
 _STEP = _SHARED | {"tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.1%}"}
-
-log = logging.getLogger(__name__)
 
 
 def _text(figures: dict[str, Any], forms: dict[str, str], prefix: str = "") -> str:

@@ -1,17 +1,15 @@
 """Calls users' callbacks so that one that raises costs no training."""
 
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from k3train.console import log
 from k3train.errors import K3Error, Preempted
 from k3train.runtime import hosts
 from k3train.trainer import journal
 
 Callback = Callable[[int, dict[str, Any]], object]
 """Takes a step's number and its row of `metrics.jsonl`."""
-
-log = logging.getLogger(__name__)
 
 
 class UserCallbacks:

@@ -1,11 +1,11 @@
 """The check that a job makes of its own cluster before it takes a step."""
 
-import logging
 import socket
 import time
 import weakref
 from collections.abc import Sequence
 
+from k3train.console import log
 from k3train.errors import InputError
 from k3train.runtime import hosts
 from k3train.runtime.watchdog import Watchdog
@@ -15,7 +15,6 @@ from k3train.trainer.program import Program
 
 _HOSTS_NAMED = 16
 
-log = logging.getLogger(__name__)
 
 _passed: weakref.WeakSet[Program] = weakref.WeakSet()
 
