@@ -36,6 +36,8 @@ class PrefixTree:
 
     def match(self, ids: Sequence[int]) -> tuple[list[int], int]:
         """The slots of the longest cached prefix of `ids`, and its length."""
+        if not self._slots:
+            return [], 0
         path, parent = self._whole_blocks(ids)
         start = len(path) * self.block
         for end in range(min(len(ids), start + self.block - 1), start, -1):

@@ -1,8 +1,8 @@
 """The engine's side on the devices: it holds the weights, the cache and the pool, and starts programs."""
 
+import collections
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
 import jax
 import numpy as np
@@ -10,12 +10,14 @@ import numpy as np
 from k3train.core.mesh import device_count
 from k3train.execution.model import Model
 from k3train.inference.cache import NOWHERE, copy, empty_cache, for_decoding
-from k3train.inference.request import EngineConfig, Request
+from k3train.inference.request import EngineConfig, Request, SamplingParams
 from k3train.inference.sampling import Sampler
 from k3train.inference.steps import Inputs, program
 
 # Rows that a device prefills at once, and rows that one call copies to or from the pool.
 PREFILL_ROWS, COPIES = 4, 8
+# It fills the places of a batch that no request has, and is fed nothing.
+_IDLE = Request([0], SamplingParams(), row=NOWHERE)
 # For each request, a function that waits for its new tokens and their log-probabilities.
 InFlight = dict[Request, Callable[[], list[tuple[int, float]]]]
 
@@ -32,7 +34,7 @@ class Runner:
         self._prefill, self._decode = (program(structure, among, n) for n in (None, cfg.draft_tokens))
         self.cache = empty_cache(model, cfg.rows, self.pages * cfg.block, bool(cfg.draft_tokens))
         self.pool = empty_cache(model, cfg.pool_blocks, cfg.block).target if cfg.pool_blocks else None
-        if self.mesh is None:  # Else a program compiles again once its inputs are committed to the device.
+        if self.mesh is None and not cfg.static_batch:  # Else programs compile again for committed inputs.
             held = self.leaves, self.cache, self.pool
             self.leaves, self.cache, self.pool = jax.device_put(held, self.leaves[0].sharding)
 
@@ -70,60 +72,51 @@ class Runner:
                 states[:, at], pages[:, at] = (row, slot), (row * self.pages + page, slot)
             self.pool = copy(self.mesh, self.cfg.block, self.cache.target, self.pool, states, pages)
 
-    def _batches(self, requests: Collection[Request], width: int) -> list[dict[Request, int]]:
-        """Batches of `width` rows on each device, as each request's place in its batch."""
-        if width == self.per_device:
-            return [{request: self._index(request) for request in requests}]
-        batches: dict[int, dict[Request, int]] = {}
-        taken = [itertools.count() for _ in range(self.devices)]
+    def _batches(self, requests: Collection[Request], width: int) -> list[list[Request]]:
+        """Batches of `width` places on each device. In one of all rows, a request's place is its row."""
+        batches: dict[int, list[Request]] = collections.defaultdict(lambda: [_IDLE] * (width * self.devices))
+        taken = [0] * self.devices
         for request in requests:
-            number, at = divmod(next(taken[device := request.row % self.devices]), width)
-            batches.setdefault(number, {})[request] = device * width + at
+            own, device = divmod(request.row, self.devices)
+            number, at = divmod(own if width == self.per_device else taken[device], width)
+            batches[number][device * width + at] = request
+            taken[device] += 1
         return list(batches.values())
 
-    def _sampler(self, requests: Collection[Request]) -> Sampler:
-        params = [request.params for request in requests]
-        temperature, top_p = np.array([(x.temperature, x.top_p) for x in params], np.float32).T
+    def _sampler(self, batch: list[Request]) -> Sampler:
+        params = [request.params for request in batch]
+        temperatures, top_ps = [x.temperature for x in params], [x.top_p for x in params]
         return Sampler(
             np.array([x.seed for x in params], np.uint32),
             np.array([x.index for x in params], np.int32),
-            None if self.cfg.static_batch and not temperature.any() else temperature,
-            top_p if top_p.min() < 1 else None,
+            np.array(temperatures, np.float32) if any(temperatures) or not self.cfg.static_batch else None,
+            np.array(top_ps, np.float32) if min(top_ps) < 1 else None,
         )
 
-    def _launch(self, step: Callable, batch: dict[Request, int], width: int, inputs: Inputs) -> InFlight:
-        """`inputs` has a row for each request. The places that they leave empty are fed nothing."""
-        places = list(batch.values())
-
-        def padded(x: np.ndarray, fill: int = 0) -> np.ndarray:
-            whole = np.full((width * self.devices, *x.shape[1:]), fill, x.dtype)
-            whole[places] = x
-            return whole
-
-        rows = None
-        if width < self.per_device:
-            rows = padded(np.array([request.row // self.devices for request in batch], np.int32), NOWHERE)
-        drawn, self.cache = step(self.leaves, self.cache, rows, jax.tree.map(padded, inputs))
+    def _launch(self, step: Callable, batch: list[Request], inputs: Inputs) -> InFlight:
+        is_whole = len(batch) == self.per_device * self.devices
+        rows = None if is_whole else np.array([request.row // self.devices for request in batch], np.int32)
+        drawn, self.cache = step(self.leaves, self.cache, rows, inputs)
         fetch = functools.cache(lambda: [np.asarray(x).tolist() for x in drawn])
 
         def result(at: int) -> list[tuple[int, float]]:
             return list(zip(*(x[at] for x in fetch()), strict=True))
 
-        return {request: functools.partial(result, at) for request, at in batch.items()}
+        return {x: functools.partial(result, at) for at, x in enumerate(batch) if x is not _IDLE}
 
-    def _chunks(self, requests: Collection[Request], ends: Sequence[int]) -> Inputs:
-        ids, embedded = np.zeros((len(ends), self.cfg.block), np.int32), None
-        starts = np.array([request.computed for request in requests], np.int32)
-        following = np.full_like(starts, -1)
-        for at, (request, start, end) in enumerate(zip(requests, starts, ends, strict=True)):
-            ids[at, : end - start] = request.tokens[start:end]
+    def _chunks(self, batch: list[Request], ends: dict[Request, int]) -> Inputs:
+        ids, embedded = np.zeros((len(batch), self.cfg.block), np.int32), None
+        counts, following = np.full((2, len(batch)), -1, np.int32)
+        for at, request in enumerate(batch):
+            start, end = request.computed, ends.get(request, 0)
+            ids[at, : end - start], counts[at] = request.tokens[start:end], end - start
             if end < len(request.tokens):
                 following[at] = request.tokens[end]
             if (x_TD := request.embedded_TD) is not None:
                 embedded = np.zeros((*ids.shape, x_TD.shape[1]), x_TD.dtype) if embedded is None else embedded
                 ids[at, : end - start], embedded[at, : end - start] = -1, x_TD[start:end]
-        counts = np.array(ends, np.int32) - starts
-        return Inputs(ids, counts, self._sampler(requests), starts == 0, following, embedded)
+        fresh = np.array([request in ends and not request.computed for request in batch])
+        return Inputs(ids, counts, self._sampler(batch), fresh, following, embedded)
 
     def prefill(self, ends: dict[Request, int]) -> InFlight:
         """Feeds each request its tokens up to its end, which is at most a block away."""
@@ -131,7 +124,7 @@ class Runner:
         drawn: InFlight = {}
         for batch in self._batches(ends, width):
             self._wait()
-            drawn |= self._launch(self._prefill, batch, width, self._chunks(batch, [ends[x] for x in batch]))
+            drawn |= self._launch(self._prefill, batch, self._chunks(batch, ends))
         return drawn
 
     def decode(self, requests: Collection[Request]) -> InFlight:
@@ -142,5 +135,5 @@ class Runner:
             width = self.per_device
         [batch] = self._batches(requests, width)
         ids = np.array([request.tokens[-1:] for request in batch], np.int32)
-        inputs = Inputs(ids, np.ones(len(batch), np.int32), self._sampler(batch))
-        return self._launch(self._decode, batch, width, inputs)
+        counts = np.array([request is not _IDLE for request in batch], np.int32)
+        return self._launch(self._decode, batch, Inputs(ids, counts, self._sampler(batch)))
