@@ -28,6 +28,7 @@ class Runner:
     def __init__(self, model: Model, cfg: EngineConfig) -> None:
         self.cfg, self.mesh, self.devices = cfg, model.mesh, device_count(model.setup.mesh)
         self.per_device, self.pages = -(-cfg.rows // self.devices), -(-cfg.capacity // cfg.block)
+        self._decoding: list[Request] = []
         model = for_decoding(model)
         self.leaves, structure = jax.tree.flatten(model)
         among = cfg.vocab_size or model.cfg.vocab_size
@@ -97,10 +98,11 @@ class Runner:
         is_whole = len(batch) == self.per_device * self.devices
         rows = None if is_whole else np.array([request.row // self.devices for request in batch], np.int32)
         drawn, self.cache = step(self.leaves, self.cache, rows, inputs)
-        fetch = functools.cache(lambda: [np.asarray(x).tolist() for x in drawn])
+        fetched: list[list] = []
 
         def result(at: int) -> list[tuple[int, float]]:
-            return list(zip(*(x[at] for x in fetch()), strict=True))
+            fetched[:] = fetched or [np.asarray(x).tolist() for x in drawn]
+            return list(zip(fetched[0][at], fetched[1][at], strict=True))
 
         return {x: functools.partial(result, at) for at, x in enumerate(batch) if x is not _IDLE}
 
@@ -127,13 +129,14 @@ class Runner:
             drawn |= self._launch(self._prefill, batch, self._chunks(batch, ends))
         return drawn
 
-    def decode(self, requests: Collection[Request]) -> InFlight:
+    def decode(self, requests: list[Request]) -> InFlight:
         """Feeds each request its last token."""
-        width = self.per_device // 4
-        # Once few rows are left, it pays to take them out and compute only those.
-        if self.cfg.static_batch or width < PREFILL_ROWS or len(self._batches(requests, width)) > 1:
-            width = self.per_device
-        [batch] = self._batches(requests, width)
-        ids = np.array([request.tokens[-1:] for request in batch], np.int32)
-        counts = np.array([request is not _IDLE for request in batch], np.int32)
-        return self._launch(self._decode, batch, Inputs(ids, counts, self._sampler(batch)))
+        if requests != self._decoding:  # Until one comes or goes, only the ids change.
+            width = self.per_device // 4
+            # Once few rows are left, it pays to take them out and compute only those.
+            if self.cfg.static_batch or width < PREFILL_ROWS or len(self._batches(requests, width)) > 1:
+                width = self.per_device
+            self._decoding, [self._batch] = requests, self._batches(requests, width)
+            self._fixed = np.array([x is not _IDLE for x in self._batch], "i4"), self._sampler(self._batch)
+        ids = np.array([request.tokens[-1:] for request in self._batch], np.int32)
+        return self._launch(self._decode, self._batch, Inputs(ids, *self._fixed))
