@@ -50,7 +50,7 @@ def _stored(
             continue
         shards = device_count(mesh, sum(node.spec.placement(mesh, len(shape)), ()))
         weights += 4 * math.prod(shape) // shards
-    params = {path: nodes[path] for path in trained if isinstance(nodes[path], nnx.Param)}
+    params = {path: node for path in trained if isinstance(node := nodes[path], nnx.Param)}
     return weights, state_bytes(optimizer, params, mesh)
 
 
