@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from k3train.config.execution import MeshConfig
 from k3train.config.parse import refuse
 from k3train.config.schema import Config
+from k3train.core.cpu_collectives import keep_apart
 from k3train.errors import InputError
 
 AXES = ("replica", "stage", "data", "expert", "context")
@@ -89,6 +90,12 @@ def fit_config(config: Config, devices: int) -> Config:
     return config
 
 
+def _explicit(grid: np.ndarray) -> Mesh:
+    if grid.size > 1 and grid.flat[0].platform == "cpu":
+        keep_apart()
+    return Mesh(grid, AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+
+
 def build_mesh(mesh: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     """An Explicit mesh with every axis present. Later axes get the faster links."""
     devices = list(devices or jax.devices())
@@ -107,7 +114,7 @@ def build_mesh(mesh: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     else:
         grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(shape)
-    return Mesh(grid, AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+    return _explicit(grid)
 
 
 def with_all_axes(mesh: Mesh) -> Mesh:
@@ -116,4 +123,4 @@ def with_all_axes(mesh: Mesh) -> Mesh:
         raise InputError(f"mesh: {unknown[0]!r} is not one of the axes {', '.join(AXES)}")
     grid = mesh.devices.transpose([mesh.axis_names.index(axis) for axis in AXES if axis in mesh.axis_names])
     shape = [mesh.shape.get(axis, 1) for axis in AXES]
-    return Mesh(grid.reshape(shape), AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+    return _explicit(grid.reshape(shape))
