@@ -10,6 +10,7 @@ from k3train.checks.equivalence import Check
 from k3train.config.model import ModelConfig
 from k3train.core.params import fill, initialize
 from k3train.errors import InputError
+from k3train.execution.stack import trace_sublayer
 from k3train.model.k3 import sublayer
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Sublayer
@@ -32,6 +33,7 @@ def _decoded(module: Sublayer, x_BTD: np.ndarray) -> np.ndarray:
 
 
 def check_sublayer(cfg: ModelConfig, kind: str) -> Iterator[Check]:
+    trace_sublayer(cfg, kind)
     rng, module = np.random.default_rng(0), sublayer(cfg, kind)
     # With noise, as a weight that starts at zero could hide a fault.
     fresh = jax.jit(lambda: initialize(module, jax.random.key(0)))()

@@ -91,6 +91,9 @@ def verify(config: Config) -> Verdict:
         checkpoint={"every": 0},
         monitor={"tensorboard": False, "wandb_project": None},
     )
+    own = [check for each in config.model.sublayers for check in check_sublayer(config.model, each.kind)]
+    if not all(check.passed for check in own):
+        return Verdict(own, [])
     sharded = Program(config).with_kernels()
     single, stream = _on_one_device(sharded.config), Loader(config).stream()
     packed = [_add_boundaries(stream.batch(number), number) for number in range(STEPS)]
@@ -98,5 +101,4 @@ def verify(config: Config) -> Verdict:
     log.info(f"Training {STEPS} steps on {sharded.mesh.size} device(s), then on one.")
     got, want = (run_steps(program, program.initial_state(), batches) for program in (sharded, single))
     log.info("Training an unbroken run, and one that stops and resumes.")
-    own = [check for each in config.model.sublayers for check in check_sublayer(config.model, each.kind)]
     return Verdict(own + compare(got, want) + _resume_checks(config), routing_flips(got, want))

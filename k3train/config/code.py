@@ -79,6 +79,8 @@ def import_file(path: str) -> types.ModuleType:
     name = f"_k3train_user_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
+    if (folder := os.path.dirname(path)) not in sys.path:
+        sys.path.append(folder)  # For the files beside it. Last, so that none hides a package.
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

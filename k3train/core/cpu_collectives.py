@@ -57,7 +57,7 @@ def number_channels(serialized: bytes) -> bytes | None:
 
 def delay_loops(serialized: bytes) -> bytes | None:
     """Processes match collectives by their order alone. So a loop that has some follows all that it can."""
-    module, talking, changed = _module_class().FromString(serialized), set(), False
+    module, talking, changed = _module_class().FromString(serialized), set[int](), False
     sequences = {entry.computation: entry.sequence.ids for entry in module.schedule.sequences}
     for computation in module.computations:  # Each comes after those that it calls.
         own = {x.id % _LOCAL: x for x in computation.instructions}

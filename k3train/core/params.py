@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -29,9 +30,9 @@ class ParamSpec:
     axes: tuple[str, ...]
     """Logical names, which `k3train.core.mesh` maps to the mesh."""
     init: Literal["normal", "uniform", "constant", "decay_bias", "last"]
-    """`last` is the matrix that passes on its last inputs as they are."""
-    scale: float = 0.0
-    """The standard deviation, the bound or the constant."""
+    """`decay_bias` is KDA's, and `last` the matrix that passes on its last inputs as they are."""
+    scale: Any = 0.0
+    """The standard deviation, the bound or the constant, which may be a tuple along the last axis."""
     matrix: tuple[int, int] | None = None
     """The input and output axes, from the end, of each block that Muon orthogonalises. None for AdamW."""
     decay: bool = True
@@ -57,13 +58,18 @@ def param(spec: ParamSpec) -> nnx.Param:
 def matrix(std: float, clip_exponents: tuple[float, ...] | None = None, **axes: int) -> nnx.Param:
     """A projection `[in, out]`, `[in, heads, out]` or `[experts, in, out]`, given as `name=size`."""
     names = tuple(axes)
+    if len(names) not in (2, 3) or (len(names) == 3 and names[1] != "heads" and names[0] != "experts"):
+        raise ValueError(f"a matrix's axes are (in, out) or (in, heads, out), in that order; got {names}")
     routed = names[0] == "experts"
     spec = ParamSpec(tuple(axes.values()), names, "normal", std, (-2 if routed else -len(names), -1))
     return param(dataclasses.replace(spec, clip_exponents=clip_exponents, mx_axis=-2 if routed else None))
 
 
-def vector(value: float, decay: bool = True, **axes: int) -> nnx.Param:
-    """A gain or the like, which starts at `value`."""
+def vector(value: Any, decay: bool = True, **axes: int) -> nnx.Param:
+    """A gain or the like. It starts at `value`: a number, or one for each place along the last axis."""
+    if np.shape(value) not in ((), tuple(axes.values())[-1:]):
+        raise ValueError(f"a vector with the axes {axes} cannot start at values of shape {np.shape(value)}")
+    value = tuple(np.asarray(value).tolist()) if np.ndim(value) else float(value)
     return param(ParamSpec(tuple(axes.values()), tuple(axes), "constant", value, decay=decay, precise=True))
 
 
@@ -129,7 +135,7 @@ def initialize(module: Any, key: Array, mesh: Mesh | None = None) -> dict[str, A
         init, scale = (node.spec.init, node.spec.scale) if isinstance(node, nnx.Param) else ("constant", 0.0)
         own_key = keys[index]
         if init == "constant":
-            arrays[path] = jnp.full(shape, scale, jnp.float32, out_sharding=sharding)
+            arrays[path] = jnp.zeros(shape, jnp.float32, out_sharding=sharding) + np.float32(scale)
         elif init == "last":
             rows, columns = (jax.lax.broadcasted_iota(int, shape, d, out_sharding=sharding) for d in (0, 1))
             arrays[path] = (rows - columns == shape[0] - shape[1]).astype(jnp.float32)

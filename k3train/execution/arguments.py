@@ -27,6 +27,8 @@ def checked_rows(
     cfg: ModelConfig, input_ids: Any, segment_ids: Any, pixels: Any, grids: Any
 ) -> tuple[Array, Array, tuple]:
     """The ids, the segment ids and the images."""
+    if isinstance(input_ids, str):
+        raise ValueError("input_ids must be integers [B, T], not text")
     known = _known_ids(input_ids, segment_ids, cfg.vocab_size)
     input_ids = jnp.asarray(input_ids)
     segment_ids = jnp.ones_like(input_ids) if segment_ids is None else jnp.asarray(segment_ids)

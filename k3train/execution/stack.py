@@ -14,7 +14,8 @@ from k3train.errors import InputError
 from k3train.execution.remat import offloading, rematerialized
 from k3train.execution.scans import Block, ByKind, concatenate, kinds_in, plan_blocks, run_plan, share_out
 from k3train.model.attn_res import Depth
-from k3train.model.setup import Tokens
+from k3train.model.k3 import sublayer
+from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.buffers import choose
 from k3train.parallel.weights import gather_weights
@@ -79,6 +80,14 @@ def call(module: Sublayer, x_BTD: Array, tokens: Tokens, cache: Cache | None) ->
     return y_BTD, {}, after
 
 
+def trace_sublayer(cfg: ModelConfig, kind: str) -> None:
+    """Finds, from shapes alone, most of what can be wrong with a user's class."""
+    x_BTD, ids_BT = jax.ShapeDtypeStruct((2, 16, cfg.hidden_size), "f4"), jax.ShapeDtypeStruct((2, 16), "i4")
+    jax.eval_shape(
+        lambda module, x, ids: call(module, x, Tokens(ids, Setup()), None), sublayer(cfg, kind), x_BTD, ids_BT
+    )
+
+
 def _sublayer(
     cfg: ModelConfig,
     kind: str,
@@ -91,12 +100,12 @@ def _sublayer(
     virtual_stage: Array | None,
 ) -> tuple[Array, Stats, Any]:
     """What one sub-layer adds to the running sum."""
-    setup, is_first = tokens.setup, any(kind == first for first, _ in cfg.layers)
+    setup, is_attention = tokens.setup, any(kind == first for first, _ in cfg.layers)
     if virtual_stage is not None:
         module = jax.tree.map(lambda x: x[virtual_stage], module)
     module = gather_weights(module, setup.mesh, setup.dtype, staged=virtual_stage is not None)
     block, position = jnp.divmod(layer, cfg.attn_res_block_size)
-    filled_M = jnp.append(jnp.arange(len(bank)) <= block, (position > 0) | (not is_first))
+    filled_M = jnp.append(jnp.arange(len(bank)) <= block, (position > 0) | (not is_attention))
     x_BTD, weights_MBT = module.read.mix(bank, partial, filled_M)
     y_BTD, stats, cache = call(module, x_BTD, tokens, cache)
     if cache is not None:
@@ -111,7 +120,7 @@ def _sublayer(
             OUTPUT_PEAK: Max(jnp.where(tokens.real_BT, size_BT, 0).max()),
         }
     )
-    if setup.hidden_states and is_first:
+    if setup.hidden_states and is_attention:
         stats[HIDDEN_STATE] = Sum(x_BTD)
     return y_BTD, stats, None
 
@@ -124,7 +133,11 @@ def run_block(
     carry: Carry,
     shares: list[Any],
 ) -> tuple[Carry, ByKind]:
-    """In a pipeline, each share holds a layer for every virtual stage, and that layer may be padding."""
+    """Runs a block's sub-layers, after closing the open AttnRes block if the first of them starts a new one.
+
+    `shares` are nested as `block.body` is, around pairs of a sub-layer's weights and its layer's number. In a
+    pipeline, each pair holds a layer for every virtual stage, and that layer may be padding.
+    """
     staged = virtual_stage is not None
 
     def number(layer: Any) -> Any:

@@ -56,7 +56,7 @@ class DepthMix(nnx.Module):
             return (x * query_D).sum(-1) * jax.lax.rsqrt((x * x).mean(-1) + self.eps)
 
         logits_MBT = jnp.concatenate([logit(bank), logit(partial)[None]])
-        # An empty slot has logit 0, not weight 0.
+        # An empty slot would have logit 0, and so some weight.
         weights_MBT = jax.nn.softmax(jnp.where(filled_M[:, None, None], logits_MBT, -jnp.inf), axis=0)
         mixed = einsum("nbt,nbtd->btd", weights_MBT[:-1], bank) + weights_MBT[-1, ..., None] * partial
         return mixed.astype(partial_BTD.dtype), weights_MBT

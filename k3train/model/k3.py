@@ -78,7 +78,9 @@ def _users_sublayer(cfg: ModelConfig, entry: SublayerConfig) -> Sublayer:
     except Exception as error:
         raise code.failure(entry.code.rpartition(":")[0], error) from error
     if not isinstance(getattr(module, "read", None), DepthMix):
-        raise InputError(f"{entry.code}: its __init__ must call super().__init__(cfg)")
+        raise InputError(
+            f"{entry.code}: its __init__ must call super().__init__(cfg), and leave self.read alone"
+        )
     for path, node in jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable)):
         if not (isinstance(node, RouterBias) or (isinstance(node, nnx.Param) and hasattr(node, "spec"))):
             raise InputError(

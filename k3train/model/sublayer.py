@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
 from k3train.core.params import specs
-from k3train.core.stats import Stats
+from k3train.core.stats import Stats, is_loss
 from k3train.errors import InputError
 from k3train.model.attn_res import DepthMix
 from k3train.model.setup import Setup, Tokens
@@ -70,8 +70,8 @@ class Sublayer(nnx.Module):
         return {}
 
     def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:
-        """What `metrics.jsonl` says of one layer, from its own statistics over a step's `tokens`."""
-        return dict(stats)
+        """What `metrics.jsonl` says of one layer, from its statistics over a step of so many `tokens`."""
+        return {name: x / tokens if is_loss(name) else x for name, x in stats.items()}
 
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
         raise InputError(f"{type(self).__name__} cannot generate: it has no empty_cache method")

@@ -8,6 +8,7 @@ from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
 from k3train.core.hardware import Hardware
 from k3train.core.mesh import ROW_AXES, device_count, fit_config
+from k3train.core.params import specs
 from k3train.errors import InputError
 from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
@@ -60,8 +61,11 @@ def _divisors(number: int, most: int) -> list[int]:
 def _meshes(config: Config, hardware: Hardware, devices: int) -> Iterator[MeshConfig]:
     replica = math.lcm(_slices(hardware, devices), config.mesh.replica)
     most_shards = devices if all(module.context_parallel for module, _ in stack_of(config.model)) else 1
+    routes = any(
+        "experts" in spec.axes for module, _ in stack_of(config.model) for spec in specs(module).values()
+    )
     for stage in _divisors(devices // replica, 8):
-        for expert in _divisors(devices // replica // stage, 128):
+        for expert in _divisors(devices // replica // stage, 128 if routes else 1):
             for context in _divisors(devices // replica // stage // expert, most_shards):
                 data = devices // (replica * stage * expert * context)
                 for interleave in (1, 2, 3, 6) if stage > 1 else (1,):

@@ -77,6 +77,8 @@ class Trainer:
     def run(self) -> dict[str, Any]:
         if not self.restore():
             state = "finished" if self.progress.step >= self.config.steps else "reached train.stop_step"
+            if self.progress.step < self.config.steps:
+                log.info("To go on past train.stop_step, give --config.train.stop_step=None.")
             return self.summary(f"Nothing to do: {self.workdir.path} has already {state}", new=False)
         if self.should_stop():
             raise self.preempted()

@@ -53,6 +53,10 @@ class Request:
             from k3train.planning.memory import stored_bytes
 
             stored_bytes(config)  # It builds the optimiser, and the shapes of its state.
+        for each in config.model.sublayers:
+            from k3train.execution.stack import trace_sublayer
+
+            trace_sublayer(config.model, each.kind)
         for index in range(config.stage_of(inputs.done + 1), len(config.spans)):
             if config.stages:
                 log.info(stage_text(config, index))

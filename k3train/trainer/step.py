@@ -44,6 +44,7 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
     mesh = model.setup.mesh
 
     def local(model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
+        # Weights are quantised and sent to their stages once a step, and their gradients brought back once.
         working, to_stored = jax.vjp(Model.arranged, model)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
         counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
@@ -54,7 +55,7 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
 
         def microbatch(rows: Batch) -> Any:
             found, stats = jax.grad(_loss, 2, has_aux=True)(objective, counts, working, rows)
-            return Sum(found), stats
+            return Sum(found), stats  # Gradients add up over microbatches as statistics do.
 
         total, stats = accumulate(microbatch, model, batch)
         stats = unwrap(all_reduce(stats, active(mesh)))

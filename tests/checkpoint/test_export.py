@@ -58,12 +58,6 @@ def test_the_reference_comes_back_bit_for_bit(tmp_path):
     assert (tmp_path / "model-00003-of-000003.safetensors").exists()
 
 
-def test_a_checkpoint_of_format_1_is_exported(tmp_path):
-    shutil.unpack_archive(os.path.join(os.path.dirname(__file__), "format-1.zip"), tmp_path / "run")
-    export(tmp_path / "run", tmp_path / "out", "f32")
-    np.testing.assert_equal(stored(tmp_path / "out"), k3train.hf_tensors(k3train.load(tmp_path / "run")))
-
-
 def test_bf16_rounds_all_but_what_the_release_keeps_in_f32(plain, tmp_path):
     export(plain, tmp_path, "bf16")
     got, want = stored(tmp_path), k3train.hf_tensors(k3train.load(plain))

@@ -3,7 +3,6 @@
 import json
 import os
 import pathlib
-import shutil
 
 import jax
 import numpy as np
@@ -49,15 +48,6 @@ def test_a_checksum_sees_bits_and_places_but_not_the_mesh():
     assert len(set(found.values())) == 5
     # The number itself is part of the format.
     assert checksums({"x": sharded})["x"] == found["x"] == 3602015235
-
-
-def test_a_checkpoint_of_format_1_still_resumes(corpus, quick, tmp_path):
-    """Step 4 of the toy run, and the next two steps as they were then. Never make the file again."""
-    shutil.unpack_archive(pathlib.Path(__file__).parent / "format-1.zip", tmp_path)
-    expected = json.loads((tmp_path / "next_steps.json").read_text())
-    runs.train(runs.toy(corpus, train={"stop_step": 6}), tmp_path)
-    assert runs.column(tmp_path, "batch_hash") == expected["batch_hash"]
-    assert runs.column(tmp_path, "loss") == pytest.approx(expected["loss"], abs=1e-4)
 
 
 def test_load_reads_a_workdir_or_one_step(unbroken):

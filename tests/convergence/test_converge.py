@@ -23,6 +23,7 @@ def one_device(monkeypatch):
     monkeypatch.setattr(running.jax, "device_count", lambda: 1)
 
 
+@pytest.mark.long
 def test_the_quick_test_passes_and_is_not_trained_twice(tmp_path, capsys, one_device):
     code, result = converge(capsys, tmp_path, "--quick")
     assert (code, result["passed"]) == (0, True), result

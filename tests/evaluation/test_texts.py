@@ -10,7 +10,7 @@ from k3train.evaluation.scorer import Scorer
 from k3train.evaluation.texts import held_out_sources, score_texts, whole_source
 from k3train.objectives.text.scores import bucket_ends
 from tests import toys
-from tests.data.test_sides import is_held
+from tests.data.test_holdout import is_held
 from tests.evaluation.plain import TOKENIZER, scored_tokens, toy_model, write_lines
 
 # No mesh divides it.

@@ -9,8 +9,9 @@ import pytest
 
 import k3train
 from k3train.checks.sublayers import check_sublayer
+from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.core.params import fill, shardings
+from k3train.core.params import fill, initialize, matrix, shardings, vector
 from k3train.errors import InputError
 from k3train.execution.build import unfilled
 from k3train.execution.stack import PADDING
@@ -111,6 +112,29 @@ def test_the_manuals_layer_passes_verify(tmp_path):
         "smoke", {"model.sublayers": [{"code": f"{tmp_path}/shift.py:TokenShift", "layers": [1]}]}
     )
     assert [check.passed for check in check_sublayer(cfg.model, "token_shift")] == [True] * 3
+
+
+def test_a_vector_may_start_with_a_value_for_each_head():
+    module = {"rate": vector(np.arange(3), taps=2, heads=3)}
+    assert initialize(module, jax.random.key(0))["rate"].tolist() == [[0, 1, 2]] * 2
+    assert hash(module["rate"].spec) == hash(vector([0, 1, 2], taps=2, heads=3).spec)
+    with pytest.raises(ValueError, match="cannot start at values of shape"):
+        vector([1, 2], heads=3)
+
+
+def test_a_matrix_whose_first_axis_is_not_its_input_is_refused():
+    with pytest.raises(ValueError, match="in that order"):
+        matrix(0.02, heads=2, channel=4, embed=8)
+
+
+def test_check_traces_the_class_of_a_file_that_imports_its_neighbour(tmp_path, capsys):
+    (tmp_path / "neighbouring_layers.py").write_text(FILE.read_text())
+    (tmp_path / "variant.py").write_text("from neighbouring_layers import Alone, Probe")
+    for name, code in (("Probe", 0), ("Alone", 2)):
+        entries = [{"code": f"{tmp_path}/variant.py:{name}", "layers": [1]}]
+        flag = f"--config.model.sublayers={json.dumps(entries)}"
+        assert main(["train", "--check", "--config", "smoke", flag, f"--config.data.path={FILE}"]) == code
+    assert "Alone must return" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("chunks", [2, 3])

@@ -155,7 +155,8 @@ def test_with_qat_rollouts_use_the_quantised_model(rl, unbroken, batches, tmp_pa
     assert rows(tmp_path)[0]["log_ratio"] < min(1e-2, unquantised / 10)
 
 
-@pytest.mark.parametrize("keep_on_host", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("keep_on_host", [True, False])
 def test_distillation_rewards_the_log_ratio_to_each_prompt_s_own_teacher(
     rl, unbroken, batches, tmp_path, keep_on_host
 ):

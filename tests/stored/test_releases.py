@@ -54,6 +54,11 @@ def test_the_first_command_still_fits_its_run(expected):
     assert load_config("on-files/config.yaml").model == load_config("toy.py").model
 
 
+def test_a_workdir_is_exported(expected):
+    assert main(["export", "on-files", "--out", "again", "--format", "f32", "--no-parity"]) == 0
+    np.testing.assert_equal(*(k3train.hf_tensors(k3train.load(source)) for source in ("again", "export")))
+
+
 @pytest.mark.parametrize("source", ["export", "on-files"])
 def test_a_model_gives_the_same_logits(expected, source):
     found = k3train.load(source)(np.arange(40, 56)[None])

@@ -7,6 +7,8 @@ With `total` the log-decay summed from a chunk's start, and `S` the state there:
     error = (I + a_kk beta)^-1 (v - k exp(total) S),  u = beta error
     o = (q exp(total) S + (a_qk + diag(q k)) u) / sqrt(K)
     S <- exp(total[-1]) S + (k exp(total[-1] - total))^T u
+
+`document` counts the restarts so far within the chunk, so 0 goes on from the incoming state.
 """
 
 from collections.abc import Callable, Iterator
