@@ -14,7 +14,7 @@ from k3train import storage
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.hf.layout import stacked_axes
-from k3train.errors import Damaged, K3Error
+from k3train.errors import Damaged, InputError, K3Error
 from k3train.runtime import hosts
 
 # The most that a host reads to get any one element, however few devices saved the array.
@@ -70,6 +70,21 @@ def _restore(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> 
         raise Damaged(f"{folder} cannot be read: {storage.reason(error.__cause__ or error)}") from error
 
 
+def _refuse_other_arrays(folder: epath.Path, wanted: Mapping[str, Any], expected: Mapping[str, int]) -> None:
+    """An edit of a user's code is no damage, and must not have the checkpoint set aside."""
+    changed = wanted.keys() ^ expected.keys()
+    with contextlib.suppress(Exception), orbax_path(folder) as place:
+        stored = array_handler().metadata(place).tree
+        changed |= {
+            name for name in wanted.keys() & stored.keys() if stored[name].shape != wanted[name].shape
+        }
+    if changed:
+        raise InputError(
+            f"{folder} does not fit the code that now reads it, which adds, drops or reshapes "
+            f"{', '.join(sorted(changed)[:3])}. Undo the edit of your sub-layer, objective or optimiser."
+        )
+
+
 def read_arrays(
     folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct], expected: Mapping[str, int]
 ) -> dict[str, Array]:
@@ -79,6 +94,7 @@ def read_arrays(
         try:
             arrays = _restore(folder, wanted)
         except Damaged:  # One failed look-up can pass for a lost file, so damage must show twice.
+            _refuse_other_arrays(folder, wanted, expected)
             arrays = _restore(folder, wanted)
     for name, found in checksums(arrays).items():
         if found != expected.get(name):

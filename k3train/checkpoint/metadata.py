@@ -77,6 +77,8 @@ def read_metadata(step: epath.Path) -> Metadata:
         )
     if version != FORMAT_VERSION or sha256 != digest(saved):
         raise Damaged(f"{step / METADATA} does not match its checksum")
+    if not isinstance(saved.get("config"), dict):  # A string would name a file to run.
+        raise Damaged(f"{step / METADATA} holds no config")
     return Metadata(**saved)
 
 

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import json
 import os
+import pathlib
 import re
 import sys
 import traceback
@@ -74,28 +75,42 @@ def blaming(key: str, name: str) -> Iterator[None]:
         raise InputError(f"{key}: {cause}") from error
 
 
-@functools.cache
 def import_file(path: str) -> types.ModuleType:
     name = f"_k3train_user_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    if (folder := os.path.dirname(path)) not in sys.path:
-        sys.path.append(folder)  # For the files beside it. Last, so that none hides a package.
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
+@functools.cache
+def _imported(path: str, text: bytes) -> types.ModuleType:
+    """Once for each text, so that a notebook sees an edit."""
+    if (folder := os.path.dirname(path)) not in sys.path:
+        sys.path.append(folder)  # For the files beside it. Last, so that none hides a package.
+    return import_file(path)
+
+
+def _file_of(name: str) -> pathlib.Path | None:
+    """None for a module. A file that has left its folder is looked for in the present one."""
+    if not (place := name.rpartition(":")[0]).endswith(".py"):
+        return None
+    for path in filter(os.path.isfile, (place, os.path.basename(place))):
+        return pathlib.Path(os.path.abspath(path))
+    raise InputError(f"{place}: no such file, there or in the present directory")
+
+
+def fingerprint(name: str) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16] if (file := _file_of(name)) else None
+
+
 def resolve(name: str) -> Any:
-    """Imports what `name` names. A file that has left its folder is looked for in the present one."""
-    place, _, attribute = name.rpartition(":")
-    if is_file := place.endswith(".py"):
-        found = [path for path in (place, os.path.basename(place)) if os.path.isfile(path)]
-        if not found:
-            raise InputError(f"{place}: no such file, there or in the present directory")
-        place = os.path.abspath(found[0])
+    """Imports what `name` names."""
+    (module_name, _, attribute), file = name.rpartition(":"), _file_of(name)
+    place = str(file or module_name)
     try:
-        module = import_file(place) if is_file else importlib.import_module(place)
+        module = _imported(place, file.read_bytes()) if file else importlib.import_module(place)
     except Exception as error:
         raise failure(place, error) from error
     if not hasattr(module, attribute):

@@ -29,7 +29,7 @@ class QatConfig:
 
 def mx_problems(model: ModelConfig) -> Iterator[str]:
     """Why this model's experts cannot be quantised."""
-    if not model.layers_of("moe"):
+    if not (model.layers_of("moe") or any(each.replaces == "ffn" for each in model.sublayers)):
         yield "model.first_k_dense_replace: leaves no routed experts, and only those are quantised"
         return
     for name in ("routed_expert_hidden_size", "moe_intermediate_size"):

@@ -148,10 +148,13 @@ class Config:
 
     def _model_problems(self) -> Iterator[str]:
         model, optimizer = self.model, self.optimizer
-        has_mla = model.layers_of("mla") or model.mtp_layers
+        has_mla = model.layers_of("mla") or model.mtp_layers or model.sublayers
         if not has_mla and optimizer.qk_clip not in (None, OptimizerConfig.qk_clip):
             yield "optimizer.qk_clip: has no effect when model.full_attn_layers is empty"
-        if not model.layers_of("moe") and optimizer.balance_bins != OptimizerConfig.balance_bins:
+        if (
+            not (model.layers_of("moe") or model.sublayers)
+            and optimizer.balance_bins != OptimizerConfig.balance_bins
+        ):
             yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
         if self.qat.start_step is not None:
             yield from mx_problems(model)

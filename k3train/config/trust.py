@@ -3,6 +3,8 @@
 import contextlib
 import contextvars
 import dataclasses
+import filecmp
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,14 +45,21 @@ def _require(names: list[str], holder: str) -> None:
         )
 
 
+def _own_copy(stored: str) -> str:
+    """The user's own file of that name, if the stored one is gone or has the same text. Else `stored`."""
+    for name in _trusted.get()[1]:
+        if without_folder(name) == without_folder(stored):
+            own, theirs = (each.rpartition(":")[0] for each in (name, stored))
+            if os.path.isfile(own) and (
+                not os.path.isfile(theirs) or filecmp.cmp(own, theirs, shallow=False)
+            ):
+                return absolute(name)
+    return stored
+
+
 def trusted_model(stored: ModelConfig) -> ModelConfig:
-    """A stored model section that is safe to build. The user's own copy of a file replaces the stored one."""
-    own = _trusted.get()[1]
-    copies = {without_folder(name): name for name in own}
-    sublayers = tuple(
-        x if x.code in own else dataclasses.replace(x, code=copies.get(without_folder(x.code), x.code))
-        for x in stored.sublayers
-    )
+    """A stored model section that is safe to build."""
+    sublayers = tuple(dataclasses.replace(x, code=_own_copy(x.code)) for x in stored.sublayers)
     model = dataclasses.replace(stored, sublayers=sublayers)
     _require(model.user_code, "The stored model")
     return model

@@ -76,7 +76,7 @@ def delay_loops(serialized: bytes) -> bytes | None:
 
 @functools.cache
 def keep_apart() -> None:
-    """For every program that this process compiles for CPUs from now on."""
+    """For every program that this process compiles for CPUs from now on. The compile cache's key omits it."""
     register = functools.partial(xla.register_hlo_module_transformation, platforms="cpu")
     register(number_channels, name="k3train_channels")
     if jax.process_count() > 1:

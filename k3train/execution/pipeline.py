@@ -97,12 +97,12 @@ def run_stages(
 
     @offloading(setup.compute, own[0].shape[1:])
     def run_chunk(depth: Depth, microbatch: Array, virtual: Array, busy: Array) -> tuple[Depth, ByKind]:
-        # An idle tick runs on padding tokens, which no statistic counts.
+        # An idle tick runs on padding tokens.
         seen = Tokens(segment_ids[microbatch] * busy, setup)
         carry, stats = run_plan(
             segments, functools.partial(run_block, cfg, seen, virtual), Carry(depth, {}), shares
         )
-        return carry.depth, stats
+        return carry.depth, keep_if(busy, stats)
 
     results, stats = run_pipeline(schedule, enter, run_chunk, leave)
     stats = {kind: _in_layer_order(cfg, kind, mesh, found) for kind, found in stats.items()}

@@ -41,6 +41,17 @@ class Sublayer(nnx.Module):
     context_parallel: ClassVar[bool] = False
     """Whether it is right when `mesh.context` gives each device only a piece of every row."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A class that changes the mathematics must not decode by its parent's."""
+        super().__init_subclass__(**options)
+        own, stale = set(vars(cls)), set[str]()
+        if "decode" in own:
+            stale = {"speculate", "rewind"}
+        elif "__call__" in own and not issubclass(cls, TokenwiseSublayer):
+            stale = {"decode", "speculate", "rewind"}
+        for name in stale - own:
+            setattr(cls, name, getattr(Sublayer, name))
+
     def __init__(self, cfg: ModelConfig) -> None:
         self.cfg, self.read = cfg, DepthMix(cfg)
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from k3train.config.files import load_config
+from k3train.config.trust import trusted_model, trusting
 from k3train.sweep.grid import FORMAT_VERSION, Arm, as_text
 from k3train.sweep.law import Estimate, Law, Undetermined, fit_law
 from k3train.sweep.outcomes import SPEEDS
@@ -85,18 +86,20 @@ def _warnings(row: Row) -> Iterator[str]:
         )
 
 
-def _sized(row: Row, held_out: bool) -> Row:
+def _sized(sweep: Sweep, row: Row, held_out: bool) -> Row:
     from k3train.planning.counts import active_params, flops_per_token
 
     runs = best_runs(row)
     config = load_config(f"{runs[0]['workdir']}/config.yaml")
     stages = [(config.stage(i).train, span.last - span.first + 1) for i, span in enumerate(config.spans)]
-    costs = [flops_per_token(config.model, train.seq_len) for train, _ in stages]
+    with trusting(sweep.trust_code, sweep.user_code):
+        model = trusted_model(config.model)
+    costs = [flops_per_token(model, train.seq_len) for train, _ in stages]
     shares = [steps * train.batch_size * train.seq_len for train, steps in stages]
     return {
         "arm": row["name"],
         "held_out": held_out,
-        "active_params": active_params(config.model),
+        "active_params": active_params(model),
         "tokens": statistics.fmean(run["tokens"] for run in runs),
         "flops_per_token": statistics.fmean(costs, shares),
         "loss": row["mean"],
@@ -105,7 +108,7 @@ def _sized(row: Row, held_out: bool) -> Row:
 
 def _fit(sweep: Sweep, rows: Sequence[Row], warnings: list[str]) -> tuple[Row | None, Law | None]:
     points = [
-        _sized(row, bool({arm.name, arm.group} & {*sweep.grid.hold_out}))
+        _sized(sweep, row, bool({arm.name, arm.group} & {*sweep.grid.hold_out}))
         for arm, row in zip(sweep.arms, rows, strict=True)
         if row["values"]
     ]

@@ -109,6 +109,7 @@ class Sweep:
             with trusting(trust_code, [to_dict(base), flags]):
                 for point in self._by_config.values():
                     require_trusted_run(point.config, str(self.path / GRID))
+        self.user_code = [name for point in self._by_config.values() for name in point.config.user_code]
         self._in_use = {
             key
             for point in self._by_config.values()

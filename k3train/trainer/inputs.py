@@ -12,6 +12,7 @@ from etils import epath
 from k3train import __version__, storage
 from k3train.checkpoint.metadata import Metadata, read_tokenizer
 from k3train.checkpoint.source import ModelSource, open_source
+from k3train.config.code import fingerprint
 from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
@@ -53,7 +54,7 @@ class Inputs:
             "--init-from": self.init_from,
             "--branch-from": self.branch and str(self.branch),
             "tokenizer": self.tokenizer.identity,
-            "content of": self.data.content,
+            "content of": self.data.content | {name: fingerprint(name) for name in self.config.user_code},
         }
 
 

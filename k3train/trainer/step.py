@@ -24,13 +24,15 @@ from k3train.trainer.state import TrainState
 def _loss(objective: Objective, counts: Arrays, model: Model, rows: Batch) -> tuple[Array, Stats]:
     """What one device's microbatch adds to the loss. `counts` are the whole batch's."""
     (found, stats), total = objective.values(model, rows), jnp.zeros(())
+    if hasattr(rows, "pixels") and objective.trains("vision.") and "vision.quads" not in stats:
+        raise InputError("objective: values() must use model.embed_images, and return its statistics too")
     for name in list(filter(is_loss, stats)):
         part = stats[name].value.sum() / jnp.maximum(counts["tokens"], 1)
         stats[f"terms.{name}"], total = Sum(part), total + part
     for name, (weights_BT, scale) in objective.terms(rows, model.setup.mesh).items():
         if name not in found or jnp.shape(found[name]) != weights_BT.shape:
             raise InputError(f"objective: values() must give {name!r}, in the shape of that term's weights")
-        part = jnp.sum(found[name] * weights_BT) / jnp.maximum(counts[name], 1)
+        part = jnp.sum(found[name] * weights_BT) / jnp.where(counts[name] == 0, 1, counts[name])
         stats[f"terms.{name}"], total = Sum(part), total + scale * part if scale else total
     return total, stats
 
@@ -48,8 +50,8 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
         working, to_stored = jax.vjp(Model.arranged, model)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
         counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
-        if "loss" not in counts:
-            raise InputError("objective: terms() must have one that is named 'loss'")
+        if "loss" not in counts or counts.keys() & {"step", "tokens", "lr", "grad_norm"}:
+            raise InputError("objective: terms() must have 'loss', and no step, tokens, lr or grad_norm")
         counts["tokens"] = Sum((batch.segment_ids != 0).sum())
         counts = unwrap(all_reduce(counts, active(mesh, ("replica", "data", "expert", "context"))))
 

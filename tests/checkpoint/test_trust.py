@@ -122,6 +122,7 @@ def test_trust_lets_a_command_import_it(stored, file, capsys, words):
 
 def test_the_users_own_copy_of_a_file_is_taken_for_the_stored_one(stored, file, tmp_path):
     source, own = open_source(stored(**sublayer(file))), f"{tmp_path}/marking.py:Mixer"
+    shutil.copy(file, tmp_path)
     with trusting(False, [own]):
         assert source.model_config().user_code == [own]
     with trusting(False, [f"{tmp_path}/marking.py:Other"]), pytest.raises(InputError, match="--trust-code"):
@@ -195,3 +196,25 @@ def test_a_report_imports_nothing(stored, file, capsys):
 def test_a_configs_sublayer_is_not_dropped_in_silence_for_the_sources_model(plain, file, corpus, tmp_path):
     with pytest.raises(InputError, match=r"model\.sublayers"):
         runs.train(runs.toy(corpus, **sublayer(file)), tmp_path / "new", init_from=plain)
+
+
+@pytest.mark.parametrize("holder", ["workdir.json", METADATA])
+def test_a_stored_config_cannot_name_a_file_to_run(stored, file, capsys, holder):
+    run = stored()
+    saved = dataclasses.replace(read_metadata(as_path(run / "checkpoints/4")), config=str(file)).to_json()
+    mark = {"k3train_workdir": 1, "config": str(file)}
+    (run / holder if holder != METADATA else run / "checkpoints/4" / holder).write_text(
+        json.dumps(saved if holder == METADATA else mark)
+    )
+    command(capsys, "train --workdir {run} --check", run=run)
+    assert not imported(file)
+
+
+def test_another_file_of_the_same_name_does_not_stand_in_for_a_stored_one(stored, file, tmp_path):
+    (own := tmp_path / "other" / file.name).parent.mkdir()
+    own.write_text(file.read_text() + "\nVERSION = 2")
+    source = open_source(stored(**sublayer(file)))
+    with trusting(False, [f"{own}:Mixer"]), pytest.raises(InputError, match="--trust-code"):
+        source.model_config()
+    with trusting(True, [f"{own}:Mixer"]):
+        assert source.model_config().user_code == [f"{file}:Mixer"]

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from flax import nnx
 
-from k3train.layers import Cache, Loss, Sublayer, Sum, TokenwiseSublayer, matrix, project
+from k3train.layers import KDA, Cache, Loss, Sublayer, Sum, TokenwiseSublayer, matrix, project
 
 
 class RunningMean(Sublayer):
@@ -35,11 +35,15 @@ class RunningMean(Sublayer):
 
 
 class Peeking(RunningMean):
+    decode = RunningMean.decode
+
     def __call__(self, x, tokens):
         return super().__call__(x + 1e-2 * x[:, ::-1], tokens)
 
 
 class Leaking(RunningMean):
+    decode = RunningMean.decode
+
     def __call__(self, x, tokens):
         return super().__call__(x, dataclasses.replace(tokens, segment_ids_BT=0 * tokens.segment_ids_BT))
 
@@ -47,6 +51,17 @@ class Leaking(RunningMean):
 class ReadingPadding(RunningMean):
     def decode(self, x, tokens, cache):
         return super().decode(x, dataclasses.replace(tokens, segment_ids_BT=1 + tokens.segment_ids_BT), cache)
+
+
+class Negated(KDA):
+    def __call__(self, x, tokens):
+        return -super().__call__(x, tokens)[0], {}
+
+
+class NegatedThroughout(Negated):
+    def decode(self, x, tokens, cache):
+        y, cache = KDA.decode(self, x, tokens, cache)
+        return -y, cache
 
 
 class Probe(TokenwiseSublayer):
@@ -58,7 +73,11 @@ class Probe(TokenwiseSublayer):
 
     def __call__(self, x, tokens):
         size = jnp.square(project(x, self.probe[...])).sum(-1)
-        return jnp.tanh(x), {"size_loss": Loss(size), "seen": Sum(tokens.real_BT.sum())}
+        return jnp.tanh(x), {
+            "size_loss": Loss(size),
+            "seen": Sum(tokens.real_BT.sum()),
+            "all": Sum(jnp.array(size.size)),
+        }
 
     def saved_bytes(self, setup, seq_len):
         return 4 * self.cfg.hidden_size

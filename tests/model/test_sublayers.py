@@ -12,10 +12,11 @@ from k3train.checks.sublayers import check_sublayer
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.core.params import fill, initialize, matrix, shardings, vector
-from k3train.errors import InputError
+from k3train.errors import Damaged, InputError
 from k3train.execution.build import unfilled
 from k3train.execution.stack import PADDING
 from k3train.execution.stage_plan import plan_stages
+from k3train.model.setup import Setup, Tokens
 from tests.toys import random_weights, segments
 
 FILE = pathlib.Path(__file__).with_name("own_layers.py")
@@ -53,6 +54,34 @@ def test_a_state_is_rewound_by_reading_the_kept_tokens_again():
     np.testing.assert_allclose(logits_after_rewinding(model), np.array(model(IDS))[[0, 1], [2, 5]], atol=1e-5)
 
 
+def test_a_subclass_never_decodes_by_its_parents_mathematics():
+    x, tokens = (
+        np.ones((1, 2, 32), "f4"),
+        Tokens(np.ones((1, 2), int), Setup(speculative=True), np.zeros(1, int)),
+    )
+    lazy, whole = (
+        jax.tree.map(lambda x: x[0], model_of(config((name, [1], "attention"))).stack[kind])
+        for name, kind in (("Negated", "negated"), ("NegatedThroughout", "negated_throughout"))
+    )
+    cache = whole.empty_cache(1, 16, "f4")
+    with pytest.raises(InputError, match="Negated cannot generate"):
+        lazy.speculate(x, tokens, cache)
+    got, want = jax.jit(lambda: [method(x, tokens, cache)[0] for method in (whole.speculate, whole.decode)])()
+    assert np.abs(want).max() > 0.01
+    np.testing.assert_allclose(got, want, atol=1e-6)
+
+
+def test_an_edit_is_seen_and_a_saved_model_that_it_outdates_is_not_called_damaged(tmp_path):
+    (file := tmp_path / "edited.py").write_text(FILE.read_text())
+    cfg = load_config(config(), {"model.sublayers": [{"code": f"{file}:Probe", "layers": [1]}]})
+    k3train.save(model_of(cfg), tmp_path / "model")
+    for old, new in (("inner=4", "inner=5"), ("self.probe = ", "self.probe = self.more = ")):
+        file.write_text(FILE.read_text().replace(old, new))
+        with pytest.raises(InputError, match=r"reshapes stack\.probe") as caught:
+            k3train.load(tmp_path / "model", trust_code=True)
+        assert not isinstance(caught.value, Damaged)
+
+
 def own_loss_and_gradient(model, ids):
     def loss(model):
         stats = model(IDS, segment_ids=ids, return_stats=True)[1]
@@ -77,6 +106,8 @@ def test_that_loss_is_the_same_in_a_pipeline():
     mesh = jax.make_mesh((2, 2), ("stage", "data"), devices=jax.devices()[:4])
     sharded = model_of(cfg, mesh)
     got, want = (own_loss_and_gradient(model, ids) for model in (sharded, model_of(cfg)))
+    assert got[0].pop("stack.probe.all").tolist() == [4 * 12] * 2  # The mesh adds two rows of padding.
+    del want[0]["stack.probe.all"]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, want)
     np.testing.assert_allclose(sharded.hidden_states(IDS), model_of(cfg).hidden_states(IDS), atol=1e-5)
 

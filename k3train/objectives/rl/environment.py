@@ -79,7 +79,7 @@ class Environment:
 
 
 def _read(path: pathlib.Path) -> Environment:
-    module = code.import_file.__wrapped__(str(path))  # Not cached: the file may be edited between runs.
+    module = code.import_file(str(path))
     has = {
         name: callable(getattr(module, name, None)) for name in ("problems", "verify", "judge", "run_tool")
     }

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import pathlib
@@ -112,12 +113,13 @@ def _serve() -> None:
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    import_file = functools.cache(code.import_file)
     for line in requests:
         path, function, arguments, seconds = json.loads(line)
         faulthandler.dump_traceback_later(2 * seconds + 10, exit=True)  # In case the trainer has been killed.
         try:
             with among_neighbours(pathlib.Path(path)):
-                module = code.import_file(path)
+                module = import_file(path)
                 result = Result(function and _checked(function, getattr(module, function)(*arguments)))
         except Exception as error:
             result = Result(error=str(code.failure(path, error)))
