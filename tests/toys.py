@@ -8,7 +8,8 @@ from k3train.core.params import variables
 from k3train.data.batch import Batch
 
 UNSHARDED = {f"mesh__{key}": 1 for key in ("stage", "interleave", "expert", "context")} | {
-    "train__microbatches": 1
+    "train__microbatches": 1,
+    "compute__offload_activations": False,
 }
 
 

@@ -14,12 +14,10 @@ def get_config() -> ConfigDict:
     config = files.get_config("k3")
     config.model.update(mtp_layers=1, vision=to_dict(VisionConfig()))
     config.train.update(steps=None, tokens=15e12)
-    pipeline = {"stage": 4, "interleave": 6, "expert": 32, "context": 16}
-    long = {"microbatches": 1, "compute": {"offload_activations": True, "offload_optimizer": True}}
     config.stages = [
         {"seq_len": 2**13},
-        {"seq_len": 2**16, "tokens": 1e12, "batch_size": 128, "mesh": pipeline},
-        {"seq_len": 2**18, "tokens": 2e11, "batch_size": 32, "mesh": {"expert": 32, "context": 64}, **long},
-        {"seq_len": 2**20, "tokens": 1e11, "batch_size": 16, "mesh": {"expert": 16, "context": 128}, **long},
+        {"seq_len": 2**16, "tokens": 1e12, "batch_size": 512, "mesh": {"expert": 32, "context": 4}},
+        {"seq_len": 2**18, "tokens": 2e11, "batch_size": 128, "mesh": {"expert": 32, "context": 16}},
+        {"seq_len": 2**20, "tokens": 1e11, "batch_size": 16, "mesh": {"expert": 16, "context": 128}},
     ]
     return config

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import math
 import os
 import time
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from k3train.checks.costs import collective_bytes, device_bytes, matmul_flops
+from k3train.checks.costs import device_bytes
 from k3train.config.schema import Config
 from k3train.core.hardware import HARDWARE
 from k3train.errors import InputError, K3Error
@@ -18,11 +19,13 @@ from k3train.execution.kernels import OPS, check_backends
 from k3train.ops.backends import FAST, why_not
 from k3train.trainer.program import Program
 
-# Compute capability, cores, shared memory a core and memory bandwidth.
+# Compute capability, cores and shared memory a core.
 _GPUS = {
-    "a100": (8, 108, 167936, 2.04e12),
-    "h100": (9, 132, 233472, 3.35e12),
-    "h200": (9, 132, 233472, 4.8e12),
+    "a100": (8, 108, 167936),
+    "h100": (9, 132, 233472),
+    "h200": (9, 132, 233472),
+    "b200": (10, 148, 233472),
+    "gb200": (10, 152, 233472),
 }
 _GPU_TARGET = """
 gpu_device_info {{
@@ -43,8 +46,8 @@ class Compiled(NamedTuple):
 
     bytes: int
     host_bytes: int
-    matmul_flops: float
-    collective_bytes: dict[str, float]
+    jaxpr: Any
+    """Of the XLA path, for counting. A kernel's matmuls would be hidden."""
     seconds: float
     text: str
 
@@ -52,8 +55,8 @@ class Compiled(NamedTuple):
 def tpus(name: str, count: int) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise InputError(f"--compile for {name} needs the `tpu` extra: pip install 'k3train[tpu]'")
-    per_slice = min(count, HARDWARE[name].slice_size)
-    if per_slice < 4 or per_slice & (per_slice - 1) or count % per_slice:
+    per_slice = min(count, HARDWARE[name].domain)
+    if per_slice < (8 if name == "tpu7x" else 4) or per_slice & (per_slice - 1) or count % per_slice:
         raise InputError(f"--devices: --compile takes whole slices of 4, 8, 16... TPU chips; got {count}")
     # Without these, libtpu asks the cloud's metadata server what machine it is on.
     os.environ.update(
@@ -64,8 +67,8 @@ def tpus(name: str, count: int) -> list[Any]:
     )
     # Its lock is for the chips, which a compile does not use. So one can run beside a job, or another.
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-    sides = [2, 2, 1] if name == "v5p" else [2, 2]
-    for _ in range(per_slice.bit_length() - 3):
+    sides = [2, 2, 1] if name in ("v5p", "tpu7x") else [2, 2]
+    for _ in range((per_slice // 2 if name == "tpu7x" else per_slice).bit_length() - 3):
         sides[max(range(len(sides)), key=lambda axis: (-sides[axis], axis))] *= 2
     shape = f"{name}:{'x'.join(map(str, sides))}"
     slices = {"num_slices": count // per_slice} if count > per_slice else {}
@@ -75,20 +78,19 @@ def tpus(name: str, count: int) -> list[Any]:
 def gpus(name: str, count: int) -> list[Any]:
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise InputError(f"--compile for {name} needs the `cuda` extra: pip install 'k3train[cuda]'")
-    hardware, (major, cores, shared, bandwidth) = HARDWARE[name], _GPUS[name]
-    per_host = min(count, hardware.slice_size)
-    if count % per_host:
-        raise InputError(f"--devices: {count} is not a whole number of hosts with {per_host} GPUs")
+    hardware, (major, cores, shared) = HARDWARE[name], _GPUS[name]
+    domain = hardware.domain_of(count)
     target = _GPU_TARGET.format(
         major=major,
         cores=cores,
         shared=shared,
         per_block=shared - 1024,
         memory=hardware.memory_bytes,
-        bandwidth=bandwidth,
+        bandwidth=hardware.memory_speed,
         kind=hardware.device_kinds[0],
     )
-    shape = f"{count // per_host}x1x{per_host}"  # NVLink domains, the hosts of each, and a host's GPUs.
+    per_host = math.gcd(domain, 4) if name == "gb200" else domain
+    shape = f"{count // domain}x{domain // per_host}x{per_host}"  # Domains, their hosts, and a host's GPUs.
     return topologies.get_topology_desc(name, "cuda", target_config=target, topology=shape).devices
 
 
@@ -108,7 +110,6 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
         devices = tpus(hardware, count)
     else:  # Autotuning would run kernels.
         devices, options = gpus(hardware, count), {"xla_gpu_autotune_level": 0}
-    # A kernel's matmuls are hidden from the count, so that is of the XLA path.
     counted = Program(_with_backend(config, "xla", over=True), devices).trace().jaxpr
     program = Program(config, devices)
     platform = program.setup.platform
@@ -130,8 +131,7 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
     return Compiled(
         bytes=device_bytes(compiled),
         host_bytes=memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
-        matmul_flops=matmul_flops(counted),
-        collective_bytes=collective_bytes(counted),
+        jaxpr=counted,
         seconds=time.perf_counter() - started,
         text=str(compiled.as_text()),
     )

@@ -25,7 +25,7 @@ _TOKENS = 8192
 _MOST_STATE_BYTES = 2**30
 
 
-def _bandwidth() -> float:
+def memory_speed() -> float:
     """Bytes a second, read and written, of an update in place that is too large for any cache."""
     held, double = [jnp.ones(2**27, jnp.float32)], jax.jit(lambda x: -x, donate_argnums=0)
     return 2 * held[0].nbytes / best_seconds(lambda: held.append(double(held.pop()).block_until_ready()), 5)
@@ -100,7 +100,7 @@ def measure_kernels(config: Config) -> dict[str, Any]:
     dtype = Setup(config.compute, platform=device.platform).dtype.name
     length = min(train.seq_len, _TOKENS)
     mesh, rows = dataclasses.replace(config.mesh, context=1), min(train.batch_size, _TOKENS // length)
-    peak, bandwidth, table = measure_peak(device, dtype), _bandwidth(), list[dict[str, Any]]()
+    peak, bandwidth, table = measure_peak(device, dtype), memory_speed(), list[dict[str, Any]]()
     for op, trial in trials_of(config.model, mesh, rows, length).items():
         log.info(f"Timing {op}.")
         table += _rows(trial, device.platform, dtype, peak, bandwidth)

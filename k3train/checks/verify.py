@@ -47,15 +47,15 @@ def _add_boundaries(batch: Batch, seed: int) -> Batch:
 def _on_one_device(config: Config) -> Program:
     device = jax.local_devices()[0]
     compute = dataclasses.replace(config.compute, offload_activations=False, offload_optimizer=False)
-    config = dataclasses.replace(config, mesh=MeshConfig(data=1), compute=compute)
-    needed = sum(estimate_memory(config, device.platform).values())
+    program = Program(dataclasses.replace(config, mesh=MeshConfig(data=1), compute=compute), [device])
+    needed = sum(estimate_memory(program.chosen, device.platform).values())
     available = (device.memory_stats() or {}).get("bytes_limit") or physical_memory()
     if needed > available:
         raise InputError(
             f"on one device this config needs about {needed / 2**30:,.0f} GiB. Verify its mesh with smaller "
             "sizes: override model.* keys, train.seq_len or train.microbatches."
         )
-    return Program(config, [device])
+    return program
 
 
 def _resume_checks(config: Config) -> list[Check]:

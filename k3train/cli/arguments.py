@@ -42,14 +42,19 @@ def add_stage(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_stage(args: argparse.Namespace) -> "Config":
-    """The config as it is during one stage."""
-    config, number = read_config(args), args.stage or 1
-    if number > (count := len(config.spans)):
+def stage_index(args: argparse.Namespace, config: "Config") -> int:
+    """Counted from 0."""
+    if (number := args.stage or 1) > (count := len(config.spans)):
         raise InputError(f"--stage: must be at most {count}, the number of stages in this config")
     if count > 1 and not args.stage:
         log.info(f"This is the first of {count} stages; --stage N takes another.")
-    return config.stage(number - 1)
+    return number - 1
+
+
+def read_stage(args: argparse.Namespace) -> "Config":
+    """The config as it is during one stage."""
+    config = read_config(args)
+    return config.stage(stage_index(args, config))
 
 
 def positive(text: str) -> int:

@@ -19,14 +19,27 @@ class MeshConfig:
     data: int | None = key(None, "Fully sharded data parallelism. Unset: all remaining devices.", least=1)
     expert: int = key(1, "Ranks that share out the routed experts. They also hold different rows.", least=1)
     context: int = key(1, "Pieces that each row is cut into.", least=1)
-    dispatch: Literal["moonep", "plain"] = key(
-        "moonep", "`moonep` lends hot experts so that ranks do equal work; `plain` never moves an expert."
+    domain: int | None = key(
+        None, "Devices that share fast links, such as a host's GPUs. Unset: as the devices say.", least=1
+    )
+    dispatch: Literal["auto", "moonep", "gather", "plain"] = key(
+        "auto", "How tokens reach their experts. `auto`: `moonep` within a domain, and `gather` across them."
+    )
+    loans: int = key(1, "Under `gather`, how many of its busiest experts a rank lends its domain.", least=0)
+    keep_weights: bool | None = key(
+        None, "Gather all weights once a step and keep them, not a layer at a time. Unset: if they fit."
+    )
+    gradient_dtype: Literal["auto", "float32"] = key(
+        "auto", "The type in which gradients travel. `auto`: the compute type. They are summed in float32."
     )
     interleave: int = key(
         1, "Separate runs of layers that each stage holds. More shrinks the bubble.", least=1
     )
     in_flight: int | None = key(
-        None, "Most microbatches in the pipeline at once; fewer save memory. Unset: all of a step's.", least=1
+        None,
+        "Most microbatches that share a layer's gathered weights, or the pipeline; fewer save memory. Unset: "
+        "all, or with no pipeline as many as fit.",
+        least=1,
     )
 
     def problems(self) -> Iterator[str]:
@@ -54,8 +67,10 @@ class ComputeConfig:
         "auto",
         "Type of activations and matmuls; weights stay float32. `auto`: float32 on CPU, else bfloat16.",
     )
-    remat: Literal["none", "matmuls", "full"] = key(
-        "full", "What a sub-layer recomputes in the backward pass: nothing, all but its projections, or all."
+    remat: Literal["auto", "none", "matmuls", "selective", "full"] = key(
+        "auto",
+        "What a sub-layer recomputes in the backward pass: nothing; all but its projections; all but "
+        "attention's and the routed experts' outputs; or all. `auto`: `selective` if that fits, else `full`.",
     )
     kda: Literal["reference", Impl] = key(
         "auto", "KDA's backend. `auto` tries an accelerator's kernel against `xla`, and keeps the faster."
@@ -70,13 +85,14 @@ class ComputeConfig:
         least=1,
     )
     saved_activations: Literal["exact", "fp8"] = key(
-        "exact", "`fp8` halves what full remat keeps. The loss is unchanged; gradients become approximate."
+        "exact", "`fp8` halves each sub-layer's saved input. The loss is unchanged; gradients are not exact."
     )
-    offload_activations: bool = key(False, "Keep what full remat saves in host memory.")
+    offload_activations: bool = key(False, "Keep what the layers save in host memory.")
     offload_optimizer: bool = key(False, "Keep the optimiser's state in host memory between updates.")
 
     def problems(self) -> Iterator[str]:
-        if self.remat != "full" and self.saved_activations == "fp8":
-            yield f"compute.saved_activations: fp8 needs compute.remat to be full, not {self.remat}"
-        if self.remat != "full" and self.offload_activations:
-            yield f"compute.offload_activations: needs compute.remat to be full, not {self.remat}"
+        needs = f"needs compute.remat to be full or selective, not {self.remat}"
+        if self.remat in ("none", "matmuls") and self.saved_activations == "fp8":
+            yield f"compute.saved_activations: fp8 {needs}"
+        if self.remat in ("none", "matmuls") and self.offload_activations:
+            yield f"compute.offload_activations: {needs}"

@@ -1,5 +1,6 @@
 """The device mesh, and the one table from a parameter's logical axes to mesh axes."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -16,9 +17,11 @@ from k3train.config.execution import MeshConfig
 from k3train.config.parse import refuse
 from k3train.config.schema import Config
 from k3train.core.cpu_collectives import keep_apart
+from k3train.core.hardware import hardware_of
 from k3train.errors import InputError
 
-AXES = ("replica", "stage", "data", "expert", "context")
+# Later axes get the faster links.
+AXES = ("replica", "stage", "data", "context", "expert")
 ROW_AXES = ("replica", "data", "expert")
 BATCH = PartitionSpec(ROW_AXES, "context")
 
@@ -70,6 +73,29 @@ def device_count(mesh: MeshConfig, axes: Sequence[str] = AXES) -> int:
     return math.prod(getattr(mesh, axis) or 1 for axis in axes)
 
 
+def near_sizes(mesh: MeshConfig) -> dict[str, int]:
+    """Along each axis, how many neighbouring devices share fast links."""
+    total, sizes = device_count(mesh), {}
+    left = min(mesh.domain or total, total)
+    for axis in reversed(AXES):
+        size = device_count(mesh, (axis,))
+        sizes[axis], left = math.gcd(size, left), 1 if left % size else left // size
+    return sizes
+
+
+def _domain_index(device: Any) -> int:
+    if device.platform == "cpu":
+        return device.process_index
+    return getattr(device, "partition_index", getattr(device, "slice_index", 0))
+
+
+def domain_of(devices: Sequence[Any]) -> int:
+    """How many devices share fast links: a TPU slice, GPUs joined by NVLink, or a process's CPU devices."""
+    found = math.gcd(*collections.Counter(map(_domain_index, devices)).values())
+    hardware = hardware_of(devices[0].device_kind)  # Devices that are only compiled for name no domain.
+    return hardware.domain_of(found) if hardware else found
+
+
 def fit_mesh(mesh: MeshConfig, devices: int) -> MeshConfig:
     """Gives `data` the devices that the other axes leave."""
     needed = device_count(mesh)
@@ -97,7 +123,7 @@ def _explicit(grid: np.ndarray) -> Mesh:
 
 
 def build_mesh(mesh: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    """An Explicit mesh with every axis present. Later axes get the faster links."""
+    """An Explicit mesh with every axis present."""
     devices = list(devices or jax.devices())
     mesh = fit_mesh(mesh, len(devices))
     shape = tuple(getattr(mesh, axis) for axis in AXES)
@@ -113,7 +139,8 @@ def build_mesh(mesh: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
         else:
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     else:
-        grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(shape)
+        devices.sort(key=lambda device: (_domain_index(device), device.process_index, device.id))
+        grid = np.array(devices).reshape(shape)
     return _explicit(grid)
 
 

@@ -11,7 +11,7 @@ from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.files import load_config
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
-from k3train.core.mesh import with_all_axes
+from k3train.core.mesh import domain_of, with_all_axes
 from k3train.core.params import fill, initialize
 from k3train.errors import InputError
 from k3train.execution.kernels import for_loading
@@ -24,7 +24,10 @@ def unfilled(cfg: ModelConfig, compute: ComputeConfig, qat: QatConfig | None, me
     layout, device = MeshConfig(data=1), jax.local_devices()[0]
     if mesh is not None:
         mesh = with_all_axes(mesh)
-        layout, device = MeshConfig(**mesh.shape), mesh.local_devices[0]
+        device = mesh.local_devices[0]
+        # CPU devices idle at every collective, and have room.
+        keep = device.platform == "cpu" and compute.remat == "none"
+        layout = MeshConfig(**mesh.shape, domain=domain_of(list(mesh.devices.flat)), keep_weights=keep)
         if problems := list(layout.problems_with(cfg)):
             raise InputError("; ".join(problems))
     return Model(cfg, Setup(for_loading(cfg, compute, layout, mesh), layout, device.platform, qat=qat), mesh)

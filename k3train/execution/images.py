@@ -26,7 +26,7 @@ _FIRST_FILLER = 2**30
 def spread_of(setup: Setup, rows: int, length: int, frames: int, most_patches: int) -> Spread:
     """For a device that has `length` tokens of `rows` rows. An item never has more tokens than a row."""
     largest = min(most_patches // 4, frames * length * setup.mesh.context)
-    return Spread.of(setup.mesh, setup.platform, rows * length, largest)
+    return Spread.of(setup.mesh, rows * length, largest)
 
 
 def _run_tower(

@@ -21,6 +21,7 @@ from k3train.execution.arguments import checked_rows
 from k3train.execution.images import at_positions, placeholder_numbers, with_images
 from k3train.execution.pipeline import run_stages, to_stages
 from k3train.execution.stack import HIDDEN_STATE, Caches, numbered, run_layers
+from k3train.execution.stream import stream_layers
 from k3train.model.attn_res import Depth, DepthMix
 from k3train.model.k3 import K3, final_mix
 from k3train.model.layers import cheap
@@ -97,13 +98,13 @@ class Model(K3):
 
     def arranged(self) -> "Model":
         """The model with its weights as and where the forward pass needs them. Done once a step."""
-        model = self.quantized()
-        if self.setup.mesh.stage > 1:
-            model.stack = nnx.data(to_stages(self.cfg, model.stack, self.setup.mesh))
-        elif self.setup.platform == "cpu" and self.setup.compute.remat == "none":
-            # The backward pass keeps them all anyway, and CPU devices idle at every collective.
-            model.stack = nnx.data(self.whole(model.stack))
-        return model
+        model, mesh = self.quantized(), self.setup.mesh
+        if mesh.stage > 1:
+            stack = to_stages(self.cfg, model.stack, mesh)
+            if mesh.keep_weights:
+                stack["chunks"] = gather_weights(stack["chunks"], mesh, self.setup.dtype, staged=True)
+            model.stack = nnx.data(stack)
+        return self.whole(model) if mesh.keep_weights else model
 
     def embed(self, ids_BT: Array) -> Array:
         return look_up(self.whole(self.embed_tokens)[...], ids_BT).astype(self.setup.dtype)
@@ -137,6 +138,9 @@ class Model(K3):
         x_BTD, leave = self._ends(ids_BT, taps, embedded_BTD)
         if self.setup.mesh.stage > 1 and not self.setup.hidden_states:
             features_BTD, stats = run_stages(cfg, self.stack, x_BTD, tokens, leave)
+        elif self.setup.streams and not self.setup.hidden_states:
+            depth, stats = stream_layers(cfg, self.stack, x_BTD, tokens)
+            features_BTD = leave(depth)
         else:
             carry, stats = run_layers(cfg, cfg.layers, numbered(cfg, self.stack), x_BTD, tokens)
             features_BTD = leave(carry.depth)

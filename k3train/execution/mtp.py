@@ -9,6 +9,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from k3train.core.stats import Stats, merge_along
+from k3train.execution.microbatches import by_microbatch
 from k3train.execution.remat import rematerialized
 from k3train.execution.stack import call
 from k3train.model.mla import MLA, expand_latent, latent_logits, latent_values, peak_stats
@@ -45,6 +46,16 @@ def _residual(a_BTD: Array, module: Sublayer, tokens: Tokens, cache: Any = None)
     return a_BTD + y_BTD, stats, cache
 
 
+def _in_stream(a_BTD: Array, _: None, module: Sublayer, __: None, tokens: Tokens) -> tuple[Array, Stats]:
+    return _residual(a_BTD, module, tokens)[:2]
+
+
+def _trained(a_BTD: Array, module: Sublayer, tokens: Tokens) -> tuple[Array, Stats]:
+    if tokens.setup.streams:
+        return by_microbatch(_in_stream, module, a_BTD, tokens)
+    return rematerialized(_residual, tokens.setup.compute)(a_BTD, module, tokens)[:2]
+
+
 def _by_path(mla: Stats, ffn: Stats) -> Stats:
     return {f"mtp.{name}.{key}": x for name, own in (("mla", mla), ("ffn", ffn)) for key, x in own.items()}
 
@@ -58,9 +69,12 @@ def run_mtp(
     mtp: MTP, h_BTD: Array, next_BTD: Array, tokens: Tokens, cache: Cache | None = None
 ) -> tuple[Array, Stats, Any]:
     """Its feature before `mtp.read`'s norm, its statistics, and when decoding its attention's cache."""
-    residual = rematerialized(_residual, tokens.setup.compute)
-    a_BTD, of_mla, cache = residual(_join(mtp, h_BTD, next_BTD, tokens.setup), mtp.mla, tokens, cache)
-    a_BTD, of_ffn, _ = residual(a_BTD, mtp.ffn, tokens)
+    a_BTD = _join(mtp, h_BTD, next_BTD, tokens.setup)
+    if cache is None:
+        a_BTD, of_mla = _trained(a_BTD, mtp.mla, tokens)
+    else:
+        a_BTD, of_mla, cache = _residual(a_BTD, mtp.mla, tokens, cache)
+    a_BTD, of_ffn = _trained(a_BTD, mtp.ffn, tokens)
     return a_BTD, _by_path(of_mla, of_ffn), cache
 
 
@@ -102,7 +116,7 @@ def unroll(mtp: MTP, a_BTD: Array, next_JBTD: Array, real_JBT: Array, tokens: To
         a_BTD, latents_BTJL, of_mla = rematerialized(_attention, setup.compute)(
             _join(mtp, a_BTD, next_BTD, setup), mtp.mla, latents_BTJL, step, ids_BT, seen
         )
-        a_BTD, of_ffn, _ = rematerialized(_residual, setup.compute)(a_BTD, mtp.ffn, seen)
+        a_BTD, of_ffn = _trained(a_BTD, mtp.ffn, seen)
         return (a_BTD, latents_BTJL), (a_BTD, _by_path(of_mla, of_ffn))
 
     empty = mtp.mla.empty_cache(ids_BT.size, steps, setup.dtype).entries.reshape(*ids_BT.shape, steps, -1)

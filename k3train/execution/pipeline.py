@@ -21,7 +21,7 @@ from k3train.execution.stage_plan import plan_stages
 from k3train.model.attn_res import Depth
 from k3train.model.setup import Tokens
 from k3train.parallel.exchange import all_to_all
-from k3train.parallel.pipeline import Schedule, run_pipeline
+from k3train.parallel.pipeline import run_pipeline
 
 
 def _by_stage(table: np.ndarray, mesh: MeshConfig) -> np.ndarray:
@@ -67,7 +67,7 @@ def run_stages(
 ) -> tuple[Array, ByKind]:
     """`leave` of the last layer's state, for this stage's own rows."""
     setup, mesh = tokens.setup, tokens.setup.mesh
-    plan, schedule = plan_stages(cfg, mesh.stage * mesh.interleave), Schedule(mesh, setup.microbatches)
+    plan, schedule = plan_stages(cfg, mesh.stage * mesh.interleave), setup.schedule
     leading = {
         kind: (module, jnp.array([layer for layer in cfg.layers_of(kind) if layer < plan.leading]))
         for kind, module in staged["leading"].items()

@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from k3train.config.execution import ComputeConfig
-from k3train.model.sublayer import ALWAYS_SAVED
+from k3train.ops.buffers import ALWAYS_SAVED, COSTLY
 
 _FP8_MAX = 448.0
 
@@ -22,6 +22,15 @@ class _Stored:
     fetch: Callable[..., Array] = dataclasses.field(metadata={"static": True})
 
 
+def restored(saved: Any) -> Any:
+    """Saved arrays as the backward pass needs them: in their own type, and on the device."""
+
+    def fetch(leaf: Any) -> Any:
+        return leaf.fetch(*leaf.arrays) if isinstance(leaf, _Stored) else leaf
+
+    return jax.tree.map(fetch, saved, is_leaf=lambda node: isinstance(node, _Stored))
+
+
 def _storing(function: Callable, store: Callable[[list[Array], tuple], list]) -> Callable:
     """`function`, whose saved arrays wait for the backward pass as `store(them, the arguments)` has them."""
 
@@ -30,18 +39,12 @@ def _storing(function: Callable, store: Callable[[list[Array], tuple], list]) ->
         saved, structure = jax.tree.flatten(pull_back)
         return output, jax.tree.unflatten(structure, store(saved, arguments))
 
-    def backward(pull_back: Any, cotangent: Any) -> Any:
-        def fetch(leaf: Any) -> Any:
-            return leaf.fetch(*leaf.arrays) if isinstance(leaf, _Stored) else leaf
-
-        return jax.tree.map(fetch, pull_back, is_leaf=lambda node: isinstance(node, _Stored))(cotangent)
-
     custom = jax.custom_vjp(function)
-    custom.defvjp(forward, backward)
+    custom.defvjp(forward, lambda pull_back, cotangent: restored(pull_back)(cotangent))
     return custom
 
 
-def _input_in_fp8(saved: list[Array], arguments: tuple) -> list:
+def input_in_fp8(saved: list[Array], arguments: tuple) -> list:
     x, dtype = arguments[0], arguments[0].dtype
     if not any(leaf is x for leaf in saved):
         raise RuntimeError("this version of JAX does not save a checkpoint's input as it is")
@@ -51,16 +54,29 @@ def _input_in_fp8(saved: list[Array], arguments: tuple) -> list:
     return [stored if leaf is x else leaf for leaf in saved]
 
 
-def rematerialized(function: Callable, compute: ComputeConfig) -> Callable:
-    """`function(x, *rest)` under the remat policy. `x` is what may be narrowed."""
+def checkpointed(function: Callable, compute: ComputeConfig, prevent_cse: bool = True) -> Callable:
+    """`function` under the remat policy."""
     if compute.remat == "none":
         return function
     policies = jax.checkpoint_policies
-    policy = policies.save_only_these_names(ALWAYS_SAVED)
+    policy = policies.save_only_these_names(ALWAYS_SAVED, *[COSTLY] * (compute.remat != "full"))
     if compute.remat == "matmuls":
         policy = policies.save_from_both_policies(policy, policies.dots_with_no_batch_dims_saveable)
-    function = jax.checkpoint(function, policy=policy)
-    return _storing(function, _input_in_fp8) if compute.saved_activations == "fp8" else function
+    return jax.checkpoint(function, prevent_cse=prevent_cse, policy=policy)
+
+
+def rematerialized(function: Callable, compute: ComputeConfig) -> Callable:
+    """`checkpointed`, for a `function(x, *rest)` whose `x` may be saved in fewer bits."""
+    function = checkpointed(function, compute)
+    return _storing(function, input_in_fp8) if compute.saved_activations == "fp8" else function
+
+
+def on_host(x: Array) -> Array:
+    return jax.device_put(x, jax.memory.Space.Host)
+
+
+def on_device(x: Array) -> Array:
+    return jax.device_put(x, jax.memory.Space.Device)
 
 
 def offloading(compute: ComputeConfig, shape_BTD: tuple[int, ...]) -> Callable[[Callable], Callable]:
@@ -69,14 +85,9 @@ def offloading(compute: ComputeConfig, shape_BTD: tuple[int, ...]) -> Callable[[
     It is for the body of an outermost scan. What nested scans stack, XLA brings back to the device.
     """
 
-    def fetch(x: Array) -> Array:
-        return jax.device_put(x, jax.memory.Space.Device)
-
     def store(saved: list[Array], _: tuple) -> list:
         moved = {id(x): x for x in saved if x.shape[-3:] == shape_BTD}
-        stored = {
-            key: _Stored((jax.device_put(x, jax.memory.Space.Host),), fetch) for key, x in moved.items()
-        }
+        stored = {key: _Stored((on_host(x),), on_device) for key, x in moved.items()}
         return [stored.get(id(x), x) for x in saved]
 
     def decorate(function: Callable) -> Callable:

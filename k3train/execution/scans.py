@@ -56,6 +56,23 @@ def fold(items: Plan) -> Plan:
     return best[0][1]
 
 
+@functools.cache
+def flat_repeats(items: tuple) -> list[tuple[int, int, int]]:
+    """The loops, none inside another, that trace the fewest items: each one's start, length and trips."""
+    best: dict[int, tuple[int, list]] = {len(items): (0, [])}
+    for start in reversed(range(len(items))):
+        options = [(1, 1)]
+        for period in range(1, (len(items) - start) // 2 + 1):
+            count = 1
+            while items[start + count * period :][:period] == items[start : start + period]:
+                count += 1
+                options.append((period, count))
+        period, count = min(options, key=lambda loop: loop[0] + best[start + loop[0] * loop[1]][0])
+        cost, later = best[start + period * count]
+        best[start] = cost + period, [(start, period, count), *later]
+    return best[0][1]
+
+
 def plan_blocks(blocks: Sequence[tuple[str, ...]], scan: bool) -> Plan:
     return fold(tuple(Block(fold(kinds)) for kinds in blocks)) if scan else tuple(map(Block, blocks))
 

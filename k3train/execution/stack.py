@@ -88,7 +88,7 @@ def trace_sublayer(cfg: ModelConfig, kind: str) -> None:
     )
 
 
-def _sublayer(
+def run_sublayer(
     cfg: ModelConfig,
     kind: str,
     partial: Array,
@@ -154,7 +154,7 @@ def run_block(
     def apply(kind: str, inner: tuple[Array, Caches], share: tuple[Sublayer, Any]) -> tuple[Any, ByKind]:
         (partial, caches), module, layer = inner, share[0], number(share[1])
         seen = Tokens(tokens.segment_ids_BT * (layer != PADDING), tokens.setup) if staged else tokens
-        function = rematerialized(functools.partial(_sublayer, cfg, kind), tokens.setup.compute)
+        function = rematerialized(functools.partial(run_sublayer, cfg, kind), tokens.setup.compute)
         cache = caches[layer, kind] if caches else None
         y_BTD, stats, cache = function(
             partial, bank, module, jnp.maximum(layer, 0), seen, cache, virtual_stage

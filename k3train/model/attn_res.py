@@ -45,11 +45,12 @@ class DepthMix(nnx.Module):
         self.norm = vector(1.0, embed=cfg.hidden_size)
 
     def mix(self, bank_NBTD: Array, partial_BTD: Array, filled_M: Array) -> tuple[Array, Array]:
-        """Mixes the closed blocks and the open block's sum. Also returns the weights `[N + 1, B, T]`."""
+        """Mixes the `filled` slots and the open block's sum. Also returns the weights `[N + 1, B, T]`."""
         bank, partial = bank_NBTD.astype(jnp.float32), partial_BTD.astype(jnp.float32)
-        if self.plain:  # Empty slots are zeros, so the sum of all is the residual stream.
+        if self.plain:  # The sum of all is the residual stream.
             shares_M11 = (filled_M / filled_M.sum(dtype=jnp.float32))[:, None, None]
-            return (bank.sum(0) + partial).astype(partial_BTD.dtype), shares_M11 * jnp.ones(partial.shape[:2])
+            stream = choose(filled_M[:-1, None, None, None], bank, 0).sum(0) + partial
+            return stream.astype(partial_BTD.dtype), shares_M11 * jnp.ones(partial.shape[:2])
         query_D = self.res_proj[...] * self.res_norm[...]
 
         def logit(x: Array) -> Array:

@@ -21,6 +21,7 @@ from k3train.ops.kda.api import Operands, kda, kda_step
 from k3train.ops.kda.trial import Kda, KdaStep
 from k3train.ops.matmul import einsum, project, project_together
 from k3train.parallel import context
+from k3train.parallel.links import sent_along
 
 
 def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: float) -> Array:
@@ -147,8 +148,11 @@ class KDA(Sublayer):
     def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
         return 4 * rows * self._summaries(setup)  # With their scan and gradient.
 
-    def sent_bytes(self, setup: Setup, seq_len: int) -> float:
-        return 3 * self._summaries(setup) * setup.mesh.context / seq_len
+    def sent_bytes(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        cfg, mesh = self.cfg, setup.mesh
+        halo = (cfg.short_conv_kernel_size - 1) * 3 * cfg.kda_num_heads * cfg.kda_head_dim
+        sizes = {"all_gather": self._summaries(setup) / mesh.context, "ppermute": halo * setup.dtype.itemsize}
+        return sent_along(mesh, ("context",), **{kind: setup.passes * rows * x for kind, x in sizes.items()})
 
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         shards, heads, size = setup.mesh.context, self.cfg.kda_num_heads, self.cfg.kda_head_dim

@@ -28,13 +28,14 @@ def situ_glu(
     x: Array,
     weights: tuple[Array, ...],
     multiply: Callable[[Array, Array], Array] = project,
+    scales: Array | None = None,
     narrow: Callable[[Array], Array] = lambda inner: inner,
 ) -> Array:
     """The feed-forward of dense layers and of all experts: a SwiGLU with both branches softly capped.
 
         y = (c tanh(g / c) ⊙ σ(g) ⊙ d tanh(u / d)) W_2,    g = x W_1,    u = x W_3
 
-    `narrow` rounds the input of the last matrix.
+    `narrow` rounds the input of the last matrix, and `scales` then multiplies its rows.
     """
     gate_cap, up_cap = cfg.activation_situ_beta, cfg.activation_situ_linear_beta
 
@@ -42,7 +43,10 @@ def situ_glu(
         capped_gate = gate_cap * jnp.tanh(gate.astype(jnp.float32) / gate_cap)
         return gated(capped_gate * up_cap * jnp.tanh(up.astype(jnp.float32) / up_cap), gate)
 
-    return multiply(narrow(cheap(situ)(multiply(x, weights[0]), multiply(x, weights[1]))), weights[2])
+    inner = narrow(cheap(situ)(multiply(x, weights[0]), multiply(x, weights[1])))
+    if scales is not None:
+        inner = cheap(lambda inner, scales: (inner * scales).astype(inner.dtype))(inner, scales)
+    return multiply(inner, weights[2])
 
 
 def cheap(function: Callable) -> Callable:

@@ -19,8 +19,10 @@ from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.attention.api import Mask, attention
 from k3train.ops.attention.trial import Attention
+from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
+from k3train.parallel.links import sent_along
 
 # The release builds the two latent norms without passing `rms_norm_eps`.
 LATENT_EPS = 1e-6
@@ -107,15 +109,23 @@ class MLA(Sublayer):
         return project(gated(o_BTHV.reshape(gate_BTI.shape), gate_BTI), self.o_proj[...])
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
-        mesh, ids_BT = tokens.setup.mesh, tokens.segment_ids_BT
-        q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
+        setup, mesh, ids_BT = tokens.setup, tokens.setup.mesh, tokens.segment_ids_BT
+        (q_BTHK, latent_BTL, weights), length = self.inputs(x_BTD), x_BTD.shape[1]
         keys, ids_BS = context.whole_row(latent_BTL, mesh), context.whole_row(ids_BT, mesh)
-        mask, impl = (
-            Mask(ids_BT, ids_BS, context.first_position(x_BTD.shape[1], mesh)),
-            tokens.setup.compute.attention,
-        )
-        o_BTHV, peak_BTH = attention(q_BTHK, keys, Partial(expand_latent, weights), mask, impl=impl)
-        return self.output(o_BTHV, x_BTD), peak_stats(peak_BTH, tokens)
+
+        def attend(q_BTHK: Array, ids_BT: Array, first: Array | int) -> tuple[Array, Array]:
+            expand, mask = Partial(expand_latent, weights), Mask(ids_BT, ids_BS, first)
+            return attention(q_BTHK, keys, expand, mask, impl=setup.compute.attention)
+
+        if mesh.context == 1 or length % 2:
+            o_BTHV, peak_BTH = attend(q_BTHK, ids_BT, context.first_position(length, mesh))
+            return self.output(o_BTHV, x_BTD), peak_stats(peak_BTH, tokens)
+        # Else the last shard would do twice the mean work. Inputs travel, as they are smaller than queries.
+        x_BTD, ids_BT = context.mirrored(x_BTD, mesh), context.mirrored(ids_BT, mesh)
+        halves = (split_blocks(x, length // 2, axis=1) for x in (self.inputs(x_BTD)[0], ids_BT))
+        found = jax.lax.map(lambda half: attend(*half), (*halves, context.mirrored_positions(length, mesh)))
+        o_BTHV, peak_BTH = (join_blocks(x, length, axis=1) for x in found)
+        return context.mirrored(self.output(o_BTHV, x_BTD), mesh), peak_stats(peak_BTH, Tokens(ids_BT, setup))
 
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
         return Cache(
@@ -151,13 +161,24 @@ class MLA(Sublayer):
         (heads, key, value), width = self._heads, setup.dtype.itemsize
         return heads * (key * (4 + width) + value * (8 + 3 * width))
 
+    def kept_bytes(self, setup: Setup) -> float:
+        heads, _, value = self._heads
+        return 4 * heads * (value + 1)
+
     def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
         """With context shards, the latents of whole rows."""
         latent = (self.cfg.kv_lora_rank + self.cfg.qk_rope_head_dim) * setup.dtype.itemsize
         return (setup.mesh.context > 1) * 3 * rows * seq_len * latent
 
+    def sent_bytes(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        cfg, size = self.cfg, rows * seq_len / setup.mesh.context * setup.dtype.itemsize
+        latents = setup.passes * size * (cfg.kv_lora_rank + cfg.qk_rope_head_dim)
+        mirrored = (setup.passes + 2) * size / 2 * cfg.hidden_size
+        return sent_along(setup.mesh, ("context",), all_gather=latents, ppermute=mirrored)
+
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         length = seq_len // setup.mesh.context
+        length //= 1 if setup.mesh.context == 1 or length % 2 else 2
         return {"attention": Attention(rows, length, seq_len, *self._heads, self.cfg.kv_lora_rank)}
 
     def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:

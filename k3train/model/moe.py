@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
@@ -16,12 +15,17 @@ from k3train.core.params import ParamSpec, RouterBias, matrix, param, vector
 from k3train.core.stats import Stats, Sum
 from k3train.model.layers import FeedForward, rms_norm, situ_glu
 from k3train.model.setup import Setup, Tokens
-from k3train.model.sublayer import ALWAYS_SAVED, TokenwiseSublayer
+from k3train.model.sublayer import TokenwiseSublayer
 from k3train.ops import mx, routing
+from k3train.ops.buffers import ALWAYS_SAVED, COSTLY, saved_as
+from k3train.ops.grouped_matmul.tiles import tile_size
 from k3train.ops.grouped_matmul.trial import Experts
-from k3train.ops.matmul import einsum, project
-from k3train.parallel.expert import held_experts, run_experts, tile_size
+from k3train.ops.matmul import precise_project, project
+from k3train.parallel.expert import dispatch_of, held_experts, run_experts
+from k3train.parallel.gathered import loans_of
+from k3train.parallel.links import hops, sent_along
 from k3train.parallel.moonep import most_loans
+from k3train.parallel.weights import wire_type
 
 
 class Dense(TokenwiseSublayer):
@@ -67,14 +71,18 @@ class MoE(TokenwiseSublayer):
     def route(self, x_SD: Array, tokens: Tokens) -> tuple[Array, Array, Stats]:
         """Each token's experts and their weights."""
         cfg, bias_E, real_S = self.cfg, self.bias[...], tokens.real_BT.ravel()
-        scores_SE = jax.nn.sigmoid(einsum("sd,de->se", x_SD, self.gate[...]))
+        logits_SE = precise_project(x_SD, self.gate[...])
+        scores_SE = jax.nn.sigmoid(logits_SE)
         experts_SK, cutoff_S = routing.choose_experts(scores_SE, bias_E, cfg.num_experts_per_token)
         # A recomputed score may round differently, and the gradient must follow the route taken.
-        experts_SK = checkpoint_name(experts_SK, ALWAYS_SAVED)
+        experts_SK = saved_as(ALWAYS_SAVED, experts_SK)
+        chosen_SK = jax.nn.sigmoid(
+            saved_as(ALWAYS_SAVED, jnp.take_along_axis(logits_SE, experts_SK, axis=-1))
+        )
         stats: Stats = {"load": Sum(routing.count_by_expert(experts_SK, cfg.num_experts, real_S[:, None]))}
         if bins := tokens.setup.balance_bins:
             stats["histogram"] = Sum(routing.bias_histogram(scores_SE, cutoff_S, bias_E, real_S, bins))
-        return experts_SK, routing.routing_weights(scores_SE, experts_SK, cfg.routed_scaling_factor), stats
+        return experts_SK, routing.routing_weights(chosen_SK, cfg.routed_scaling_factor), stats
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, x_SD = self.cfg, x_BTD.reshape(-1, x_BTD.shape[-1])
@@ -84,17 +92,18 @@ class MoE(TokenwiseSublayer):
             qat = tokens.setup.qat
             return mx.fake_quantize(x, mx.FP8, qat.activation_rule) if qat else x
 
-        outputs_SKL = run_experts(
+        routed_SL = run_experts(
             narrow(project(x_SD, self.routed_expert_down_proj[...])),
+            weights_SK,
             experts_SK,
+            tokens.real_BT.ravel(),
             (self.w1[...], self.w3[...], self.w2[...]),
             functools.partial(situ_glu, cfg, narrow=narrow),
             tokens.setup.mesh,
             tokens.setup.platform,
             tokens.setup.compute.experts,
         )
-        routed_SL = (weights_SK[..., None] * outputs_SKL).sum(1)
-        routed_SL = rms_norm(routed_SL, self.routed_expert_norm[...], cfg.rms_norm_eps).astype(x_SD.dtype)
+        routed_SL = rms_norm(saved_as(COSTLY, routed_SL), self.routed_expert_norm[...], cfg.rms_norm_eps)
         y_SD = project(routed_SL, self.routed_expert_up_proj[...])
         if cfg.num_shared_experts:
             y_SD += self.shared_experts(x_SD)
@@ -102,31 +111,37 @@ class MoE(TokenwiseSublayer):
 
     def saved_bytes(self, setup: Setup, seq_len: int) -> float:
         cfg, mesh, pairs = self.cfg, setup.mesh, self.cfg.num_experts_per_token
-        if mesh.dispatch == "plain":
+        if dispatch_of(mesh) == "plain":
             pairs = mesh.expert * min(pairs, cfg.num_experts // mesh.expert)
-        pair = 3 * cfg.routed_expert_hidden_size + 4 * cfg.moe_intermediate_size
-        return (
-            1.1 * pairs * pair + 4 * cfg.num_shared_experts * cfg.moe_intermediate_size
-        ) * setup.dtype.itemsize
+        latent, inner = cfg.routed_expert_hidden_size, cfg.moe_intermediate_size
+        gathered = 2 * mesh.expert * latent * (dispatch_of(mesh) == "gather")
+        values = 1.1 * pairs * (3 * latent + 4 * inner) + 4 * cfg.num_shared_experts * inner + gathered
+        return values * setup.dtype.itemsize
+
+    def kept_bytes(self, setup: Setup) -> float:
+        return self.cfg.routed_expert_hidden_size * setup.dtype.itemsize
 
     def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
-        """The experts that it holds, borrows and lends, with their gradients."""
+        """The experts that it borrows and lends, with their gradients."""
         cfg, own = self.cfg, self.cfg.num_experts // setup.mesh.expert
         held = held_experts(own, setup.mesh)
-        lent = most_loans(own, setup.mesh.expert) / 3 if held > own else 0
-        return (
-            (held + lent)
-            * 3
-            * cfg.routed_expert_hidden_size
-            * cfg.moe_intermediate_size
-            * (4 + setup.dtype.itemsize)
-        )
+        lent = most_loans(own, setup.mesh.expert) / 3 if dispatch_of(setup.mesh) == "moonep" else 0
+        expert = 3 * cfg.routed_expert_hidden_size * cfg.moe_intermediate_size
+        return (held - own + lent) * expert * (4 + setup.dtype.itemsize)
 
-    def sent_bytes(self, setup: Setup, seq_len: int) -> float:
-        """There and back in bfloat16, in each of three passes."""
-        return (
-            (setup.mesh.expert > 1) * 12 * self.cfg.num_experts_per_token * self.cfg.routed_expert_hidden_size
-        )
+    def sent_bytes(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        cfg, mesh, width, tokens = self.cfg, setup.mesh, setup.dtype.itemsize, rows * seq_len
+        own, k, passes = cfg.num_experts // mesh.expert, cfg.num_experts_per_token, setup.passes
+        # Rows go out and come back in each pass, but a recomputation needs no result unless remat is full.
+        row = (passes + 2 + (setup.compute.remat == "full")) * cfg.routed_expert_hidden_size * width
+        expert = 3 * cfg.routed_expert_hidden_size * cfg.moe_intermediate_size
+        if dispatch_of(mesh) == "gather":
+            both, wire = hops(mesh, ("expert",)), wire_type(None, mesh, setup.dtype).itemsize
+            lent = loans_of(own, mesh) * expert * ((passes - 1) * width + wire) * (both.near.size - 1)
+            return both.sent(tokens / mesh.context * (row + (2 * passes - 1) * 4 * k)) + {"near": lent}
+        # Under MoonEP, two borrowed experts are usual.
+        lent = min(held_experts(own, mesh) - own, 2) * expert * ((passes - 1) * width + 4)
+        return sent_along(mesh, ("expert",), all_to_all=tokens / mesh.context * k * (row + 4 * passes) + lent)
 
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         cfg, mesh = self.cfg, setup.mesh

@@ -9,7 +9,9 @@ from jax import Array
 
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.qat import QatConfig
+from k3train.core.mesh import STORAGE_AXES, active
 from k3train.parallel import context
+from k3train.parallel.pipeline import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,24 @@ class Setup:
     def dtype(self) -> jnp.dtype:
         automatic = "float32" if self.platform == "cpu" else "bfloat16"
         return jnp.dtype(automatic if self.compute.dtype == "auto" else self.compute.dtype)
+
+    @property
+    def passes(self) -> int:
+        """Forward, backward and, if there is one, the recomputation."""
+        return 2 + (self.compute.remat != "none")
+
+    @property
+    def streams(self) -> bool:
+        """Whether the layers are outside, and the microbatches inside, with the next weights on their way."""
+        sharded = self.mesh.stage == 1 and bool(active(self.mesh, STORAGE_AXES))
+        return sharded and not self.mesh.keep_weights and self.compute.remat != "none"
+
+    @property
+    def schedule(self) -> Schedule:
+        together = self.streams or self.mesh.stage > 1
+        return Schedule(
+            self.mesh if together else dataclasses.replace(self.mesh, in_flight=1), self.microbatches
+        )
 
 
 @jax.tree_util.register_dataclass

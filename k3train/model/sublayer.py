@@ -1,7 +1,6 @@
 """What the stack, the cache, the planner and the report ask of a sub-layer. None of them lists kinds."""
 
 import abc
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,14 +12,10 @@ from jax.typing import DTypeLike
 
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
-from k3train.core.params import specs
 from k3train.core.stats import Stats, is_loss
 from k3train.errors import InputError
 from k3train.model.attn_res import DepthMix
 from k3train.model.setup import Setup, Tokens
-
-# An array with this `checkpoint_name` is saved for the backward pass, whatever else is recomputed.
-ALWAYS_SAVED = "always_saved"
 
 
 class Cache(NamedTuple):
@@ -67,14 +62,17 @@ class Sublayer(nnx.Module):
     def saved_bytes(self, setup: Setup, seq_len: int) -> float:
         """A token's intermediate values that the backward pass needs."""
 
-    def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
-        """What it holds beside those while it runs: by default, its gathered matrices and their gradients."""
-        size = sum(math.prod(spec.shape) for spec in specs(self).values() if spec.matrix)
-        return size * (4 + setup.dtype.itemsize)
-
-    def sent_bytes(self, setup: Setup, seq_len: int) -> float:
-        """What its own collectives move for a token, in a whole step. Its weights are counted apart."""
+    def kept_bytes(self, setup: Setup) -> float:
+        """Those of them that it names as `COSTLY`, which selective remat keeps."""
         return 0
+
+    def workspace_bytes(self, setup: Setup, rows: int, seq_len: int) -> float:
+        """What it holds while it runs, beside those and its own weights."""
+        return 0
+
+    def sent_bytes(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        """By link, what its own collectives send for a microbatch, in all passes. Weights are apart."""
+        return {}
 
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         """By op, the sizes at which it calls those that have several backends."""

@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding
 from k3train.core.stats import empty_like, merge
 from k3train.data.batch import Batch
 from k3train.execution.model import Model
-from k3train.parallel.pipeline import Schedule
 
 
 class HostRows:
@@ -41,8 +40,8 @@ class HostRows:
 
 
 def accumulate(function: Callable[[Any], Any], model: Model, batch: Any) -> Any:
-    """Merges the statistics that `function` gives for each of this device's microbatches."""
-    schedule = Schedule(model.setup.mesh, model.setup.microbatches)
+    """Merges the statistics that `function` gives for each round of this device's microbatches."""
+    schedule = model.setup.schedule
     rounds = jax.tree.map(schedule.own_rows, batch)
     first = jax.tree.map(lambda x: x[0], rounds)
     if schedule.rounds == 1:

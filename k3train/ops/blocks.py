@@ -55,4 +55,5 @@ def with_trips(counter: Array, trips: float) -> Array:
 
 def block_loop(start: Array | int, stop: Array, body: Callable, carry: Any, nominal_trips: float) -> Any:
     """A `fori_loop` whose bounds depend on the data."""
-    return jax.lax.fori_loop(start, stop, lambda i, carry: body(with_trips(i, nominal_trips), carry), carry)
+    with jax.named_scope(f"trips:{nominal_trips:g}"):  # For those who read the compiled program.
+        return jax.lax.fori_loop(start, stop, lambda i, x: body(with_trips(i, nominal_trips), x), carry)

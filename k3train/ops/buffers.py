@@ -1,9 +1,20 @@
-"""Ways to keep large arrays from living longer than they must."""
+"""Ways to keep large arrays from living longer than they must, and to keep those that should."""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
+
+# What is saved for the backward pass whatever else is recomputed, and what is unless remat is `full`.
+ALWAYS_SAVED, COSTLY = "always_saved", "costly"
+
+
+def saved_as(name: str, arrays: Any) -> Any:
+    return jax.tree.map(functools.partial(checkpoint_name, name=name), arrays)
 
 
 def zeros_with(x: Array, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Array, Array]:

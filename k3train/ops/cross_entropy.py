@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.ops.blocks import join_blocks, split_blocks
-from k3train.ops.matmul import einsum
+from k3train.ops.matmul import wide_matmul
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -22,7 +22,7 @@ def reduce_logits(
     chunk = chunk or max(1024, _LOGITS_AT_ONCE // vocabulary)
 
     def score(piece: tuple[Array, Array]) -> Any:
-        return function(einsum("sd,dv->sv", piece[0], head_DV, hidden_SD.dtype), piece[1])
+        return function(wide_matmul(piece[0], head_DV, hidden_SD.dtype), piece[1])
 
     if tokens <= chunk:
         return score((hidden_SD, targets_S))

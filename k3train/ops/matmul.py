@@ -63,3 +63,24 @@ wide_matmul.defvjp(lambda a, b, *how: (wide_matmul(a, b, *how), (a, b)), _backwa
 def matmul(a: Array, b: Array, dtype: DTypeLike = jnp.float32, form: str = "nn") -> Array:
     """`einsum` for stacks of small matrices: `a b`, or with `form` "nt" `a b^T`, and with "tn" `a^T b`."""
     return wide_matmul(a.astype(dtype), b.astype(dtype), dtype, form)
+
+
+@jax.custom_vjp
+def _in_three_parts(x_SI: Array, w_IO: Array) -> Array:
+    """Three bfloat16 numbers hold a float32 one, and their products with `x` are exact."""
+    parts = []
+    for _ in range(3):
+        parts.append(jax.lax.reduce_precision(w_IO, 8, 7))  # The compiler may skip a cast and its undoing.
+        w_IO -= parts[-1]
+    high, middle, low = jnp.split(einsum("si,io->so", x_SI, jnp.concatenate(parts, 1), x_SI.dtype), 3, 1)
+    return high + (middle + low)
+
+
+_in_three_parts.defvjp(
+    lambda x, w: (_in_three_parts(x, w), (x, w)), lambda saved, dy: _backward(saved[0].dtype, "nn", saved, dy)
+)
+
+
+def precise_project(x_SI: Array, w_IO: Array) -> Array:
+    """`x w` as float32 would give it, on tensor cores if `x` is bfloat16. Gradients are as `project`'s."""
+    return _in_three_parts(x_SI, w_IO) if x_SI.dtype == jnp.bfloat16 else einsum("si,io->so", x_SI, w_IO)

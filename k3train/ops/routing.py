@@ -14,12 +14,11 @@ def choose_experts(scores_SE: Array, bias_E: Array, k: int) -> tuple[Array, Arra
     return experts[:, :k], best[:, -1]
 
 
-def routing_weights(scores_SE: Array, experts_SK: Array, scale: float) -> Array:
+def routing_weights(scores_SK: Array, scale: float) -> Array:
     """The chosen experts' unbiased scores, renormalised. A lone expert keeps its score, as in the release."""
-    weights = jnp.take_along_axis(scores_SE, experts_SK, axis=-1)
-    if experts_SK.shape[1] > 1:
-        weights /= weights.sum(-1, keepdims=True) + 1e-20
-    return weights * scale
+    if scores_SK.shape[1] > 1:
+        scores_SK /= scores_SK.sum(-1, keepdims=True) + 1e-20
+    return scores_SK * scale
 
 
 def count_by_expert(experts: Array, num_experts: int, counted: Array | int = 1) -> Array:

@@ -13,13 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 from jax.interpreters import mlir
 
+from k3train.core.hardware import HARDWARE
 from k3train.errors import InputError
 
 # To compile for a GPU that is absent, trace under `with compute_capability(90):`.
 compute_capability = jax.make_user_context(None)
+
+_TYPICAL = {8: "a100", 9: "h100"}
 
 # The interpreter patches `triton.language` and keeps the program's id in a global.
 _ONE_AT_A_TIME = threading.Lock()
@@ -37,6 +41,7 @@ class Launch(NamedTuple):
     aliases: tuple[tuple[int, int], ...]
     constants: tuple[tuple[str, Any], ...]
     capability: int | None
+    flops: tuple[str, float]
 
 
 def target_capability() -> int | None:
@@ -53,12 +58,14 @@ def launch(
     num_warps: int = 4,
     num_stages: int = 2,
     aliases: Mapping[int, int] | None = None,
+    flops: tuple[str, float] = ("tf32", 0),
     **constants: Any,
 ) -> Any:
     """Calls `kernel(*inputs, *outputs, **constants)`, and returns the outputs in the tree of `out_shape`.
 
     Every array arrives as a pointer to its row-major data. Outputs start as garbage, unless `aliases` maps
     an input's position to theirs: then the two are one buffer. There is no rule for `grad` or `vmap`.
+    `flops` is the kind and the amount of its arithmetic, which the compiled program cannot show otherwise.
     """
     if not all(hasattr(x, "shape") for x in inputs):
         raise TypeError(f"{kernel.__name__}: inputs must be arrays; pass a number by name, as a constant")
@@ -73,6 +80,7 @@ def launch(
         aliases=tuple((aliases or {}).items()),
         constants=tuple(constants.items()),
         capability=target_capability(),
+        flops=flops,
     )
     if max(call.grid[1:], default=0) > 65535:
         raise ValueError(f"{kernel.__name__}: only a grid's first side may exceed 65,535; got {call.grid}")
@@ -99,18 +107,23 @@ def _on_gpu(*inputs: Array, call: Launch) -> Any:
         raise InputError(
             "on a GPU, the Triton kernels need two extras: pip install 'k3train[cuda,triton]'"
         ) from error
-    return jax_triton.triton_call(
-        *inputs,
-        kernel=call.kernel,
-        name=call.kernel.__name__,
-        out_shape=call.outputs,
-        grid=call.grid,
-        num_warps=call.num_warps,
-        num_stages=call.num_stages,
-        compute_capability=call.capability,
-        input_output_aliases=dict(call.aliases),
-        **dict(call.constants),
-    )
+    # XLA cannot see into a kernel, and must know how long it takes to hide a transfer behind it.
+    (kind, flops), rates = call.flops, HARDWARE[_TYPICAL.get(call.capability // 10, "b200")].rates
+    moved = sum(x.size * x.dtype.itemsize for x in call.inputs + call.outputs)
+    nanoseconds = round(1e9 * max(flops / rates[kind], moved / rates["memory"]))
+    with set_xla_metadata(latency_metadata=str(nanoseconds), flops=f"{kind}:{flops:.0f}"):
+        return jax_triton.triton_call(
+            *inputs,
+            kernel=call.kernel,
+            name=call.kernel.__name__,
+            out_shape=call.outputs,
+            grid=call.grid,
+            num_warps=call.num_warps,
+            num_stages=call.num_stages,
+            compute_capability=call.capability,
+            input_output_aliases=dict(call.aliases),
+            **dict(call.constants),
+        )
 
 
 class _Tensor:

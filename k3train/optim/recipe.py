@@ -18,7 +18,7 @@ from k3train.optim.muon import per_head_muon
 Arrays = dict[str, Array]
 
 
-def _blocks(cfg: OptimizerConfig, spec: ParamSpec) -> MuonDimensionNumbers | None:
+def muon_blocks(cfg: OptimizerConfig, spec: ParamSpec) -> MuonDimensionNumbers | None:
     if cfg.name != "muon" or not spec.matrix:
         return None
     rows, columns = spec.matrix
@@ -33,7 +33,7 @@ def build_optimizer(
         return custom_optimizer(cfg, specs, learning_rate)
     return per_head_muon(
         learning_rate,
-        dimension_numbers={path: _blocks(cfg, spec) for path, spec in specs.items()},
+        dimension_numbers={path: muon_blocks(cfg, spec) for path, spec in specs.items()},
         weight_decay=cfg.weight_decay,
         momentum=cfg.momentum,
         decay_mask={path: spec.decay for path, spec in specs.items()},

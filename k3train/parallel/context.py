@@ -34,6 +34,22 @@ def first_position(length: int, mesh: MeshConfig) -> Array | int:
     return jax.lax.axis_index("context") * length if mesh.context > 1 else 0
 
 
+def mirrored(x_BT: Array, mesh: MeshConfig) -> Array:
+    """`x` with its second half traded for that of the rank as far from the other end. It undoes itself.
+
+    The tokens that each rank then has see, in all, equally much of the row.
+    """
+    first, second = jnp.split(x_BT, [x_BT.shape[1] // 2], axis=1)
+    pairs = [(rank, mesh.context - 1 - rank) for rank in range(mesh.context)]
+    return jnp.concatenate([first, jax.lax.ppermute(second, "context", pairs)], axis=1)
+
+
+def mirrored_positions(length: int, mesh: MeshConfig) -> Array:
+    """Where the two halves of what is `mirrored` start in the row."""
+    first = first_position(length, mesh)
+    return jnp.stack([first, (mesh.context - 1) * length - first + length // 2])
+
+
 def incoming_state(m_BHKK: Array, z_BHKV: Array) -> Array:
     """The KDA state that reaches this rank, given each rank's `S_out = M S_in + Z`.
 

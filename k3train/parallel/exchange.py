@@ -1,7 +1,7 @@
 """All-to-all exchanges. Rows move between expert ranks by `ragged_all_to_all`, or on CPU its emulation."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,10 @@ def packed_slices(sizes_RR: Array, rank: Array) -> tuple[Slices, Slices]:
     return one_way(sizes_RR), one_way(sizes_RR.T)
 
 
-def all_to_all(x: Array, axes: str | tuple[str, ...], split: int, concat: int) -> Array:
+def all_to_all(x: Array, axes: str | tuple[str, ...], split: int, concat: int, groups: Any = None) -> Array:
     # XLA:CPU cuts the operand into slices, and fails if it then simplifies them to different layouts.
-    return jax.lax.all_to_all(jax.lax.optimization_barrier(x), axes, split, concat, tiled=True)
+    x = jax.lax.optimization_barrier(x)
+    return jax.lax.all_to_all(x, axes, split, concat, axis_index_groups=groups, tiled=True)
 
 
 def emulated_ragged_all_to_all(

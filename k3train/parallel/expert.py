@@ -9,27 +9,32 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
+from k3train.core.mesh import near_sizes
+from k3train.ops.buffers import ALWAYS_SAVED, saved_as
 from k3train.ops.grouped_matmul.api import grouped_matmul
-from k3train.ops.grouped_matmul.tile_loop import Network, run_by_tile
-from k3train.ops.grouped_matmul.tiles import move_rows, number_by_expert, row_at, sort_into_tiles
-from k3train.parallel import moonep
+from k3train.ops.grouped_matmul.tile_loop import run_by_tile
+from k3train.ops.grouped_matmul.tiles import move_rows, number_by_expert, row_at, sort_into_tiles, tile_size
+from k3train.parallel import gathered, moonep
 from k3train.parallel.exchange import Slices, exchange, packed_slices
+from k3train.parallel.gathered import Network
 
 
-def tile_size(rows: int, experts: int) -> int:
-    """An eighth of the mean group, so that padding adds about 6%; more of a small one, to feed a matmul."""
-    mean = max(rows // experts, 1)
-    size = max(mean // 8, min(mean // 4, 128), min(mean, 64), 8)
-    return min(1 << (size.bit_length() - 1), 512)
+def dispatch_of(mesh: MeshConfig) -> str:
+    """`mesh.dispatch`, resolved. With one rank it is `local`."""
+    if mesh.expert == 1 or mesh.dispatch != "auto":
+        return mesh.dispatch if mesh.expert > 1 else "local"
+    return "moonep" if near_sizes(mesh)["expert"] == mesh.expert else "gather"
 
 
 def held_experts(own: int, mesh: MeshConfig) -> int:
     """A rank's own experts, and its slots for borrowed ones."""
-    return 2 * own if mesh.expert > 1 and mesh.dispatch == "moonep" else own
+    borrowed = {"moonep": own, "gather": gathered.loans_of(own, mesh) * near_sizes(mesh)["expert"]}
+    return own + borrowed.get(dispatch_of(mesh), 0)
 
 
 def _run_local(
     x_SL: Array,
+    scales_SK: Array,
     experts_SK: Array,
     held: int,
     weights: tuple[Array, ...],
@@ -37,9 +42,11 @@ def _run_local(
     tile: int,
     impl: str,
 ) -> Array:
+    """`[S, K, L]`: each row through each of its experts, and scaled."""
     tiles = sort_into_tiles(experts_SK, held, tile)
     x_NTL = move_rows(x_SL, tiles.row_of_slot_NT // experts_SK.shape[1], tiles.slot_SK)
-    y_NTL = network(x_NTL, weights, lambda x, w: grouped_matmul(x, w, tiles, impl=impl))
+    scales_NT1 = move_rows(scales_SK.reshape(-1, 1), tiles.row_of_slot_NT, tiles.slot_SK.reshape(-1, 1))
+    y_NTL = network(x_NTL, weights, lambda x, w: grouped_matmul(x, w, tiles, impl=impl), scales_NT1)
     return move_rows(y_NTL.reshape(-1, y_NTL.shape[-1]), tiles.slot_SK, tiles.row_of_slot_NT.reshape(-1, 1))
 
 
@@ -86,12 +93,12 @@ def _borrowing(network: Network, loans: Any, platform: str) -> Network:
     before those of earlier matrices are made, so that their buffers take turns.
     """
 
-    def run(x: Array, weights: tuple[Array, ...], multiply: Callable[[Array, Array], Array]) -> Array:
+    def run(x: Array, weights: tuple[Array, ...], multiply: Callable, scales: Array | None) -> Array:
         def in_turn(x: Array, w: Array) -> Array:
             x, w = jax.lax.optimization_barrier((x, w))
             return multiply(x, _with_borrowed(w, *loans, x.dtype, platform))
 
-        return network(x, weights, in_turn)
+        return network(x, weights, in_turn, scales)
 
     return run
 
@@ -115,42 +122,71 @@ def _route(
     return number_SK + shift_RE[destination_SK, experts_SK], flows_RER
 
 
+def _exchanged(
+    x_SL: Array,
+    scales_SK: Array,
+    experts_SK: Array,
+    weights: tuple[Array, ...],
+    network: Network,
+    mesh: MeshConfig,
+    platform: str,
+    impl: str,
+) -> Array:
+    """`_run_local` when each token-expert pair travels to the rank that computes it."""
+    (tokens, k), own, ranks = experts_SK.shape, len(weights[0]), mesh.expert
+    rank, balanced = jax.lax.axis_index("expert"), dispatch_of(mesh) == "moonep"
+    number_SK, counts_E = number_by_expert(experts_SK, own * ranks)
+    counts_RE = saved_as(ALWAYS_SAVED, jax.lax.all_gather(counts_E, "expert"))
+    alloc_ER = saved_as(ALWAYS_SAVED, (moonep.allocate if balanced else moonep.allocate_at_home)(counts_RE))
+    slots_ER, held = moonep.weight_slots(alloc_ER), held_experts(own, mesh)
+    if balanced:
+        network = _borrowing(network, _loans(alloc_ER, slots_ER, rank), platform)
+
+    place_SK, flows_RER = _route(experts_SK, number_SK, counts_RE, alloc_ER, rank)
+    order, slices = row_at(place_SK, tokens * k), packed_slices(flows_RER.sum(1), rank)
+    # Without MoonEP, every token of every rank may choose this rank's experts.
+    capacity = tokens * k if balanced else ranks * tokens * min(k, own)
+    outgoing = (
+        move_rows(x_SL, order // k, place_SK),
+        move_rows(scales_SK.reshape(-1, 1), order, place_SK.reshape(-1, 1)),
+    )
+    rows, scales = (exchange(x, slices, (tokens * k, capacity), platform) for x in outgoing)
+    # Rows arrive by source rank, then by expert.
+    group = jnp.searchsorted(jnp.cumsum(flows_RER[:, :, rank]), jnp.arange(capacity), side="right")
+    slot = jnp.where(group < counts_RE.size, slots_ER[group % (own * ranks), rank], held)
+    tile = tile_size(tokens * k, own)
+    results = _run_local(rows, scales, slot[:, None], held, weights, network, tile, impl)[:, 0]
+    returned = exchange(results, slices[::-1], (capacity, tokens * k), platform)
+    return move_rows(returned, place_SK, order[:, None])
+
+
 def run_experts(
     x_SL: Array,
+    scales_SK: Array,
     experts_SK: Array,
+    real_S: Array,
     weights: tuple[Array, ...],
     network: Network,
     mesh: MeshConfig,
     platform: str,
     impl: str = "xla",
 ) -> Array:
-    """`[S, K, L]`: each token through each of its experts. `weights` hold this rank's experts only."""
-    (tokens, k), own, ranks = experts_SK.shape, len(weights[0]), mesh.expert
-    tile = tile_size(tokens * k, own)
-    if ranks == 1 and platform == "cpu" and impl in ("auto", "xla"):
-        return run_by_tile(network, x_SL, weights, sort_into_tiles(experts_SK, own, tile))
-    if ranks == 1:
-        return _run_local(x_SL, experts_SK, own, weights, network, tile, impl)
+    """`Σ_k scale_k expert_k(x)` for each `real` token. `weights` hold this rank's experts only.
 
-    rank = jax.lax.axis_index("expert")
-    number_SK, counts_E = number_by_expert(experts_SK, own * ranks)
-    counts_RE = jax.lax.all_gather(counts_E, "expert")
-    balanced = mesh.dispatch == "moonep"
-    alloc_ER = moonep.allocate(counts_RE) if balanced else moonep.allocate_at_home(counts_RE)
-    slots_ER = moonep.weight_slots(alloc_ER)
-    held = held_experts(own, mesh)
-    if balanced:
-        network = _borrowing(network, _loans(alloc_ER, slots_ER, rank), platform)
-
-    place_SK, flows_RER = _route(experts_SK, number_SK, counts_RE, alloc_ER, rank)
-    order = row_at(place_SK, tokens * k)
-    outgoing, slices = move_rows(x_SL, order // k, place_SK), packed_slices(flows_RER.sum(1), rank)
-    # Without MoonEP, every token of every rank may choose this rank's experts.
-    capacity = tokens * k if balanced else ranks * tokens * min(k, own)
-    arrived = exchange(outgoing, slices, (len(outgoing), capacity), platform)
-    # Rows arrive by source rank, then by expert.
-    group = jnp.searchsorted(jnp.cumsum(flows_RER[:, :, rank]), jnp.arange(capacity), side="right")
-    slot = jnp.where(group < counts_RE.size, slots_ER[group % (own * ranks), rank], held)
-    results = _run_local(arrived, slot[:, None], held, weights, network, tile, impl)[:, 0]
-    returned = exchange(results, slices[::-1], (capacity, len(outgoing)), platform)
-    return move_rows(returned, place_SK, order[:, None])
+    `network` scales the input of its last matrix. The scales' gradient then does not need that matrix's
+    output, so the backward pass neither computes nor sends it again.
+    """
+    own, dispatch = len(weights[0]), dispatch_of(mesh)
+    tile = tile_size(experts_SK.size, own)
+    if dispatch == "gather":
+        return gathered.run_gathered(x_SL, scales_SK, experts_SK, real_S, weights, network, mesh, impl)
+    if dispatch != "local":
+        y_SKL = _exchanged(x_SL, scales_SK, experts_SK, weights, network, mesh, platform, impl)
+    elif platform == "cpu" and impl in ("auto", "xla"):
+        unscaled = functools.partial(network, scales=None)
+        y_SKL = scales_SK[..., None] * run_by_tile(
+            unscaled, x_SL, weights, sort_into_tiles(experts_SK, own, tile)
+        )
+    else:
+        y_SKL = _run_local(x_SL, scales_SK, experts_SK, own, weights, network, tile, impl)
+    return y_SKL.sum(1, dtype=jnp.float32).astype(x_SL.dtype)

@@ -1,6 +1,8 @@
 """MoonEP's planner: every rank computes the same number of token-expert pairs, by borrowing experts.
 
-Expert `e` lives on rank `e // (E / R)`. All ranks derive the same plan from the same counts.
+Expert `e` lives on rank `e // (E / R)`. All ranks derive the same plan from the same counts. Both loops take
+the most trips that they can need, since a GPU would ask its host after each whether to go on. Those that
+are left over move nothing.
 """
 
 import jax
@@ -21,20 +23,20 @@ def allocate_at_home(counts_RE: Array) -> Array:
 def _quotas(excess_R: Array) -> Array:
     """`[giver, receiver]`. A receiver is filled in one go, so it borrows from one rank only."""
 
-    def fill(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def fill(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         excess, quota = state
         giver, receiver = jnp.argmax(excess), jnp.argmin(excess)
         room = -excess[receiver]
         return excess.at[giver].add(-room).at[receiver].set(0), quota.at[giver, receiver].set(room)
 
     start = excess_R, jnp.zeros((len(excess_R),) * 2, excess_R.dtype)
-    return jax.lax.while_loop(lambda state: state[0].max() > 0, fill, start)[1]
+    return jax.lax.fori_loop(0, len(excess_R) - 1, fill, start)[1]
 
 
 def _give_away(own_pairs: Array, quota_R: Array) -> Array:
     """`[own experts, R]`: one rank's gifts, the busiest expert to the largest quota each time."""
 
-    def give(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def give(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         left, quota, given = state
         expert, receiver = jnp.argmax(left), jnp.argmax(quota)
         amount = jnp.minimum(left[expert], quota[receiver])
@@ -42,7 +44,7 @@ def _give_away(own_pairs: Array, quota_R: Array) -> Array:
         return left.at[expert].add(-amount), quota.at[receiver].add(-amount), given
 
     start = own_pairs, quota_R, jnp.zeros((len(own_pairs), len(quota_R)), own_pairs.dtype)
-    return jax.lax.while_loop(lambda state: state[1].max() > 0, give, start)[2]
+    return jax.lax.fori_loop(0, most_loans(len(own_pairs), len(quota_R)), give, start)[2]
 
 
 def allocate(counts_RE: Array) -> Array:

@@ -21,15 +21,16 @@ from k3train.ops.buffers import choose
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How a step's microbatches are run: `rounds` times, each stage feeds `per_stage` of them in."""
+    """How a step's microbatches are run: `rounds` times, each stage feeds `per_stage` of them in.
+
+    With one stage, those go through a layer together.
+    """
 
     mesh: MeshConfig
     microbatches: int
 
     @property
     def per_stage(self) -> int:
-        if self.mesh.stage == 1:
-            return 1
         return -(-min(self.mesh.in_flight or self.microbatches, self.microbatches) // self.mesh.stage)
 
     @property

@@ -4,8 +4,9 @@ The units of all the rows form one queue, which is cut between items into an equ
 device works through its share in passes of fixed sizes, and sends the results back to their tokens. So the
 time depends on how many units there are, not on which rows hold them, and no batch can overflow a buffer.
 
-A pass holds no collective. Devices may then take different numbers of them; and XLA:CPU does not keep a
-loop's collectives apart from unrelated ones after the loop, which crashes it.
+Units travel in two hops, by way of the device that their place in the queue names, modulo the devices. Each
+device then sends every other equally many, so no exchange is ragged. A pass holds no collective, so devices
+may take different numbers of them.
 """
 
 import dataclasses
@@ -18,14 +19,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.config.execution import MeshConfig
-from k3train.core.mesh import AXES, active, device_count
+from k3train.core.mesh import active, device_count
 from k3train.ops.blocks import with_trips
-from k3train.parallel.exchange import Slices, emulated_ragged_all_to_all, packed_slices
+from k3train.parallel.exchange import all_to_all
 
 _NEVER = 2**31 - 1
 _SMALLEST_EXTRA_PASS = 256
 # Replicas are joined by slow links, so each has a queue of its own.
-_AXES = AXES[1:]
+_AXES = ("stage", "data", "expert", "context")
 
 # (weights, values, labels, slots, item ids) -> results, for a pass. Ids rise; filler is last, and all zeros.
 Work = Callable[..., Array]
@@ -34,7 +35,6 @@ Work = Callable[..., Array]
 @dataclasses.dataclass(frozen=True)
 class Spread:
     mesh: MeshConfig
-    platform: str
     largest: int
     """The most units that an item may have."""
     size: int
@@ -45,12 +45,12 @@ class Spread:
     """Falling sizes of passes, for when the items that are left fit them. Each is compiled separately."""
 
     @classmethod
-    def of(cls, mesh: MeshConfig, platform: str, tokens: int, largest: int) -> "Spread":
+    def of(cls, mesh: MeshConfig, tokens: int, largest: int) -> "Spread":
         """For a device that holds `tokens`. A smaller pass would round off less, and run less well."""
         size = max(largest, least := min(tokens // 4, 1024))
         block = min(128, max(16, 1 << (largest - 1).bit_length()), 1 << max(size.bit_length() - 2, 0))
         smaller = (x + -x % block for x in (size // 4, size // 16) if x >= max(least, _SMALLEST_EXTRA_PASS))
-        return cls(mesh, platform, largest, size + -size % block, block, tuple(smaller))
+        return cls(mesh, largest, size + -size % block, block, tuple(smaller))
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -59,9 +59,16 @@ class Spread:
     def rank(self) -> Array:
         return jax.lax.axis_index(self.axes) if self.axes else jnp.zeros((), jnp.int32)
 
-    def move(self, x: Array, slices: Slices, size: int) -> Array:
-        op = emulated_ragged_all_to_all if self.platform == "cpu" else jax.lax.ragged_all_to_all
-        return op(x, jnp.zeros((size, *x.shape[1:]), x.dtype), *slices, axis_name=self.axes)
+    def hop(self, to_N: Array, slot_N: Array, slots: int) -> tuple[Callable, Callable]:
+        """The functions that send each unit to a slot on a device, and that bring its result back."""
+        size = device_count(self.mesh, _AXES) * slots
+        place_N = jnp.where(to_N < 0, size, to_N * slots + slot_N)
+
+        def there(x: Array) -> Array:
+            sent = jnp.zeros((size, *x.shape[1:]), x.dtype).at[place_N].set(x, mode="drop")
+            return all_to_all(sent, self.axes, 0, 0)
+
+        return there, lambda y: _take(all_to_all(y, self.axes, 0, 0), place_N)
 
 
 def _take(x: Array, index: Array, fill: int = 0) -> Array:
@@ -86,7 +93,8 @@ def _for_each_pass(sizes: tuple[int, ...], ends_N: Array, update: Callable, carr
         def goes_on(state: tuple, size: int = size, last: Array = last) -> Array:
             return (state[0] < last) & (_take(left_N, state[0]) <= size)
 
-        state = jax.lax.while_loop(goes_on, functools.partial(one_pass, size), state)
+        with jax.named_scope("trips:0"):
+            state = jax.lax.while_loop(goes_on, functools.partial(one_pass, size), state)
     return state[2], state[1]
 
 
@@ -140,6 +148,34 @@ def _places(spread: Spread, units_BT: Array) -> tuple[Array, Array]:
     return first_B[:, None] + units_BT.cumsum(1) - units_BT, counts.sum()
 
 
+def _shared_out(
+    spread: Spread, work: Work, weights: Any, units: tuple[Array, ...], row_N: Array, rows: int, total: Array
+) -> tuple[Array, Array]:
+    """`_run`, on the devices whose shares the units are in.
+
+    `units` are their values, their tags, and where they and their items' starts and ends are in the queue.
+    """
+    devices, (place_N, _, end_N) = device_count(spread.mesh, _AXES), units[2].T
+    # Each row's units are a stretch of the queue, so the devices get equally many of them, to within one.
+    lap_N = (place_N - place_N[jnp.searchsorted(row_N, row_N)]) // devices
+    laps = -(-len(row_N) // rows // devices)
+    out, out_back = spread.hop(jnp.where(end_N > 0, place_N % devices, -1), row_N * laps + lap_N, rows * laps)
+    units = tuple(map(out, units))
+
+    # An item goes to the device in whose share it begins, so none gets more than a share and one item.
+    (place_N, begin_N, end_N), share = units[2].T, jnp.maximum(-(-total // devices), 1)
+    owner_N, laps = jnp.where(end_N > 0, begin_N // share, -1), -(-(len(row_N) + spread.largest) // devices)
+    onward, onward_back = spread.hop(owner_N, place_N // devices % laps, laps)
+    values, tags, places_N3 = map(onward, units)
+
+    place_N, _, end_N = places_N3.T
+    start = jnp.where(end_N > 0, place_N, _NEVER).min()
+    order = jnp.where(end_N > 0, place_N - start, len(end_N))
+    queued = (jnp.zeros_like(x).at[order].set(x, mode="drop") for x in (values, tags, end_N - start))
+    results, passes = _run(spread, work, weights, *queued)
+    return out_back(onward_back(_take(results, order))), passes
+
+
 def sums_by_token(
     spread: Spread, work: Work, weights: Any, values_BTSI: Array, labels_BTL: Array, shapes_BT3: Array
 ) -> tuple[Array, Array]:
@@ -163,19 +199,9 @@ def sums_by_token(
     if not spread.axes:
         results, passes = _run(spread, work, weights, values, tags, end_N)
     else:
-        # An item goes to the device in whose share it begins, so none gets more than a share and one item.
-        devices, room = device_count(spread.mesh, _AXES), count + spread.largest
-        owner_N = jnp.where(index_N < count, begin_N // jnp.maximum(-(-total // devices), 1), devices)
-        sizes_RR = jax.lax.all_gather(jnp.bincount(owner_N, length=devices), spread.axes)
-        there, back = packed_slices(sizes_RR, spread.rank())
-        tags = spread.move(jnp.column_stack([tags, first_N + slot_N, end_N]), there, room)
-        # Units arrive by sender, which with several rows and `context` is not the queue's order.
-        start = jnp.where(jnp.arange(devices) < spread.rank(), sizes_RR, 0).sum()
-        order = jnp.where(tags[:, -1] > 0, tags[:, -2] - start, room)
-        values, tags = (
-            jnp.zeros_like(x).at[order].set(x, mode="drop") for x in (spread.move(values, there, room), tags)
+        places_N3 = jnp.column_stack([first_N + slot_N, begin_N, end_N])
+        results, passes = _shared_out(
+            spread, work, weights, (values, tags, places_N3), token_N // length, rows, total
         )
-        results, passes = _run(spread, work, weights, values, tags[:, :-2], tags[:, -1] - start)
-        results = spread.move(_take(results, order), back, count)
     sums = jax.ops.segment_sum(results.astype(jnp.float32), token_N, rows * length, indices_are_sorted=True)
     return sums.reshape(rows, length, -1), passes

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from k3train.core.hardware import HARDWARE
+from k3train.core.hardware import hardware_of
 from k3train.ops.matmul import project
 from k3train.ops.trials import best_seconds
 
@@ -24,9 +24,8 @@ def measure_peak(device: Any, dtype: DTypeLike, repeats: int = 10, size: int | N
 def peak_flops(device: Any, dtype: DTypeLike) -> tuple[float, str]:
     """One device's FLOP/s, and where that figure is from."""
     name = jnp.dtype(dtype).name
-    for hardware in HARDWARE.values():
-        if device.device_kind in hardware.device_kinds and name == "bfloat16":
-            return hardware.peak_flops, f"the data sheet's dense bfloat16 peak of {device.device_kind}"
+    if (hardware := hardware_of(device.device_kind)) and name == "bfloat16":
+        return hardware.peak_flops, f"the data sheet's dense bfloat16 peak of {device.device_kind}"
     # The CPU devices of a process all use the same cores.
     sharing = jax.local_device_count("cpu") if device.platform == "cpu" else 1
     return measure_peak(device, dtype, repeats=4) / sharing, f"a {name} matmul, timed at start-up"

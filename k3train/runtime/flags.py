@@ -10,6 +10,14 @@ _ACCELERATORS: dict[str, dict[str, Any]] = {
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_highest_priority_async_stream": True,
+        # A layer's gather and the last one's reduction are under way together, on one stream.
+        "xla_gpu_experimental_parallel_collective_overlap_limit": 32,
+        # By default the scheduler keeps to three quarters of the memory, and gives up overlap for that.
+        "xla_gpu_memory_limit_slop_factor": 115,
+        # XLA's own matmul kernels would take in the reordering of gathered weights, and then find no tiling.
+        "xla_gpu_enable_triton_gemm": False,
+        # It counts what is on the host against the device, and so repeats collectives to save nothing.
+        "xla_disable_hlo_passes": "rematerialization",
         # A layer's small weights travel together.
         "xla_gpu_all_gather_combine_threshold_bytes": 2**27,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**27,

@@ -11,15 +11,17 @@ from k3train.config.schema import Config
 from k3train.core.mesh import fit_config
 from k3train.errors import K3Error
 from k3train.objectives.registry import objective_for
-from k3train.planning.memory import offloaded_bytes
+from k3train.planning.choices import options
+from k3train.planning.memory import offloaded_by_kind
 from k3train.runtime import gpus
 from k3train.runtime.devices import split_cpu, start_devices
 
 
 def most_offloaded(config: Config, devices: int) -> float:
     """The bytes that one GPU keeps on its host, in the stage that keeps the most."""
+    # The choices wait for the devices, so any of them may be made.
     stages = (fit_config(config.stage(index), devices) for index in range(len(config.spans)))
-    return max(offloaded_bytes(stage, "gpu") for stage in stages)
+    return max(sum(offloaded_by_kind(each, "gpu").values()) for stage in stages for each in options(stage))
 
 
 def start_for(config: Config, init_from: str | os.PathLike | None) -> None:

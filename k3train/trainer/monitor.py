@@ -1,6 +1,7 @@
 """Times the steps, and hands each one's figures to the callbacks."""
 
 import contextlib
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 
 from k3train.config.schema import Config
 from k3train.console import log
+from k3train.planning.choices import predicted_seconds
 from k3train.planning.counts import flops_per_token
 from k3train.planning.peak import peak_flops
 from k3train.runtime import hosts
@@ -20,6 +22,8 @@ from k3train.trainer.program import Program
 from k3train.trainer.recovery import Report
 from k3train.trainer.resume import Progress
 from k3train.trainer.workdir import Workdir
+
+_TIMED = 5
 
 
 class Monitor(contextlib.ExitStack):
@@ -34,6 +38,7 @@ class Monitor(contextlib.ExitStack):
         self._trace = self.enter_context(contextlib.ExitStack())
         self._tracing, self._peak = False, float("nan")
         self._callbacks: list[Callback] = []
+        self._program, self._seconds = program, list[float]()
         if hosts.is_leader():
             peak, origin = peak_flops(program.mesh.local_devices[0], program.setup.dtype)
             self._peak = peak * program.mesh.size
@@ -59,6 +64,18 @@ class Monitor(contextlib.ExitStack):
             self._trace.enter_context(jax.profiler.trace(self._workdir.local / "profile"))
             self._tracing = True
 
+    def _compare(self, seconds: float) -> None:
+        """Once for each program, when a few steps have followed its first."""
+        if len(self._seconds) > _TIMED or not hosts.is_leader():
+            return
+        self._seconds.append(seconds)
+        is_last = len(self._seconds) > _TIMED or self._progress.step == self._config.last_step
+        if is_last and len(self._seconds) > 1:
+            program, took = self._program, statistics.median(self._seconds[1:])
+            predicted = predicted_seconds(program.chosen, list(program.mesh.devices.flat))
+            beside = ", with its rollouts" * self._config.samples
+            log.info(f"A step takes {took:.3g} s{beside}; `k3train plan` predicted {predicted:.3g} s.")
+
     def row(self, report: Report, ended: float | None) -> dict[str, Any]:
         """The figures of a step that has finished: at `ended`, or else just now."""
         now, step, every = (
@@ -66,7 +83,9 @@ class Monitor(contextlib.ExitStack):
             self._progress.step,
             self._config.monitor.layers_every,
         )
-        speed, self._clock = int(report["tokens"]) / (now - self._clock), now
+        seconds, self._clock = now - self._clock, now
+        speed = int(report["tokens"]) / seconds
+        self._compare(seconds)
         row: dict[str, Any] = {"step": step, "tokens": self._progress.tokens}
         row |= {"seq_len": self._config.train.seq_len} | step_figures(report)
         row |= {"tokens_per_second": speed, "mfu": speed * self._flops / self._peak, "peak_flops": self._peak}

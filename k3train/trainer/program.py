@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
-from k3train.core.mesh import BATCH, build_mesh, fit_config
+from k3train.core.mesh import BATCH, build_mesh
 from k3train.core.params import RouterBias, initialize, partition_specs, specs, variables
 from k3train.data.batch import pack_for
 from k3train.execution.build import run_keys
@@ -26,6 +26,7 @@ from k3train.objectives.registry import objective_for
 from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.optim.state import state_specs
+from k3train.planning.choices import for_devices
 from k3train.runtime.flags import step_options
 from k3train.runtime.heap import CpuStep
 from k3train.trainer.state import TrainState
@@ -48,11 +49,11 @@ class Program:
 
     def __init__(self, config: Config, devices: Sequence[Any] | None = None) -> None:
         self._devices = devices = list(devices or jax.devices())
-        layout = fit_config(config, len(devices)).mesh
-        self.config, self.mesh = config, build_mesh(layout, devices)
+        self.config, self.chosen = config, for_devices(config, devices)
+        self.mesh = build_mesh(self.chosen.mesh, devices)
         self.setup = Setup(
-            config.compute,
-            layout,
+            self.chosen.compute,
+            self.chosen.mesh,
             devices[0].platform,
             config.train.microbatches,
             config.optimizer.balance_bins if config.optimizer.balancing == "quantile" else None,

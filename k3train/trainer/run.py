@@ -12,6 +12,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.config.files import load_config, with_implied
+from k3train.config.parse import to_dict
 from k3train.config.trust import trusting
 from k3train.console import show_logs
 from k3train.errors import K3Error
@@ -78,12 +79,17 @@ def run_request(
         with hosts.sync_errors():
             inputs, path = request.open(), storage.as_path(request.workdir)
         hosts.require_equal(inputs.facts())
+        choices = {}
         with hosts.sync_errors():
             for index in range(len(inputs.config.spans)):
                 with naming_stage(inputs.config, index):
                     program = Program(inputs.config.stage(index), devices)
                     check_capacity(program.abstract_state, program.mesh)
                     check_backends(program.setup)
+                    choices[f"stage {index + 1}"] = to_dict(program.setup.mesh) | to_dict(
+                        program.setup.compute
+                    )
+        hosts.require_equal(choices)
         try:
             return _train_in(path, inputs, devices, guarded)
         except OSError as error:

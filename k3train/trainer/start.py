@@ -70,7 +70,8 @@ def read_start(workdir: epath.Path) -> Start | None:
     try:
         saved = dict(json.loads(storage.read_bytes(workdir / MARK)))
         if (version := saved.pop("k3train_workdir")) == VERSION:
-            return Start(**saved | {"config": dict(saved["config"])})  # A string would name a file to run.
+            saved["config"] = dict(saved["config"])  # A string would name a file to run.
+            return Start(**saved)
     except InputError:
         raise
     except (OSError, KeyError, TypeError, ValueError):

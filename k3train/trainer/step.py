@@ -46,7 +46,7 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
     mesh = model.setup.mesh
 
     def local(model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
-        # Weights are quantised and sent to their stages once a step, and their gradients brought back once.
+        # Weights are quantised, sent to their stages and perhaps gathered once a step, and come back once.
         working, to_stored = jax.vjp(Model.arranged, model)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
         counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
@@ -62,7 +62,7 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
         total, stats = accumulate(microbatch, model, batch)
         stats = unwrap(all_reduce(stats, active(mesh)))
         stats |= {"loss": stats.pop("terms.loss"), "targets": counts["loss"], "tokens": counts["tokens"]}
-        return values(sum_over_copies(to_stored(total.value)[0], mesh), nnx.Param), stats
+        return values(sum_over_copies(to_stored(total.value)[0], mesh, model.setup.dtype), nnx.Param), stats
 
     stored = partition_specs(model, mesh)
     results = {path: stored[path] for path in specs(model)}, jax.sharding.PartitionSpec()

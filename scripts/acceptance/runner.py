@@ -55,8 +55,9 @@ def _arguments(words: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
 
 def run_part(name: str, job: Job, timeout: float) -> dict[str, Any]:
     """In a process of its own, so that it gives back the device's memory, and a crash ends nothing else."""
-    # On a machine with several GPUs, the figures are those of the first.
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    environment = dict(os.environ)
+    if name != "rates":  # It times the links between GPUs. Other figures are those of the first.
+        environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with tempfile.TemporaryDirectory(prefix="accept-", dir=job.folder) as folder:
         job, file = dataclasses.replace(job, folder=folder), pathlib.Path(folder, "result.json")
         words = f"acceptance.{name}", json.dumps(dataclasses.asdict(job)), str(file)

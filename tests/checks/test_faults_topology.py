@@ -6,7 +6,7 @@ import re
 import pytest
 
 from k3train.checks import compile as absent
-from k3train.checks.costs import compiled_collectives
+from k3train.checks.hlo import collectives
 from tests.trainer.runs import toy
 
 needs_cuda = pytest.mark.skipif(
@@ -19,7 +19,8 @@ needs_cuda = pytest.mark.skipif(
 def config():
     sizes = {"num_experts": 16, "routed_expert_hidden_size": 24}
     compute = dict.fromkeys(("kda", "attention", "experts"), "xla")
-    return toy("unread.txt", model=sizes, mesh={"expert": 16}, train={"batch_size": 16}, compute=compute)
+    mesh = {"expert": 16, "dispatch": "moonep"}
+    return toy("unread.txt", model=sizes, mesh=mesh, train={"batch_size": 16}, compute=compute)
 
 
 def test_gpus_are_described_as_hosts_of_eight_with_an_nvlink_domain_each(config, monkeypatch):
@@ -43,7 +44,7 @@ def test_the_ragged_exchange_between_hosts_is_not_made_dense(config, monkeypatch
     exchanges = [line for line in text.splitlines() if re.search(r" ragged-all-to-all\(", line)]
     everyone = "{{" + ",".join(map(str, range(16))) + "}}"
     assert exchanges and all(f"replica_groups={everyone}" in line for line in exchanges), exchanges[0]
-    assert any(each.kind == "ragged-all-to-all" for each in compiled_collectives(text))
+    assert any(each.opcode == "ragged-all-to-all" for each in collectives(text))
 
 
 @needs_cuda
@@ -58,5 +59,5 @@ def test_the_clusters_check_compiles_for_gpus_with_the_steps_flags(config):
     trials = Trials(
         used_by(program.trace(), program.mesh), program.mesh, options | {"xla_gpu_autotune_level": 0}
     )
-    kinds = {each.kind for each in compiled_collectives(trials.compiled.as_text())}
+    kinds = {each.opcode for each in collectives(trials.compiled.as_text())}
     assert kinds >= {"all-gather", "all-reduce", "all-to-all", "ragged-all-to-all", "reduce-scatter"}

@@ -16,6 +16,8 @@ from tests.toys import config, random_batch, random_state
 from tests.vectors import REFERENCE, error, vectors
 
 BATCHES = [random_batch(8, 64, 288, seed) for seed in range(STEPS)]
+# These models are so small that their weights would be kept.
+STREAM = {"keep_weights": False}
 
 
 @functools.lru_cache(2)
@@ -49,6 +51,13 @@ def pairs():
     "overrides",
     [
         case(stage=2, data=2, expert=2, context=2, train__microbatches=2),
+        case(expert=4, domain=2, train__microbatches=2, compute__offload_activations=True, **STREAM),
+        case(long=True, data=2, expert=2, context=2, domain=4, gradient_dtype="float32", **STREAM),
+        case(long=True, data=2, in_flight=3, train__microbatches=4, compute__remat="full", **STREAM),
+        case(long=True, expert=8, domain=4, loans=0, compute__remat="matmuls", **STREAM),
+        case(long=True, expert=2, domain=1, compute__scan_layers=False, **STREAM),
+        case(long=True, data=2, train__microbatches=2, compute__remat="none", **STREAM),
+        case(long=True, stage=2, expert=4, domain=2, train__microbatches=2, **STREAM),
         case(long=True, expert=4, context=2, dispatch="plain", compute__remat="none"),
         case(
             long=True,
@@ -98,11 +107,12 @@ DEEP = {"model__num_hidden_layers": 13, "model__attn_res_block_size": 3, "model_
 @pytest.mark.parametrize(
     "overrides",
     [
+        case(long=True, data=2, train__microbatches=2, **STREAM),
         case(long=True, stage=8, train__microbatches=8),
         case(long=True, stage=2, interleave=3, in_flight=4, train__microbatches=8),
     ],
 )
-def test_deep_pipelines_match_one_device(overrides):
+def test_deep_stacks_match_one_device(overrides):
     """An expert here sees 100 tokens, so one near-tie that rounding flips moves its update by a tenth.
 
     So it takes the first of several sets of batches on which no route flips.
@@ -123,7 +133,9 @@ def test_deep_pipelines_match_one_device(overrides):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("overrides", [case(), case(compute__offload_activations=True)])
+@pytest.mark.parametrize(
+    "overrides", [case(), case(compute__offload_activations=True), case(data=2, **STREAM)]
+)
 def test_fp8_activations_keep_the_loss_and_nearly_the_gradients(overrides):
     got, want = trajectory(compute__saved_activations="fp8", **overrides), trajectory()
     assert abs(got.losses[0] - want.losses[0]) < 1e-5
@@ -132,12 +144,11 @@ def test_fp8_activations_keep_the_loss_and_nearly_the_gradients(overrides):
 
 
 @pytest.mark.long
-def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_on_one_device():
+@pytest.mark.parametrize("mesh", [case(expert=2, context=2), case(data=4, expert=2, domain=1, **STREAM)])
+def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_on_one_device(mesh):
     """Every expert is chosen: else flipped routes, and not rounding, would decide the result."""
     with_all = functools.partial(trajectory, model__num_experts=2)
-    runs = [
-        with_all(compute__dtype="bfloat16", **mesh) for mesh in ({"mesh__expert": 2, "mesh__context": 2}, {})
-    ]
+    runs = [with_all(compute__dtype="bfloat16", **overrides) for overrides in (mesh, {})]
     sharded, single, exact = (
         np.concatenate([x.ravel() for x in run.first_gradients.values()]) for run in (*runs, with_all())
     )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from k3train.checks.costs import compiled_collectives
+from k3train.checks.hlo import collectives
 from k3train.config.execution import MeshConfig
 from k3train.core.params import fill
 from k3train.execution.model import Model
@@ -56,9 +56,9 @@ def test_kda_traffic_does_not_grow_with_the_row():
     def traffic(length):
         x = np.zeros((1, length, 32), np.float32)
         text = with_gradients(4).lower(layer("kda"), x, np.ones((1, length), np.int32), x).compile().as_text()
-        return sorted(compiled_collectives(text))
+        return sorted((each.opcode, each.bytes) for each in collectives(text))
 
     short = traffic(128)
     assert short == traffic(1024)
     # Four ranks' (M, Z) for three heads of 16.
-    assert [each.bytes for each in short if each.kind == "all-gather"] == [4 * 3 * 2 * 16 * 16 * 4]
+    assert [size for kind, size in short if kind == "all-gather"] == [4 * 3 * 2 * 16 * 16 * 4]

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from k3train.config.execution import MeshConfig
 from k3train.ops.backends import why_not
-from k3train.parallel import exchange, expert, moonep
+from k3train.parallel import exchange, expert, gathered, moonep
 from k3train.parallel.exchange import emulated_ragged_all_to_all
 from tests.vectors import error, vectors
 
@@ -56,23 +56,38 @@ def test_every_rank_gets_equal_work_and_borrows_little(counts):
         assert sorted(slots[borrowed[:, rank], rank]) == list(range(own, own + borrowed[:, rank].sum()))
 
 
-def network(x, weights, multiply):
-    return multiply(jnp.tanh(multiply(x, weights[0])), weights[1])
+@given(routings(), st.integers(1, 3))
+def test_loans_level_a_domain_as_far_as_any_dealing_could(counts, loans):
+    counts = np.int32(counts.sum(0).reshape(len(counts), -1))
+    loans = min(loans, counts.shape[1])
+    lent, edges = map(np.asarray, jax.jit(gathered.deal, static_argnums=1)(counts, loans))
+    pooled = np.take_along_axis(counts, lent, 1)
+    np.testing.assert_array_equal(pooled, -np.sort(-counts)[:, :loans])
+    assert edges[0] == 0 and edges[-1] == pooled.sum() and (np.diff(edges) >= 0).all()
+    fixed = counts.sum(1) - pooled.sum(1)
+    assert (fixed + np.diff(edges)).max() == max(fixed.max(), -(-counts.sum() // len(counts)))
 
 
-def with_gradients(function, x, experts, weights, cotangent):
-    y, pull_back = jax.vjp(lambda x, weights: function(x, experts, weights), x, weights)
+def network(x, weights, multiply, scales):
+    inner = jnp.tanh(multiply(x, weights[0]))
+    return multiply(inner if scales is None else (inner * scales).astype(x.dtype), weights[1])
+
+
+def with_gradients(function, x, scales, experts, weights, cotangent):
+    y, pull_back = jax.vjp(lambda x, scales, w: function(x, scales, experts, w), x, scales, weights)
     return y, pull_back(cotangent)
 
 
 @functools.cache
-def program(dispatch, impl="xla"):
-    def dense(x, experts, weights):
-        return network(x[:, None], weights, lambda x, w: (x[:, :, None] @ w[experts])[:, :, 0])
+def program(dispatch, impl="xla", domain=None, loans=1):
+    def dense(x, scales, experts, weights):
+        y = network(x[:, None], weights, lambda x, w: (x[:, :, None] @ w[experts])[:, :, 0], None)
+        return (scales[..., None] * y).sum(1)
 
-    def ours(x, experts, weights):
-        mesh = MeshConfig() if dispatch == "local" else MeshConfig(expert=RANKS, dispatch=dispatch)
-        return expert.run_experts(x, experts, weights, network, mesh, "cpu", impl)
+    def ours(x, scales, experts, weights):
+        mesh = MeshConfig(expert=RANKS, dispatch=dispatch, domain=domain, loans=loans)
+        mesh, real = MeshConfig() if dispatch == "local" else mesh, jnp.ones(len(x), bool)
+        return expert.run_experts(x, scales, experts, real, weights, network, mesh, "cpu", impl)
 
     function = functools.partial(with_gradients, dense if dispatch == "dense" else ours)
     return jax.jit(function) if dispatch in ("dense", "local") else on_ranks(function)
@@ -89,11 +104,20 @@ ROUTINGS = {
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize(
     "dispatch",
-    [("local",), ("plain",), ("moonep",), ("moonep", "pallas_interpret"), ("moonep", "triton")],
-    ids="-".join,
+    [
+        ("local", "xla"),
+        ("plain", "xla"),
+        ("moonep", "xla"),
+        ("moonep", "pallas_interpret"),
+        ("moonep", "triton"),
+        ("gather", "xla", 2),
+        ("gather", "xla", 1),
+        ("gather", "triton", 4, 2),
+    ],
+    ids=str,
 )
 def test_dispatch_equals_a_dense_reference(dispatch, routing, monkeypatch):
-    if problem := why_not(dispatch[-1], jax.default_backend(), "float32"):
+    if problem := why_not(dispatch[1], jax.default_backend(), "float32"):
         pytest.skip(problem)
 
     def garbage(x, shape, dtype):
@@ -101,14 +125,14 @@ def test_dispatch_equals_a_dense_reference(dispatch, routing, monkeypatch):
 
     monkeypatch.setattr(exchange, "zeros_with", garbage)
     rng = np.random.default_rng(0)
-    shapes = (RANKS * TOKENS, 5), (EXPERTS, 5, 6), (EXPERTS, 6, 5), (RANKS * TOKENS, K, 5)
-    x, up, down, cotangent = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    shapes = (RANKS * TOKENS, 5), (EXPERTS, 5, 6), (EXPERTS, 6, 5), (RANKS * TOKENS, K)
+    x, up, down, scales = (rng.standard_normal(shape, np.float32) for shape in shapes)
     experts = np.int32(ROUTINGS[routing](rng))
-    got, want = (program(*name)(x, experts, (up, down), cotangent) for name in (dispatch, ["dense"]))
+    got, want = (program(*name)(x, scales, experts, (up, down), x[::-1]) for name in (dispatch, ["dense"]))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert error(a, b) < 1e-5
     idle = np.setdiff1d(np.arange(EXPERTS), experts)
-    assert not any(np.asarray(gradient)[idle].any() for gradient in got[1][1])
+    assert not any(np.asarray(gradient)[idle].any() for gradient in got[1][2])
 
 
 def test_the_emulated_exchange_follows_the_real_ops_contract_and_rejects_overlap():

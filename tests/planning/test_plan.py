@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.interpreters import partial_eval
 
-from k3train.checks.costs import collective_bytes, compiled_collectives, matmul_flops
+from k3train.checks.costs import collective_bytes, matmul_flops
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
@@ -94,8 +94,10 @@ def test_accelerators_get_the_real_ragged_exchange_and_narrow_weights():
             fill(model, program.abstract_state.params | program.abstract_state.biases), batch
         )
     )
-    assert "ragged_all_to_all" in text and " all_to_all" not in text
-    assert re.search(r"bf16\[32,288\] = all_gather", text)
+    assert "ragged_all_to_all" in text
+    assert {kind for kind in re.findall(r"(\w+)\[[\d,]*288[\d,]*\] = all_(?:gather|to_all)", text)} == {
+        "bf16"
+    }
     assert set(re.findall(r"(\w+)\[[\d,]*\] = reduce_scatter", text)) == {"f32"}
 
 
@@ -161,12 +163,6 @@ def test_stages_share_the_work_of_k3s_93_layers(stages, interleave):
     bubble = plan_as_given(staged.config, stages).bubble
     print(f"{stages} stages: {each / total:.4f} of the total, against {(1 + bubble) / stages:.4f}")
     assert 1 / stages < each / total <= 1.1 * (1 + bubble) / stages
-
-
-def test_collectives_are_read_from_compiled_text():
-    text = "%a = (bf16[2,3]{1,0}, pred[]) all-gather-start(f32[9] %b)\n%c = f8e4m3fn[4]{0} all-to-all(%d)"
-    found = [(each.kind, each.bytes) for each in compiled_collectives(text)]
-    assert found == [("all-gather", 12), ("all-gather", 1), ("all-to-all", 4)]
 
 
 @pytest.mark.long

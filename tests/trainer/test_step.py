@@ -110,7 +110,7 @@ def test_every_model_key_changes_the_logits_or_the_first_weights():
     special = {"full_attn_layers": "[1]", "full_attn_interval": 1, "attention_residuals": False}
     for field in dataclasses.fields(ModelConfig):
         value = getattr(base.config.model, field.name)
-        if field.name in ("mtp_layers", "draft", "vision"):  # These add parts, which have their own tests.
+        if field.name in ("mtp_layers", "draft", "vision", "sublayers"):  # Parts with tests of their own.
             continue
         changed = (
             special[field.name]
@@ -165,6 +165,7 @@ def two_steps(**changes):
     [
         pytest.param(field.name, marks=[pytest.mark.long] * (field.name != "name"))
         for field in dataclasses.fields(OptimizerConfig)
+        if field.name != "options"  # They are a user's optimiser's, and tests/examples has one.
     ],
 )
 def test_every_optimiser_key_changes_two_steps(key):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from k3train.config.execution import MeshConfig
-from k3train.core.mesh import AXES, build_mesh, device_count
+from k3train.core.mesh import build_mesh, device_count
 from k3train.parallel.spread import Spread, sums_by_token
 
 ROWS, LENGTH, SLOTS, LARGEST = 8, 16, 2, 14
@@ -20,13 +20,13 @@ MESHES = [
     MeshConfig(stage=2, data=2, context=2),
     MeshConfig(replica=2, data=1, context=4),
 ]
-SPLIT = jax.P(AXES[:-1], "context")
+SPLIT = jax.P(("replica", "stage", "data", "expert"), "context")
 
 
 @functools.cache
 def spread_out(layout, smaller=()):
     """Each unit's result is its value times the sum of its item's. Also gives each device's load."""
-    spread = Spread.of(layout, "cpu", ROWS * LENGTH // device_count(layout), LARGEST)
+    spread = Spread.of(layout, ROWS * LENGTH // device_count(layout), LARGEST)
     spread = dataclasses.replace(spread, smaller=smaller)
 
     def work(_, values, _labels, _slots, items):

@@ -120,14 +120,13 @@ def test_the_step_takes_the_loss_of_the_public_call():
 @pytest.mark.long
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_step_lowers_for_accelerators(platform):
-    """They take bfloat16, and JAX's own ragged exchange, which a CPU cannot run."""
+    """A ragged exchange would cost a GPU's step all of its overlap."""
     cfg = seeing(**SMALL, mesh__data=2, mesh__context=2, compute__dtype="bfloat16")
     own = Program(cfg, jax.devices()[:4])
     model = Model(cfg.model, dataclasses.replace(own.setup, platform=platform), own.mesh)
     own.train_step = jax.jit(functools.partial(train_step, own.objective, model))
     text = own.trace().lower(lowering_platforms=(platform,)).as_text()
-    # Tags and pixels go out, results come back, and their gradients go out.
-    assert text.count("@ragged_all_to_all") >= 4
+    assert "stablehlo.all_to_all" in text and "ragged_all_to_all" not in text
 
 
 def test_generate_names_the_flag_that_cannot_be_served(tmp_path, capsys):

@@ -14,9 +14,9 @@ from jax.tree_util import Partial
 
 from k3train.ops.attention.api import NO_LOGIT, Mask
 from k3train.ops.blocks import block_loop, padded, split_blocks
-from k3train.ops.buffers import zeros_with
+from k3train.ops.buffers import COSTLY, saved_as, zeros_with
 
-_SLAB = 8192
+SLAB = 8192
 
 
 def seen_tiles(mask: Mask, queries: int, keys: int) -> tuple[Array, Array]:
@@ -87,6 +87,7 @@ def _forward(kernels: Kernels, q_BTHK: Array, keys: Any, expand: Partial, mask: 
         q_BTHK, out = zeros_with(q_BTHK, (*q_BTHK.shape[:3], value_size), jnp.float32)
         nothing = jnp.full_like(out[..., 0].swapaxes(1, 2), NO_LOGIT)
         out, log_mass, peak = _for_seen_slabs(kernels, keys, mask, merge, (out, nothing, nothing))
+    out, log_mass = saved_as(COSTLY, (out, log_mass))
     return (out, peak), (q_BTHK, keys, expand, mask, out, log_mass)
 
 
@@ -132,7 +133,7 @@ def slab_attention(
     """`attention` by `kernels`."""
     query_ids_BT, key_ids_BS, query_offset = mask
     length, total, multiple = q_BTHK.shape[1], key_ids_BS.shape[1], kernels.multiple
-    count = -(-total // (block or _SLAB))
+    count = -(-total // (block or SLAB))
     size = -(-total // (count * multiple)) * multiple
     ids = padded(query_ids_BT.astype(jnp.int32), 1, multiple), padded(key_ids_BS.astype(jnp.int32), 1, size)
     slabs = jax.tree.map(lambda x: split_blocks(x, size, axis=1), keys)

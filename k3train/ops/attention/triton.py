@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from triton.language import constexpr, tensor
 
 from k3train.ops.attention.api import NO_LOGIT, Mask
-from k3train.ops.attention.slabs import Kernels, seen_tiles, slab_attention
+from k3train.ops.attention.slabs import SLAB, Kernels, seen_tiles, slab_attention
 from k3train.ops.triton_call import launch, target_capability
 
 _LOG2_E = constexpr(1.4426950408889634)
@@ -189,6 +189,8 @@ class _Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    seen: float = 1.0
+    """The share of a slab's tiles that are visited, if a row is one document."""
 
 
 def _tilings(dtype: Any, channels: int) -> tuple[_Tiling, ...]:
@@ -226,6 +228,9 @@ def _run(
     tiles = seen_tiles(mask, tiling.queries, tiling.keys)
     visits = _visits(*(x.swapaxes(1, 2) if kernel is _key_gradient_kernel else x for x in tiles))
     sizes: dict[str, Any] = {"T": length, "S": total, "H": heads, "K": key_size, "V": value_size}
+    # The logits, and then the output; or the probabilities' gradient, and then those that it gives.
+    channels = key_size + value_size + (kernel is not _forward_kernel) * key_size
+    channels += (kernel is _key_gradient_kernel) * value_size
     return launch(
         kernel,
         *(q, k, v, *map(jnp.asarray, mask), visits, *more),
@@ -233,6 +238,7 @@ def _run(
         grid=(visits.shape[1], heads, rows),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        flops=("attention", 2 * tiling.seen * rows * heads * length * total * channels),
         QUERIES=tiling.queries,
         KEYS=tiling.keys,
         SCALE=key_size**-0.5,
@@ -260,6 +266,7 @@ def triton_attention(
     """`attention` for NVIDIA GPUs."""
     k_BSHK, v_BSHV = jax.eval_shape(expand, keys)
     tilings = _tilings(q_BTHK.dtype, sum(_widths(k_BSHK.shape[-1], v_BSHV.shape[-1]).values()))
+    tilings = tuple(x._replace(seen=0.5 if k_BSHK.shape[1] <= (block or SLAB) else 1) for x in tilings)
     multiple = max(max(tiling.queries, tiling.keys) for tiling in tilings)
     kernels = Kernels(functools.partial(_forward, tilings), functools.partial(_backward, tilings), multiple)
     return slab_attention(kernels, q_BTHK, keys, expand, mask, block)

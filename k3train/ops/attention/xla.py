@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from k3train.ops.attention.api import NO_LOGIT, Mask
 from k3train.ops.blocks import block_loop, join_blocks, split_blocks
-from k3train.ops.buffers import zeros_with
+from k3train.ops.buffers import COSTLY, saved_as, zeros_with
 from k3train.ops.matmul import einsum
 
 _MASKED = 2 * NO_LOGIT
@@ -87,6 +87,7 @@ def _forward(q_NBHTK: Array, keys: Any, expand: Partial, mask: _Blocks, others: 
         share = jax.nn.sigmoid(others.log_mass - log_mass)[..., None]
         out = (1 - share) * out + share * others.out
         log_mass, joined = jnp.logaddexp(log_mass, others.log_mass), (share, others.out - out)
+    out, log_mass = saved_as(COSTLY, (out, log_mass))
     return (out, peak), (q_NBHTK, keys, expand, mask, out, log_mass, joined)
 
 

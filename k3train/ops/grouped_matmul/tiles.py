@@ -3,14 +3,16 @@
 `rows // tile + experts` tiles hold any routing, so shapes are static and no row is dropped.
 """
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 
-class Tiles(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiles:
     """Where each row sits among the tiles' slots. An index past the end means "none"."""
 
     slot_SK: Array
@@ -18,6 +20,19 @@ class Tiles(NamedTuple):
     expert_N: Array
     used: Array
     """Tiles from this one on are empty."""
+    counted: float = dataclasses.field(default=1.0, metadata={"static": True})
+    """The share of the tiles that costs count: those of the mean load, with the most padding."""
+
+
+def tile_size(rows: int, experts: int) -> int:
+    """An eighth of the mean group, so that padding adds about 6%; more of a small one, to feed a matmul."""
+    mean = max(rows // experts, 1)
+    size = max(mean // 8, min(mean // 4, 128), min(mean, 64), 8)
+    return min(1 << (size.bit_length() - 1), 256)
+
+
+def most_tiles(rows: int, experts: int, tile: int) -> int:
+    return (rows + min(rows, experts) * (tile - 1)) // tile
 
 
 def number_by_expert(experts_SK: Array, experts: int) -> tuple[Array, Array]:
@@ -41,7 +56,7 @@ def row_at(places_SK: Array, length: int) -> Array:
 
 def sort_into_tiles(experts_SK: Array, experts: int, tile: int) -> Tiles:
     """Rows with the id `experts` belong to no one and get no slot."""
-    count = (experts_SK.size + min(experts_SK.size, experts) * (tile - 1)) // tile
+    count = most_tiles(experts_SK.size, experts, tile)
     number_SK, sizes = number_by_expert(experts_SK, experts)
     needed = -(-sizes // tile)
     ends = jnp.cumsum(needed)

@@ -20,7 +20,7 @@ def looped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
         y_TO = einsum("ti,io->to", x_NTI[n], w_EIO[tiles.expert_N[n]], dtype)
         return jax.lax.dynamic_update_index_in_dim(y_NTO, y_TO.astype(dtype), n, 0)
 
-    return block_loop(0, tiles.used, multiply, zeros, len(x_NTI))
+    return block_loop(0, tiles.used, multiply, zeros, tiles.counted * len(x_NTI))
 
 
 def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, Array, None]:
@@ -35,7 +35,7 @@ def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, 
         dw_IO = sums[1][expert] + einsum("ti,to->io", x_NTI[n], dy_NTO[n], dtype)
         return put(sums[0], dx_TI.astype(dtype), n, 0), put(sums[1], dw_IO, expert, 0)
 
-    dx_NTI, dw_EIO = block_loop(0, tiles.used, accumulate, (dx_NTI, dw_EIO), len(x_NTI))
+    dx_NTI, dw_EIO = block_loop(0, tiles.used, accumulate, (dx_NTI, dw_EIO), tiles.counted * len(x_NTI))
     return dx_NTI, dw_EIO.astype(w_EIO.dtype), None
 
 

@@ -90,7 +90,10 @@ def _launch(kernel: Any, x: Inputs, inputs: tuple[Array, ...], **settings: Any) 
         "LEVELS": CHUNKS.index(chunk) + 1,
     }
     named = {name: size for name, size in sizes.items() if name in kernel.arg_names}
-    return launch(kernel, *inputs, **{"grid": count * heads, "num_warps": chunk // TILE, **named, **settings})
+    # Each kernel makes about three products with the state, and as many within the chunk.
+    flops = "tf32", 6 * x.q_NCHK.size * (sizes["V"] + chunk)
+    defaults = {"grid": count * heads, "num_warps": chunk // TILE, "flops": flops}
+    return launch(kernel, *inputs, **{**defaults, **named, **settings})
 
 
 def _prepare(x: Inputs, first_NC: Array, spans_N5CC: Array, scale: float) -> Chunks:

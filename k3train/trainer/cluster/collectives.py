@@ -40,9 +40,12 @@ class Collective:
     dtype: str
     pairs: tuple[tuple[int, int], ...] = ()
     """A `ppermute`'s sources and destinations."""
+    groups: tuple[tuple[int, ...], ...] = ()
+    """If it is one hop of two, the ranks along `axes` that it joins."""
 
     def __str__(self) -> str:
-        return f"{self.kind} of {self.dtype} over {' x '.join(self.axes)}"
+        hop = f", in groups such as {self.groups[0][:2]}..." if self.groups else ""
+        return f"{self.kind} of {self.dtype} over {' x '.join(self.axes)}{hop}"
 
 
 def used_by(traced: jax.stages.Traced, mesh: Mesh) -> dict[Collective, int]:
@@ -57,7 +60,8 @@ def used_by(traced: jax.stages.Traced, mesh: Mesh) -> dict[Collective, int]:
         axes = tuple(axis for axis in (names if isinstance(names, tuple) else [names]) if axis in wide)
         for given, result in zip(equation.invars, equation.outvars if axes else (), strict=False):
             dtype = name if (name := result.aval.dtype.name) in ("float32", "bfloat16") else "int32"
-            each = Collective(kind, axes, dtype, tuple(equation.params.get("perm", ())))
+            groups = tuple(map(tuple, equation.params.get("axis_index_groups") or ()))
+            each = Collective(kind, axes, dtype, tuple(equation.params.get("perm", ())), groups)
             found[each] = max(found.get(each, 1), given.aval.size, result.aval.size)
     return dict(sorted(found.items()))
 
@@ -75,10 +79,12 @@ class _Trial:
     def __init__(self, collective: Collective, elements: int, mesh: Mesh, backward: bool) -> None:
         self.collective, self.backward, self.dtype = collective, backward, jnp.dtype(collective.dtype)
         self.kind = _BACKWARD[collective.kind] if backward else collective.kind
-        self.ranks = ranks = math.prod(mesh.shape[axis] for axis in collective.axes)
         dims = [mesh.axis_names.index(axis) for axis in collective.axes]
         grid = np.moveaxis(np.arange(mesh.size).reshape(mesh.devices.shape), dims, range(-len(dims), 0))
-        self.groups = grid.reshape(-1, ranks)
+        lines = grid.reshape(-1, math.prod(mesh.shape[axis] for axis in collective.axes))
+        groups = lines[:, np.array(collective.groups)] if collective.groups else lines
+        self.ranks = ranks = groups.shape[-1]
+        self.groups = groups.reshape(-1, ranks)
         rows = -(-min(elements, _MOST_BYTES // self.dtype.itemsize) // _WIDTH)
         self.piece = max(rows // ranks, 3 if self.kind == "ragged_all_to_all" else 1)
         is_cut = self.kind not in ("psum", "pmax", "ppermute")
@@ -156,14 +162,14 @@ class _Trial:
         )[0]
 
     def _forward(self, x: Array, platform: str) -> Array:
-        axes = self.collective.axes
+        axes, groups = self.collective.axes, self.collective.groups or None
         match self.collective.kind:
             case "all_gather":
-                return jax.lax.all_gather(x, axes, tiled=True)
+                return jax.lax.all_gather(x, axes, axis_index_groups=groups, tiled=True)
             case "reduce_scatter":
-                return jax.lax.psum_scatter(x, axes, tiled=True)
+                return jax.lax.psum_scatter(x, axes, axis_index_groups=groups, tiled=True)
             case "all_to_all":
-                return all_to_all(x, axes, 0, 0)
+                return all_to_all(x, axes, 0, 0, groups)
             case "ppermute":
                 return jax.lax.ppermute(x, axes, self.collective.pairs)
             case "ragged_all_to_all":

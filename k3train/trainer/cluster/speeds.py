@@ -50,7 +50,7 @@ def pairings(places: list[tuple[str, int]]) -> list[list[tuple[int, int]]]:
     return [pairs for pairs in rounds if pairs]
 
 
-def _link_speed(mesh: Mesh, names: list[str], options: dict[str, Any]) -> float:
+def link_speed(mesh: Mesh, names: list[str], options: dict[str, Any]) -> float:
     devices = list(mesh.devices.flat)
     size = 2**20 if devices[0].platform == "cpu" else 2**26
     spread, zeros = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), np.zeros((1, size // 512, 128), "f4")
@@ -72,7 +72,7 @@ def measure(mesh: Mesh, dtype: DTypeLike, options: dict[str, Any]) -> dict[int, 
     names = hosts.gather(socket.gethostname())
     size = 512 if mesh.devices.flat[0].platform == "cpu" else 8192
     flops = [measure_peak(device, jnp.dtype(dtype), 5, size) for device in mesh.local_devices]
-    found = hosts.gather((min(flops, default=0), _link_speed(mesh, names, options)))
+    found = hosts.gather((min(flops, default=0), link_speed(mesh, names, options)))
     return {index: Speed(names[index], *figures) for index, figures in enumerate(found) if figures[0]}
 
 
