@@ -69,6 +69,14 @@ def _matmul(body: Computation, each: Instruction) -> dict[str, float]:
     return {kind: 2 * depth * math.prod(each.results[0].sides)}
 
 
+def _flops(body: Computation, each: Instruction) -> dict[str, float]:
+    """By rate. A kernel of ours declares its own."""
+    if each.opcode == "dot" or "__cublas" in each.attributes[:80]:
+        return _matmul(body, each)
+    noted = each.opcode == "custom-call" and each.find(r'flops="(\w+:\d+)"')
+    return {noted.split(":")[0]: int(noted.split(":")[1])} if noted else {}
+
+
 class _Timeline:
     def __init__(self, text: str, rates: Rates, domain: int) -> None:
         self._rates, self._domain = rates, domain
@@ -79,22 +87,18 @@ class _Timeline:
         return self._computations[each.find(r"calls=%([\w.-]+)") or ""]
 
     def kernel(self, body: Computation, each: Instruction) -> Timing:
-        flops = Amounts()
+        flops = Amounts(_flops(body, each))
         if each.opcode == "fusion":
             inner = self._called(each)
             moved = _fusion_bytes(inner)
-            for dot in (x for x in inner.values() if x.opcode == "dot"):
-                flops.add(_matmul(inner, dot))
+            for part in inner.values():
+                flops.add(_flops(inner, part))
         elif each.opcode in _SLICES | _UPDATES:
             moved = 2 * _written(body, each)
+        elif "AllocateBuffer" in each.attributes[:80]:
+            moved = 0
         else:
             moved = each.bytes + sum(body[name].bytes for name in each.operands)
-            if each.opcode == "dot" or "__cublas" in each.attributes[:80]:
-                flops.add(_matmul(body, each))
-            elif each.opcode == "custom-call" and (noted := each.find(r'flops="(\w+:\d+)"')):
-                flops[noted.split(":")[0]] = int(noted.split(":")[1])
-            elif "AllocateBuffer" in each.attributes[:80]:
-                moved = 0
         seconds, amounts = flops.at(self._rates), flops + {"all_memory": moved}
         if seconds.total() < (least := max(moved / self._rates["memory"], _KERNEL_SECONDS)):
             seconds, amounts["memory"] = Amounts(memory=least), moved

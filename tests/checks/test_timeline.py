@@ -46,6 +46,13 @@ def test_a_loop_counts_its_trips_and_a_kernel_what_it_declares():
     assert seconds(program(kernel, name="%body") + program(loop)) == {"grouped": 6}
 
 
+def test_a_library_call_within_a_fusion_is_counted():
+    call = '%y = bf16[1000,1000] custom-call(%x, %x), custom_call_target="__cublas$lt$matmul", '
+    call += 'backend_config={"lhs_contracting_dimensions":["1"]}'
+    fusion = "%f = bf16[1000,1000] fusion(%x), kind=kCustom, calls=%sliced"
+    assert seconds(program(call, name="%sliced") + program(fusion)) == {"matmul": 1}
+
+
 @pytest.mark.parametrize(
     ("groups", "first"),
     [
