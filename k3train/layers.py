@@ -3,10 +3,10 @@
 from k3train.core.params import ParamSpec, matrix, param, vector
 from k3train.core.stats import Loss, Max, Sum
 from k3train.model.kda import KDA
-from k3train.model.layers import rms_norm
 from k3train.model.mla import MLA
 from k3train.model.moe import Dense, MoE
 from k3train.model.sublayer import Cache, Sublayer, TokenwiseSublayer
+from k3train.ops.elementwise import rms_norm
 from k3train.ops.matmul import einsum, project
 from k3train.parallel.context import whole_row
 

@@ -36,7 +36,7 @@ FAULTS = {
     ),
     # The convolution reads the end of the previous document.
     "mask": Fault(
-        "k3train/ops/convolution.py",
+        "k3train/ops/convolution/xla.py",
         {"ids_BS[at] == ids_BS[places[reader]]": "ids_BS[at] >= 0"},
         ["tests/model/test_reference.py::test_packed_rows"],
     ),

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel at K3's shapes for the A100 and the H100, and prints what each needs.
+"""Compiles every Triton kernel at K3's shapes for the A100, H100 and B200, and prints what each needs.
 
 Run it as `python scripts/compile_kernels.py [PART OF A CASE'S NAME]` with the `triton` extra, on any CPU.
 It exits 1 if a kernel does not fit shared memory, spills registers, or multiplies without tensor cores.
@@ -24,14 +24,20 @@ from triton.compiler import ASTSource
 from k3train.model.mla import expand_latent
 from k3train.ops.attention.api import Mask
 from k3train.ops.attention.triton import triton_attention
+from k3train.ops.backends import backend
+from k3train.ops.convolution.trial import Convolution
+from k3train.ops.depth_mix.trial import Mix
+from k3train.ops.gated_norm.trial import GatedNorm
 from k3train.ops.grouped_matmul.tiles import sort_into_tiles
+from k3train.ops.grouped_matmul.trial import ExpertsNetwork, ExpertsSums
 from k3train.ops.grouped_matmul.triton import triton_grouped_matmul
 from k3train.ops.kda.api import Operands
 from k3train.ops.kda.triton import triton_kda, triton_kda_step
+from k3train.ops.trials import Trial, make_inputs
 from k3train.ops.triton_call import Launch, compute_capability, launches
 
 # The most shared memory that one block may ask for, by compute capability.
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 POINTERS = {"bfloat16": "*bf16", "float32": "*fp32", "int32": "*i32", "int8": "*i8", "bool": "*i1"}
 
 
@@ -79,6 +85,16 @@ def kda_from_summary(operands: Operands, state: Any) -> Any:
     return triton_kda(operands, lambda m, z: m @ state + z)
 
 
+def of_trial(trial: Trial) -> tuple[Callable, tuple[Any, ...]]:
+    def run(inputs: Any, fixed: Any) -> Any:
+        return trial.apply(backend(trial.backends, "triton"), inputs, fixed)
+
+    def all_passes(inputs: Any, fixed: Any) -> Any:
+        return run(inputs, fixed), inputs and with_gradients(lambda inputs: run(inputs, fixed))(inputs)
+
+    return all_passes, jax.eval_shape(lambda: make_inputs(trial, jnp.bfloat16))
+
+
 # Name: a function, and its abstract arguments.
 CASES: dict[str, tuple[Callable, tuple[Any, ...]]] = {
     "attention": (
@@ -90,6 +106,11 @@ CASES: dict[str, tuple[Callable, tuple[Any, ...]]] = {
     "kda, decode": (triton_kda_step, kda_arguments(8, 1, 96)),
     "experts, 56 up": experts(56, 512, 3584, 3072),
     "experts, 896 down": experts(896, 64, 3072, 3584),
+    "fused convolution": of_trial(Convolution(2, 8192, 96, 128, 4)),
+    "fused norm": of_trial(GatedNorm(2, 8192, 96, 128)),
+    "fused mix": of_trial(Mix(8, 2, 8192, 7168)),
+    "fused experts": of_trial(ExpertsNetwork(262144, 36, 256, 3584, 3072)),
+    "fused sums": of_trial(ExpertsSums(524288, 16, 32, 36, 256, 3584)),
 }
 
 
@@ -110,7 +131,9 @@ def measure(call: Launch, capability: int) -> tuple[list[Any], list[str]]:
     kernel, log = compile_launch(call, capability)
     shared, registers = kernel.metadata.shared, int(re.findall(r"Used (\d+) registers", log)[0])
     spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-    counts = {name: kernel.asm["ptx"].count(f"{name}.") for name in ("wgmma.mma_async", "mma.sync")}
+    counts = {
+        name: kernel.asm["ptx"].count(f"{name}.") for name in ("tcgen05.mma", "wgmma.mma_async", "mma.sync")
+    }
     cores = ", ".join(f"{count} {name.split('.')[0]}" for name, count in counts.items() if count)
     faults = {
         "does not fit shared memory": shared > SHARED_BYTES[capability],

@@ -22,4 +22,4 @@ def error(got, want):
     """`max|got - want| / max|want|`; where `want` is all zeros, only an exact match is small."""
     got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
     assert got.shape == want.shape
-    return np.abs(got - want).max() / max(np.abs(want).max(), 1e-300)
+    return np.abs(got - want).max(initial=0) / np.abs(want).max(initial=1e-300)

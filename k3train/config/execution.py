@@ -77,6 +77,7 @@ class ComputeConfig:
     )
     attention: Impl = key("auto", "MLA's backend.")
     experts: Impl = key("auto", "The backend of the routed experts' matmuls.")
+    attn_res: Literal["auto", "xla", "triton"] = key("auto", "The backend of the mix over depth.")
     scan_layers: bool = key(True, "Compile repeated layers once. Unrolled is faster on CPU, if shallow.")
     cpu_split: int = key(
         1,

@@ -14,9 +14,9 @@ from jax import Array
 from k3train.config.vision import VisionConfig
 from k3train.core.stats import Max, Stats, Sum
 from k3train.execution.remat import rematerialized
-from k3train.model.layers import cheap
 from k3train.model.setup import Setup
 from k3train.model.vision import Projector, Tower, Vision, coordinates
+from k3train.ops.elementwise import cheap
 from k3train.parallel.spread import Spread, sums_by_token
 from k3train.parallel.weights import gather_weights
 

@@ -16,18 +16,21 @@ from k3train.model.setup import Setup
 from k3train.ops.attention.trial import Attention
 from k3train.ops.auto import choose
 from k3train.ops.backends import why_not
+from k3train.ops.depth_mix.trial import Mix
 from k3train.ops.grouped_matmul.trial import Experts
 from k3train.ops.kda.trial import Kda
 from k3train.ops.trials import Trial
 
-OPS = ("kda", "attention", "experts")
+OPS = ("kda", "attention", "experts", "attn_res")
 _COMMON_LENGTH, _MOST_EXPERTS = 2048, 32
 
 
 def trials_of(cfg: ModelConfig, mesh: MeshConfig, rows: int, seq_len: int) -> dict[str, Trial]:
     """By op, for one device that has `rows` rows at a time, or its piece of them."""
     modules = (module for module, _ in K3(cfg).sublayers())
-    return {op: trial for x in modules for op, trial in x.trials(Setup(mesh=mesh), rows, seq_len).items()}
+    found = {op: trial for x in modules for op, trial in x.trials(Setup(mesh=mesh), rows, seq_len).items()}
+    mix = Mix(cfg.num_blocks, rows, seq_len // mesh.context, cfg.hidden_size)
+    return found | ({mix.op: mix} if cfg.attention_residuals else {})
 
 
 def check_backends(setup: Setup) -> None:
@@ -62,7 +65,7 @@ def _resolved(
         chosen[op] = choose(ops[op], dtype, device, together) if op in ops else "xla"
         if chosen[op] != "xla":
             others = [other for other in _variants(ops[op]) if other != ops[op]]
-            others += [step] if (step := ops.get(f"{op}_step")) and chosen[op] in step.backends else []
+            others += [x for x in ops.values() if x.op.startswith(f"{op}_") and chosen[op] in x.backends]
             others += _tower(cfg) if op == "attention" else []
             if any(choose(other, dtype, device, together, timed=False) == "xla" for other in others):
                 chosen[op] = "xla"
@@ -82,9 +85,10 @@ def for_loading(
 ) -> ComputeConfig:
     """The sizes of its calls are not known yet, so the backends are tried on one row of a common length."""
     ops = trials_of(cfg, layout, 1, _COMMON_LENGTH * layout.context)
-    if isinstance(experts := ops.get("experts"), Experts) and experts.experts > _MOST_EXPERTS:
-        rows = experts.rows * _MOST_EXPERTS // experts.experts
-        ops["experts"] = dataclasses.replace(experts, rows=rows, experts=_MOST_EXPERTS)
+    for op, trial in ops.items():
+        if isinstance(trial, Experts) and trial.experts > _MOST_EXPERTS:
+            rows = trial.rows * _MOST_EXPERTS // trial.experts
+            ops[op] = dataclasses.replace(trial, rows=rows, experts=_MOST_EXPERTS)
     if mesh is None:
         return _resolved(cfg, compute, ops, jax.local_devices()[0], together=False)
     return _resolved(cfg, compute, ops, mesh.local_devices[0], mesh.is_multi_process)

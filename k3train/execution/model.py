@@ -24,10 +24,10 @@ from k3train.execution.stack import HIDDEN_STATE, Caches, numbered, run_layers
 from k3train.execution.stream import stream_layers
 from k3train.model.attn_res import Depth, DepthMix
 from k3train.model.k3 import K3, final_mix
-from k3train.model.layers import cheap
 from k3train.model.setup import Setup, Tokens
 from k3train.ops.buffers import look_up
 from k3train.ops.cross_entropy import reduce_logits, target_log_probs
+from k3train.ops.elementwise import cheap
 from k3train.ops.matmul import einsum
 from k3train.parallel.weights import gather_weights, quantize_weights
 

@@ -106,7 +106,7 @@ def run_sublayer(
     module = gather_weights(module, setup.mesh, setup.dtype, staged=virtual_stage is not None)
     block, position = jnp.divmod(layer, cfg.attn_res_block_size)
     filled_M = jnp.append(jnp.arange(len(bank)) <= block, (position > 0) | (not is_attention))
-    x_BTD, weights_MBT = module.read.mix(bank, partial, filled_M)
+    x_BTD, weights_MBT = module.read.mix(bank, partial, filled_M, setup.compute.attn_res)
     y_BTD, stats, cache = call(module, x_BTD, tokens, cache)
     if cache is not None:
         return y_BTD, stats, cache

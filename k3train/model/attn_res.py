@@ -2,16 +2,15 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from k3train.config.model import ModelConfig
 from k3train.core.params import vector
-from k3train.model.layers import rms_norm
 from k3train.ops.buffers import choose
-from k3train.ops.matmul import einsum
+from k3train.ops.depth_mix.api import depth_mix
+from k3train.ops.elementwise import rms_norm
 
 
 class Depth(NamedTuple):
@@ -44,23 +43,19 @@ class DepthMix(nnx.Module):
             self.res_norm = vector(1.0, embed=cfg.hidden_size)
         self.norm = vector(1.0, embed=cfg.hidden_size)
 
-    def mix(self, bank_NBTD: Array, partial_BTD: Array, filled_M: Array) -> tuple[Array, Array]:
+    def mix(
+        self, bank_NBTD: Array, partial_BTD: Array, filled_M: Array, impl: str = "xla"
+    ) -> tuple[Array, Array]:
         """Mixes the `filled` slots and the open block's sum. Also returns the weights `[N + 1, B, T]`."""
-        bank, partial = bank_NBTD.astype(jnp.float32), partial_BTD.astype(jnp.float32)
-        if self.plain:  # The sum of all is the residual stream.
-            shares_M11 = (filled_M / filled_M.sum(dtype=jnp.float32))[:, None, None]
-            stream = choose(filled_M[:-1, None, None, None], bank, 0).sum(0) + partial
-            return stream.astype(partial_BTD.dtype), shares_M11 * jnp.ones(partial.shape[:2])
-        query_D = self.res_proj[...] * self.res_norm[...]
-
-        def logit(x: Array) -> Array:
-            return (x * query_D).sum(-1) * jax.lax.rsqrt((x * x).mean(-1) + self.eps)
-
-        logits_MBT = jnp.concatenate([logit(bank), logit(partial)[None]])
-        # An empty slot would have logit 0, and so some weight.
-        weights_MBT = jax.nn.softmax(jnp.where(filled_M[:, None, None], logits_MBT, -jnp.inf), axis=0)
-        mixed = einsum("nbt,nbtd->btd", weights_MBT[:-1], bank) + weights_MBT[-1, ..., None] * partial
-        return mixed.astype(partial_BTD.dtype), weights_MBT
+        if not self.plain:
+            query_D = self.res_proj[...] * self.res_norm[...]
+            return depth_mix(bank_NBTD, partial_BTD, query_D, filled_M, self.eps, impl=impl)
+        # The sum of all is the residual stream.
+        shares_M11 = (filled_M / filled_M.sum(dtype=jnp.float32))[:, None, None]
+        stream = (
+            choose(filled_M[:-1, None, None, None], bank_NBTD.astype(jnp.float32), 0).sum(0) + partial_BTD
+        )
+        return stream.astype(partial_BTD.dtype), shares_M11 * jnp.ones(partial_BTD.shape[:2])
 
     def normalize(self, x_BTD: Array) -> Array:
         return rms_norm(x_BTD, self.norm[...], self.eps)

@@ -13,13 +13,15 @@ from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
 from k3train.core.params import ParamSpec, matrix, param, vector
 from k3train.core.stats import Stats, Sum
-from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
-from k3train.ops.convolution import short_conv
+from k3train.ops.convolution.api import convolved_qkv
+from k3train.ops.convolution.trial import Convolution
+from k3train.ops.gated_norm.api import gated_norm
+from k3train.ops.gated_norm.trial import GatedNorm
 from k3train.ops.kda.api import Operands, kda, kda_step
 from k3train.ops.kda.trial import Kda, KdaStep
-from k3train.ops.matmul import einsum, project, project_together
+from k3train.ops.matmul import project, project_together
 from k3train.parallel import context
 from k3train.parallel.links import sent_along
 
@@ -29,10 +31,6 @@ def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: flo
     # Past e**30 the sigmoid is a step either way, and an infinite rate would make its zero slope NaN.
     rate_H = jnp.exp(jnp.minimum(a_log_H, 30))
     return lower_bound * jax.nn.sigmoid(rate_H[:, None] * (f_BTHK + dt_bias_HK))
-
-
-def l2_norm(x: Array) -> Array:
-    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
 class State(NamedTuple):
@@ -84,51 +82,57 @@ class KDA(Sublayer):
     def _qkv(self, x_BTD: Array) -> Array:
         return project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
 
-    def _inputs(self, x_BTD: Array, qkv_BSHK: Array, ids_BS: Array) -> tuple[Array, ...]:
-        """q, k, v, log α and β. `qkv` and `ids` start with the earlier tokens that the taps reach."""
-        dtype, bound = x_BTD.dtype, self.cfg.gate_lower_bound
+    def _inputs(
+        self, x_BTD: Array, qkv: tuple[Array, Array], ids_BS: Array, tokens: Tokens
+    ) -> tuple[Array, ...]:
+        """q, k, v, log α and β. `qkv` is of these tokens, and of the earlier ones that the taps reach."""
         taps = jnp.concatenate([self.q_conv1d[...], self.k_conv1d[...], self.v_conv1d[...]], axis=1)
-        q_BTHK, k_BTHK, v_BTHK = jnp.split(short_conv(qkv_BSHK, taps, ids_BS), 3, axis=2)
-        q_BTHK, k_BTHK, v_BTHK = (x.astype(dtype) for x in (l2_norm(q_BTHK), l2_norm(k_BTHK), v_BTHK))
-        beta_BTH = jax.nn.sigmoid(einsum("btd,dh->bth", x_BTD, self.b_proj[...], dtype))
-        f_BTI = einsum("btr,ri->bti", project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...], dtype)
-        g_BTHK = log_decay(f_BTI.reshape(q_BTHK.shape), self.A_log[...], self.dt_bias[...], bound)
+        q_BTHK, k_BTHK, v_BTHK = convolved_qkv(*qkv, taps, ids_BS, impl=tokens.setup.compute.kda)
+        beta_BTH = jax.nn.sigmoid(project(x_BTD, self.b_proj[...]).astype(jnp.float32))
+        f_BTHK = project(project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...]).reshape(q_BTHK.shape)
+        g_BTHK = log_decay(f_BTHK, self.A_log[...], self.dt_bias[...], self.cfg.gate_lower_bound)
         return q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH
 
-    def _output(self, o_BTHK: Array, x_BTD: Array) -> Array:
-        o_BTI = rms_norm(o_BTHK, self.o_norm[...], self.cfg.rms_norm_eps).reshape(*x_BTD.shape[:2], -1)
-        return project(gated(o_BTI, project(x_BTD, self.g_proj[...])), self.o_proj[...])
+    def _output(self, o_BTHK: Array, x_BTD: Array, tokens: Tokens) -> Array:
+        gate_BTHK, impl = project(x_BTD, self.g_proj[...]).reshape(o_BTHK.shape), tokens.setup.compute.kda
+        o_BTHK = gated_norm(o_BTHK, gate_BTHK, self.o_norm[...], self.cfg.rms_norm_eps, impl=impl)
+        return project(jax.lax.collapse(o_BTHK, 2), self.o_proj[...])
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, mesh, ids_BT = self.cfg, tokens.setup.mesh, tokens.segment_ids_BT
-        reach = cfg.short_conv_kernel_size - 1
-        ids_BS, qkv_BSHK = (context.with_halo(x, reach, mesh) for x in (ids_BT, self._qkv(x_BTD)))
-        q, k, v, g_BTHK, beta_BTH = self._inputs(x_BTD, qkv_BSHK, ids_BS)
+        qkv_BTHK, reach = self._qkv(x_BTD), cfg.short_conv_kernel_size - 1
+        qkv, ids_BS = (qkv_BTHK, context.halo(qkv_BTHK, reach, mesh)), context.with_halo(ids_BT, reach, mesh)
+        q, k, v, g_BTHK, beta_BTH = self._inputs(x_BTD, qkv, ids_BS, tokens)
         starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
         empty = self.empty_cache(len(x_BTD), 0, x_BTD.dtype).state.s_BHKV
         state = context.incoming_state if mesh.context > 1 else empty
         o_BTHK, _ = kda(Operands(q, k, v, g_BTHK, beta_BTH, starts_BT), state, impl=tokens.setup.compute.kda)
         saturated_BT = jnp.mean(g_BTHK < 0.99 * cfg.gate_lower_bound, axis=(2, 3), dtype=jnp.float32)
-        return self._output(o_BTHK, x_BTD), {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
+        return self._output(o_BTHK, x_BTD, tokens), {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
 
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
         heads, size = self.cfg.kda_num_heads, self.cfg.kda_head_dim
         tail = jnp.zeros((rows, self.cfg.short_conv_kernel_size - 1, 3 * heads, size), dtype)
         return Cache(state=State(jnp.zeros((rows, heads, size, size), jnp.float32), tail))
 
-    def _after(self, x_BTD: Array, state: State) -> tuple[Any, ...]:
+    def _after(self, x_BTD: Array, tokens: Tokens, state: State) -> tuple[Any, ...]:
         """What `_recur` takes, for the tokens that follow `state`."""
-        qkv_BSHK = jnp.concatenate([state.tail_BWHK, self._qkv(x_BTD)], axis=1)
-        return state.s_BHKV, qkv_BSHK, self._inputs(x_BTD, qkv_BSHK, jnp.ones(qkv_BSHK.shape[:2], jnp.int32))
+        qkv = self._qkv(x_BTD), state.tail_BWHK
+        qkv_BSHK = jnp.concatenate(qkv[::-1], axis=1)
+        return (
+            state.s_BHKV,
+            qkv_BSHK,
+            self._inputs(x_BTD, qkv, jnp.ones(qkv_BSHK.shape[:2], jnp.int32), tokens),
+        )
 
     def decode(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
-        o_BTHK, cache = _recur(self._after(x_BTD, cache.state), tokens)
-        return self._output(o_BTHK, x_BTD), cache
+        o_BTHK, cache = _recur(self._after(x_BTD, tokens, cache.state), tokens)
+        return self._output(o_BTHK, x_BTD, tokens), cache
 
     def speculate(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Any]:
         """It keeps the recurrence's inputs, so that rewinding runs that alone."""
-        speculated = self._after(x_BTD, cache.state)
-        return self._output(_recur(speculated, tokens)[0], x_BTD), speculated
+        speculated = self._after(x_BTD, tokens, cache.state)
+        return self._output(_recur(speculated, tokens)[0], x_BTD, tokens), speculated
 
     def rewind(self, speculated: Any, kept: Tokens) -> Cache:
         return _recur(speculated, kept)[1]
@@ -158,6 +162,8 @@ class KDA(Sublayer):
         shards, heads, size = setup.mesh.context, self.cfg.kda_num_heads, self.cfg.kda_head_dim
         return {
             "kda": Kda(rows, seq_len // shards, heads, size, size, shards > 1),
+            "kda_conv": Convolution(rows, seq_len // shards, heads, size, self.cfg.short_conv_kernel_size),
+            "kda_norm": GatedNorm(rows, seq_len // shards, heads, size),
             "kda_step": KdaStep(rows, 1, heads, size, size),
         }
 

@@ -14,12 +14,12 @@ from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
 from k3train.core.params import matrix, vector
 from k3train.core.stats import Max, Stats
-from k3train.model.layers import gated, rms_norm
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.attention.api import Mask, attention
 from k3train.ops.attention.trial import Attention
 from k3train.ops.blocks import join_blocks, split_blocks
+from k3train.ops.elementwise import gated, rms_norm
 from k3train.ops.matmul import einsum, project
 from k3train.parallel import context
 from k3train.parallel.links import sent_along

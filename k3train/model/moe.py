@@ -1,26 +1,28 @@
 """The feed-forward sub-layers: Stable Latent MoE, and the dense one of the first layers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from k3train.config.model import ModelConfig
 from k3train.config.schema import Config
 from k3train.core.params import ParamSpec, RouterBias, matrix, param, vector
 from k3train.core.stats import Stats, Sum
-from k3train.model.layers import FeedForward, rms_norm, situ_glu
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import TokenwiseSublayer
 from k3train.ops import mx, routing
 from k3train.ops.buffers import ALWAYS_SAVED, COSTLY, saved_as
+from k3train.ops.elementwise import rms_norm
 from k3train.ops.grouped_matmul.tiles import tile_size
-from k3train.ops.grouped_matmul.trial import Experts
+from k3train.ops.grouped_matmul.trial import Experts, ExpertsNetwork, ExpertsSums
 from k3train.ops.matmul import precise_project, project
+from k3train.ops.situ import SituGlu
 from k3train.parallel.expert import dispatch_of, held_experts, run_experts
 from k3train.parallel.gathered import loans_of
 from k3train.parallel.links import hops, sent_along
@@ -28,8 +30,23 @@ from k3train.parallel.moonep import most_loans
 from k3train.parallel.weights import wire_type
 
 
+def _network(cfg: ModelConfig, narrow: Callable[[Array], Array] | None = None) -> SituGlu:
+    return SituGlu(cfg.activation_situ_beta, cfg.activation_situ_linear_beta, narrow)
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, cfg: ModelConfig, inner: int) -> None:
+        self.cfg, std = cfg, cfg.initializer_range
+        self.gate_proj = matrix(std, embed=cfg.hidden_size, inner=inner)
+        self.up_proj = matrix(std, embed=cfg.hidden_size, inner=inner)
+        self.down_proj = matrix(std, inner=inner, embed=cfg.hidden_size)
+
+    def __call__(self, x_BTD: Array) -> Array:
+        return _network(self.cfg)(x_BTD, (self.gate_proj[...], self.up_proj[...], self.down_proj[...]))
+
+
 class Dense(TokenwiseSublayer):
-    """One `situ_glu` at the model's width."""
+    """One `SituGlu` at the model's width."""
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__(cfg)
@@ -48,7 +65,7 @@ class MoE(TokenwiseSublayer):
         s = σ(x W_gate),    chosen = the top k of s + bias,    w_e = s_e / Σ_chosen s
         y = norm(Σ_chosen w_e expert_e(x W_down)) W_up + shared(x)
 
-    Each expert is a `situ_glu`. Quantile Balancing sets the bias, and no token is dropped.
+    Each expert is a `SituGlu`. Quantile Balancing sets the bias, and no token is dropped.
     """
 
     def __init__(self, cfg: ModelConfig) -> None:
@@ -87,18 +104,16 @@ class MoE(TokenwiseSublayer):
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
         cfg, x_SD = self.cfg, x_BTD.reshape(-1, x_BTD.shape[-1])
         experts_SK, weights_SK, stats = self.route(x_SD, tokens)
-
-        def narrow(x: Array) -> Array:
-            qat = tokens.setup.qat
-            return mx.fake_quantize(x, mx.FP8, qat.activation_rule) if qat else x
-
+        latent_SL, narrow = project(x_SD, self.routed_expert_down_proj[...]), None
+        if qat := tokens.setup.qat:
+            narrow = functools.partial(mx.fake_quantize, element=mx.FP8, rule=qat.activation_rule)
         routed_SL = run_experts(
-            narrow(project(x_SD, self.routed_expert_down_proj[...])),
+            narrow(latent_SL) if narrow else latent_SL,
             weights_SK,
             experts_SK,
             tokens.real_BT.ravel(),
             (self.w1[...], self.w3[...], self.w2[...]),
-            functools.partial(situ_glu, cfg, narrow=narrow),
+            _network(cfg, narrow),
             tokens.setup.mesh,
             tokens.setup.platform,
             tokens.setup.compute.experts,
@@ -145,12 +160,21 @@ class MoE(TokenwiseSublayer):
 
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         cfg, mesh = self.cfg, setup.mesh
-        pairs, own = (
-            rows * seq_len // mesh.context * cfg.num_experts_per_token,
+        tokens, k, own = (
+            rows * seq_len // mesh.context,
+            cfg.num_experts_per_token,
             cfg.num_experts // mesh.expert,
         )
-        widths = cfg.routed_expert_hidden_size, cfg.moe_intermediate_size
-        return {"experts": Experts(pairs, held_experts(own, mesh), tile_size(pairs, own), *widths)}
+        held, tile, latent = (
+            held_experts(own, mesh),
+            tile_size(tokens * k, own),
+            cfg.routed_expert_hidden_size,
+        )
+        sizes = tokens * k, held, tile, latent, cfg.moe_intermediate_size
+        found: list[Any] = [Experts(*sizes), ExpertsNetwork(*sizes)]
+        if dispatch_of(mesh) == "gather":
+            found.append(ExpertsSums(tokens * mesh.expert, k, mesh.expert, held, tile, latent))
+        return {trial.op: trial for trial in found}
 
     def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:
         load_E = stats["load"]

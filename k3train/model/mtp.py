@@ -9,9 +9,9 @@ from jax import Array
 from k3train.config.model import ModelConfig
 from k3train.core.params import ParamSpec, matrix, param, vector
 from k3train.model.attn_res import DepthMix
-from k3train.model.layers import rms_norm
 from k3train.model.mla import MLA
 from k3train.model.moe import Dense, MoE
+from k3train.ops.elementwise import rms_norm
 from k3train.ops.matmul import project
 
 

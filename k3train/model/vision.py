@@ -11,9 +11,9 @@ from jax import Array
 
 from k3train.config.vision import VisionConfig
 from k3train.core.params import ParamSpec, matrix, param, stack, vector
-from k3train.model.layers import cheap, rms_norm
 from k3train.model.setup import Setup
 from k3train.ops.attention.api import Mask, attention
+from k3train.ops.elementwise import cheap, rms_norm
 from k3train.ops.matmul import project
 
 # The release builds the tower's norms with PyTorch's default.

@@ -16,10 +16,10 @@ _NO_TRITON = "needs Linux and the `triton` extra: pip install 'k3train[triton]'"
 
 
 def backend(backends: Backends, impl: str) -> Callable:
-    """An `auto` that nothing has resolved is `xla`."""
+    """An `auto` that nothing has resolved is `xla`, and so is a kernel that this op does not have."""
     if impl == "triton" and not importlib.util.find_spec("triton"):
         raise InputError(f"triton {_NO_TRITON}")
-    found = pkgutil.resolve_name(backends[{"auto": "xla", "pallas_interpret": "pallas"}.get(impl, impl)])
+    found = pkgutil.resolve_name(backends.get(impl.removesuffix("_interpret"), backends["xla"]))
     # A TPU kernel that is XLA's own, such as the ragged matmul, runs anywhere as it is.
     interpreted = impl == "pallas_interpret" and "interpret" in inspect.signature(found).parameters
     return functools.partial(found, interpret=True) if interpreted else found

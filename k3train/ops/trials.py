@@ -33,6 +33,7 @@ class Trial(abc.ABC):
     """An op's sizes. Each op's `trial.py` has its own, and lists small `EXAMPLES` for the tests."""
 
     op: ClassVar[str]
+    """A key of `compute`; or such a key, `_` and a name, for an op that goes by that key's backend."""
     backends: ClassVar[Backends]
 
     @property
@@ -44,9 +45,9 @@ class Trial(abc.ABC):
     def inputs(self, draw: Draw, dtype: DTypeLike) -> tuple[Any, Any]:
         """What has a gradient, and what has none."""
 
-    @abc.abstractmethod
     def apply(self, function: Callable, inputs: Any, fixed: Any, /) -> Any:
         """Calls a backend on the two."""
+        return function(*inputs, *fixed)
 
     @abc.abstractmethod
     def smaller(self) -> "Trial":
@@ -131,5 +132,5 @@ def worst_error(got: list[np.ndarray], want: list[np.ndarray]) -> float:
 
     What is not finite is infinitely wrong.
     """
-    errors = [_error(a, b) for a, b in zip(got, want, strict=True)]
+    errors = [_error(a, b) for a, b in zip(got, want, strict=True) if b.size]
     return max(errors) if np.isfinite(errors).all() else math.inf

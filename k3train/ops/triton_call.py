@@ -107,11 +107,12 @@ def _on_gpu(*inputs: Array, call: Launch) -> Any:
         raise InputError(
             "on a GPU, the Triton kernels need two extras: pip install 'k3train[cuda,triton]'"
         ) from error
-    # XLA cannot see into a kernel, and must know how long it takes to hide a transfer behind it.
     (kind, flops), rates = call.flops, HARDWARE[_TYPICAL.get(call.capability // 10, "b200")].rates
-    moved = sum(x.size * x.dtype.itemsize for x in call.inputs + call.outputs)
-    nanoseconds = round(1e9 * max(flops / rates[kind], moved / rates["memory"]))
-    with set_xla_metadata(latency_metadata=str(nanoseconds), flops=f"{kind}:{flops:.0f}"):
+    noted = {"flops": f"{kind}:{flops:.0f}"}
+    # XLA cannot see into a kernel, and must know how long the experts take to hide their dispatch.
+    if kind == "grouped":
+        noted["latency_metadata"] = str(round(1e9 * flops / rates[kind]))
+    with set_xla_metadata(**noted):
         return jax_triton.triton_call(
             *inputs,
             kernel=call.kernel,

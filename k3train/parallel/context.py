@@ -10,12 +10,17 @@ from k3train.config.execution import MeshConfig
 from k3train.ops.matmul import einsum
 
 
-def with_halo(x_BT: Array, width: int, mesh: MeshConfig) -> Array:
-    """`x` after the `width` tokens that precede it in the row, which are zeros on the first rank."""
+def halo(x_BT: Array, width: int, mesh: MeshConfig) -> Array:
+    """The `width` tokens that precede `x` in the row, which are zeros on the first rank."""
     if mesh.context == 1 or width == 0:
-        return jnp.pad(x_BT, [(0, 0), (width, 0)] + [(0, 0)] * (x_BT.ndim - 2))
-    onward = [(rank, rank + 1) for rank in range(mesh.context - 1)]
-    return jnp.concatenate([jax.lax.ppermute(x_BT[:, -width:], "context", onward), x_BT], axis=1)
+        return jnp.zeros((len(x_BT), width, *x_BT.shape[2:]), x_BT.dtype)
+    return jax.lax.ppermute(
+        x_BT[:, -width:], "context", [(rank, rank + 1) for rank in range(mesh.context - 1)]
+    )
+
+
+def with_halo(x_BT: Array, width: int, mesh: MeshConfig) -> Array:
+    return jnp.concatenate([halo(x_BT, width, mesh), x_BT], axis=1)
 
 
 def ahead(x_BT: Array, mesh: MeshConfig) -> Array:

@@ -11,12 +11,11 @@ from jax import Array
 from k3train.config.execution import MeshConfig
 from k3train.core.mesh import near_sizes
 from k3train.ops.buffers import ALWAYS_SAVED, saved_as
-from k3train.ops.grouped_matmul.api import grouped_matmul
+from k3train.ops.grouped_matmul.network import Network, run_network
 from k3train.ops.grouped_matmul.tile_loop import run_by_tile
 from k3train.ops.grouped_matmul.tiles import move_rows, number_by_expert, row_at, sort_into_tiles, tile_size
 from k3train.parallel import gathered, moonep
 from k3train.parallel.exchange import Slices, exchange, packed_slices
-from k3train.parallel.gathered import Network
 
 
 def dispatch_of(mesh: MeshConfig) -> str:
@@ -38,15 +37,14 @@ def _run_local(
     experts_SK: Array,
     held: int,
     weights: tuple[Array, ...],
-    network: Network,
     tile: int,
-    impl: str,
+    run: Callable[..., Array],
 ) -> Array:
-    """`[S, K, L]`: each row through each of its experts, and scaled."""
+    """`[S, K, L]`: each row through each of its experts, and scaled. `run` is a `run_network`."""
     tiles = sort_into_tiles(experts_SK, held, tile)
-    x_NTL = move_rows(x_SL, tiles.row_of_slot_NT // experts_SK.shape[1], tiles.slot_SK)
+    x_NTL = move_rows(x_SL, tiles.token_of_slot_NT, tiles.slot_SK)
     scales_NT1 = move_rows(scales_SK.reshape(-1, 1), tiles.row_of_slot_NT, tiles.slot_SK.reshape(-1, 1))
-    y_NTL = network(x_NTL, weights, lambda x, w: grouped_matmul(x, w, tiles, impl=impl), scales_NT1)
+    y_NTL = run(x_NTL, weights, scales_NT1, tiles)
     return move_rows(y_NTL.reshape(-1, y_NTL.shape[-1]), tiles.slot_SK, tiles.row_of_slot_NT.reshape(-1, 1))
 
 
@@ -86,21 +84,14 @@ def _return_gradients(
 _with_borrowed.defvjp(lambda w, *rest: (_with_borrowed(w, *rest), rest[:2]), _return_gradients)
 
 
-def _borrowing(network: Network, loans: Any, platform: str) -> Network:
-    """`network` on this rank's own experts and those that it borrows.
+def _borrow(loans: Any, platform: str, x: Array, w: Array) -> tuple[Array, Array]:
+    """`x`, and the matrices of this rank's own experts and of those that it borrows.
 
     A matrix is borrowed only once its input exists. In the backward pass, that sends its gradients home
     before those of earlier matrices are made, so that their buffers take turns.
     """
-
-    def run(x: Array, weights: tuple[Array, ...], multiply: Callable, scales: Array | None) -> Array:
-        def in_turn(x: Array, w: Array) -> Array:
-            x, w = jax.lax.optimization_barrier((x, w))
-            return multiply(x, _with_borrowed(w, *loans, x.dtype, platform))
-
-        return network(x, weights, in_turn, scales)
-
-    return run
+    x, w = jax.lax.optimization_barrier((x, w))
+    return x, _with_borrowed(w, *loans, x.dtype, platform)
 
 
 def _route(
@@ -127,10 +118,9 @@ def _exchanged(
     scales_SK: Array,
     experts_SK: Array,
     weights: tuple[Array, ...],
-    network: Network,
+    run: Callable[..., Array],
     mesh: MeshConfig,
     platform: str,
-    impl: str,
 ) -> Array:
     """`_run_local` when each token-expert pair travels to the rank that computes it."""
     (tokens, k), own, ranks = experts_SK.shape, len(weights[0]), mesh.expert
@@ -140,7 +130,9 @@ def _exchanged(
     alloc_ER = saved_as(ALWAYS_SAVED, (moonep.allocate if balanced else moonep.allocate_at_home)(counts_RE))
     slots_ER, held = moonep.weight_slots(alloc_ER), held_experts(own, mesh)
     if balanced:
-        network = _borrowing(network, _loans(alloc_ER, slots_ER, rank), platform)
+        run = functools.partial(
+            run, prepare=functools.partial(_borrow, _loans(alloc_ER, slots_ER, rank), platform)
+        )
 
     place_SK, flows_RER = _route(experts_SK, number_SK, counts_RE, alloc_ER, rank)
     order, slices = row_at(place_SK, tokens * k), packed_slices(flows_RER.sum(1), rank)
@@ -155,7 +147,7 @@ def _exchanged(
     group = jnp.searchsorted(jnp.cumsum(flows_RER[:, :, rank]), jnp.arange(capacity), side="right")
     slot = jnp.where(group < counts_RE.size, slots_ER[group % (own * ranks), rank], held)
     tile = tile_size(tokens * k, own)
-    results = _run_local(rows, scales, slot[:, None], held, weights, network, tile, impl)[:, 0]
+    results = _run_local(rows, scales, slot[:, None], held, weights, tile, run)[:, 0]
     returned = exchange(results, slices[::-1], (capacity, tokens * k), platform)
     return move_rows(returned, place_SK, order[:, None])
 
@@ -177,16 +169,16 @@ def run_experts(
     output, so the backward pass neither computes nor sends it again.
     """
     own, dispatch = len(weights[0]), dispatch_of(mesh)
-    tile = tile_size(experts_SK.size, own)
+    tile, run = tile_size(experts_SK.size, own), functools.partial(run_network, network, impl=impl)
     if dispatch == "gather":
         return gathered.run_gathered(x_SL, scales_SK, experts_SK, real_S, weights, network, mesh, impl)
     if dispatch != "local":
-        y_SKL = _exchanged(x_SL, scales_SK, experts_SK, weights, network, mesh, platform, impl)
+        y_SKL = _exchanged(x_SL, scales_SK, experts_SK, weights, run, mesh, platform)
     elif platform == "cpu" and impl in ("auto", "xla"):
         unscaled = functools.partial(network, scales=None)
         y_SKL = scales_SK[..., None] * run_by_tile(
             unscaled, x_SL, weights, sort_into_tiles(experts_SK, own, tile)
         )
     else:
-        y_SKL = _run_local(x_SL, scales_SK, experts_SK, own, weights, network, tile, impl)
+        y_SKL = _run_local(x_SL, scales_SK, experts_SK, own, weights, tile, run)
     return y_SKL.sum(1, dtype=jnp.float32).astype(x_SL.dtype)

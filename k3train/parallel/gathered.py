@@ -17,8 +17,9 @@ from jax import Array
 from k3train.config.execution import MeshConfig
 from k3train.core.mesh import near_sizes
 from k3train.ops.blocks import block_loop
-from k3train.ops.buffers import ALWAYS_SAVED, saved_as, zeros_with
-from k3train.ops.grouped_matmul.api import grouped_matmul
+from k3train.ops.buffers import ALWAYS_SAVED, saved_as
+from k3train.ops.grouped_matmul.network import Network, run_network
+from k3train.ops.grouped_matmul.sums import sum_by_token
 from k3train.ops.grouped_matmul.tiles import (
     Tiles,
     most_tiles,
@@ -30,9 +31,6 @@ from k3train.ops.grouped_matmul.tiles import (
 from k3train.ops.routing import count_by_expert
 from k3train.parallel.links import Hop, hops
 from k3train.parallel.weights import wire_type
-
-# (rows, the experts' matrices, a function that multiplies rows by one of those, each row's scale) -> results
-Network = Callable[..., Array]
 
 # The first pass has room for this share of the mean load more, and a later pass for this share of the first.
 _SLACK, _LATER = 1 / 8, 1 / 4
@@ -125,28 +123,22 @@ class _Passes(NamedTuple):
         """One pass's results by slot, and the function from their gradient to those of its three inputs."""
 
         def products(x_NTL: Array, scales_NT: Array, weights: tuple[Array, ...]) -> Array:
-            multiply = functools.partial(grouped_matmul, tiles=tiles, impl=self.impl)
-            return self.network(x_NTL, weights, multiply, scales_NT[..., None])
+            return run_network(self.network, x_NTL, weights, scales_NT[..., None], tiles, impl=self.impl)
 
         x_GL, scales_P, weights = inputs
-        rows = take_rows(x_GL, _tokens(tiles)), take_rows(scales_P, tiles.row_of_slot_NT)
+        rows = take_rows(x_GL, tiles.token_of_slot_NT), take_rows(scales_P, tiles.row_of_slot_NT)
         return jax.vjp(products, *rows, tuple(w.astype(jnp.float32) for w in weights))
-
-
-def _tokens(tiles: Tiles) -> Array:
-    return tiles.row_of_slot_NT // tiles.slot_SK.shape[1]
 
 
 def _forward(passes: _Passes, x_GL: Array, scales_P: Array, weights: tuple[Array, ...], tiles: Tiles) -> Any:
     inputs = x_GL, scales_P, tuple(w.astype(x_GL.dtype) for w in weights)
 
     def add(own: Tiles, y_GL: Array) -> Array:
-        return y_GL.at[_tokens(own)].add(passes.run(inputs, own)[0], mode="drop")
+        return y_GL.at[own.token_of_slot_NT].add(passes.run(inputs, own)[0], mode="drop")
 
     first = passes.tiles(tiles, None)
     y_NTL, pull_back = passes.run(inputs, first)
-    y_NTL, y_GL = zeros_with(y_NTL, x_GL.shape, x_GL.dtype)
-    y_GL = y_GL.at[_tokens(first)].add(y_NTL, mode="drop")
+    y_GL = sum_by_token(y_NTL, first, impl=passes.impl)
     return passes.for_later(tiles, add, y_GL), (inputs, tiles, pull_back)
 
 
@@ -154,23 +146,29 @@ def _backward(passes: _Passes, saved: Any, dy_GL: Array) -> tuple:
     inputs, tiles, pull_back = saved
 
     def found(own: Tiles) -> Any:
-        return passes.run(inputs, own)[1](take_rows(dy_GL, _tokens(own)))
+        return passes.run(inputs, own)[1](take_rows(dy_GL, own.token_of_slot_NT))
 
-    def add_rows(own: Tiles, sums: Any, rows: Any = None) -> tuple[Array, Array]:
-        dx_NTL, d_scales_NT = rows or found(own)[:2]
-        dx_GL = sums[0].at[_tokens(own)].add(dx_NTL, mode="drop")
-        return dx_GL, sums[1].at[own.row_of_slot_NT].set(d_scales_NT, mode="drop")
+    def with_scales(own: Tiles, d_scales_P: Array, d_scales_NT: Array) -> Array:
+        return d_scales_P.at[own.row_of_slot_NT].set(d_scales_NT, mode="drop")
+
+    def add_rows(own: Tiles, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        dx_NTL, d_scales_NT, _ = found(own)
+        return sums[0].at[own.token_of_slot_NT].add(dx_NTL, mode="drop"), with_scales(
+            own, sums[1], d_scales_NT
+        )
 
     # The gradient is not read until the products have been recomputed, so that it travels meanwhile.
     first, (leaves, structure) = passes.tiles(tiles, None), jax.tree.flatten(pull_back)
     by_slot = {at: x for at, x in enumerate(leaves) if x.shape[:2] == first.row_of_slot_NT.shape}
     by_slot, dy_GL = jax.lax.optimization_barrier((by_slot, dy_GL))
     pull_back = jax.tree.unflatten(structure, [by_slot.get(at, x) for at, x in enumerate(leaves)])
-    dx_NTL, d_scales_NT, d_weights = pull_back(take_rows(dy_GL, _tokens(first)))
+    dx_NTL, d_scales_NT, d_weights = pull_back(take_rows(dy_GL, first.token_of_slot_NT))
     # Else XLA takes the scales' sum inside their scatter, from float32 copies of its terms.
     dx_NTL, d_scales_NT = jax.lax.optimization_barrier((dx_NTL, d_scales_NT))
-    dx_NTL, dx_GL = zeros_with(dx_NTL, dy_GL.shape, dy_GL.dtype)
-    sums = add_rows(first, (dx_GL, jnp.zeros_like(inputs[1])), (dx_NTL, d_scales_NT))
+    sums = (
+        sum_by_token(dx_NTL, first, impl=passes.impl),
+        with_scales(first, jnp.zeros_like(inputs[1]), d_scales_NT),
+    )
     # Two loops, so that the rows' gradients can travel while those of the weights are computed.
     d_weights = passes.for_later(tiles, lambda own, x: jax.tree.map(jnp.add, x, found(own)[2]), d_weights)
     return *passes.for_later(tiles, add_rows, sums), d_weights, None

@@ -42,6 +42,8 @@ def cases(full: bool) -> dict[str, Trial]:
         "kda, decode step": dataclasses.replace(cast(Kda, short["kda_step"]), rows=4),
         "attention": long["attention"],
         "experts": long["experts"],
+        **{op: long[op] for op in ("kda_conv", "kda_norm", "experts_network", "attn_res")},
+        "experts_sums": trials_of(cfg, MeshConfig(expert=4, dispatch="gather"), 1, length)["experts_sums"],
     }
 
 

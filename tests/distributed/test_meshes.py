@@ -68,7 +68,7 @@ def pairs():
         *(case(long=True, **{axis: 8}) for axis in ("replica", "data", "expert", "context")),
         *pairs(),
         case(long=True, stage=2, expert=2, train__microbatches=2, compute__offload_activations=True),
-        case(long=True, expert=2, context=2, **{f"compute__{op}": "pallas_interpret" for op in OPS}),
+        case(long=True, expert=2, context=2, **{f"compute__{op}": "pallas_interpret" for op in OPS[:3]}),
     ],
 )
 def test_matches_one_device(overrides):

@@ -112,7 +112,7 @@ def test_trials_have_the_sizes_of_the_step(monkeypatch):
             first, *rest = jax.tree.leaves(inputs)
             op = backends["xla"].split(".")[2]
             # Beside the first: the values, the keys' ids, or the weights.
-            seen[op] = [first.shape, rest[{"kda": 1, "attention": -2, "grouped_matmul": 0}[op]].shape]
+            seen[op] = [first.shape, rest[{"kda": 1, "attention": -2}.get(op, 0)].shape]
             return backend(backends, "xla")(*inputs)
 
         return call
@@ -124,16 +124,18 @@ def test_trials_have_the_sizes_of_the_step(monkeypatch):
         monkeypatch.setattr(f"k3train.ops.{module}.api.backend", spy)
     program.trace()
     in_step, seen = seen, {}
-    for trial in tried:
+    for trial in tried[:3]:
         inputs = jax.eval_shape(functools.partial(trials.make_inputs, trial, "float32"))
         jax.eval_shape(functools.partial(trial.apply, spy(trial.backends, "xla")), *inputs)
     assert seen == in_step and len(seen) == 3 and tried[0].summary
 
 
-@pytest.mark.parametrize("wrong", [None, "kda_step", "restarts", "down"])
+@pytest.mark.parametrize(
+    "wrong", [None, "kda_step", "kda_conv", "kda_norm", "restarts", "down", "experts_network"]
+)
 def test_every_call_of_an_op_must_be_right(monkeypatch, wrong):
     def verdict(trial, *_, timed=True):
-        kinds = {"kda_step": trial.op == "kda_step", "down": getattr(trial, "width", 0) == 64}
+        kinds = {trial.op: True, "down": getattr(trial, "width", 0) == 64}
         kinds["restarts"] = trial.op == "kda" and not trial.summary
         return "xla" if kinds.get(wrong) else "triton"
 
@@ -141,7 +143,7 @@ def test_every_call_of_an_op_must_be_right(monkeypatch, wrong):
     cfg = config(mesh__context=2, model__moe_intermediate_size=64)
     compute = kernels.for_loading(cfg.model, cfg.compute, cfg.mesh, None)
     lost = {op for op in kernels.OPS if getattr(compute, op) == "xla"}
-    assert lost == {None: set(), "down": {"experts"}}.get(wrong, {"kda"})
+    assert lost == {None: set(), "down": {"experts"}, "experts_network": {"experts"}}.get(wrong, {"kda"})
 
 
 def test_a_named_backend_that_cannot_run_is_refused(tmp_path, capsys):
@@ -158,7 +160,7 @@ def test_a_named_backend_that_cannot_run_is_refused(tmp_path, capsys):
 def test_the_tolerance_admits_the_real_kernels(dtype):
     cfg = config(mesh__context=2, model__kda_head_dim=128, model__kda_num_heads=1)
     for trial in kernels.trials_of(cfg.model, cfg.mesh, 1, 256).values():
-        impls = ["pallas_interpret"] * (trial.op != "kda_step") + ["triton"] * (dtype == "float32")
+        impls = ["pallas_interpret"] * ("pallas" in trial.backends) + ["triton"] * (dtype == "float32")
         for impl in impls if jax.default_backend() == "cpu" else [auto.FAST[jax.default_backend()]]:
             got, want = (trials.run_trial(trial, each, dtype, 1).results for each in (impl, "xla"))
             print(trial.op, impl, dtype, found := trials.worst_error(got, want))
@@ -170,7 +172,16 @@ def test_the_table_has_every_backend(capsys):
     assert main(["bench", "--kernels", "--config=smoke", "--json"]) == 0
     rows = {(row["op"], row["backend"]): row for row in json.loads(capsys.readouterr().out)["kernels"]}
     assert 0 < rows["kda", "reference"]["error"] < 1e-4
-    for op in ("kda", "kda_step", "attention", "experts"):
+    for op in (
+        "kda",
+        "kda_step",
+        "kda_conv",
+        "kda_norm",
+        "attention",
+        "experts",
+        "experts_network",
+        "attn_res",
+    ):
         assert rows[op, "xla"]["seconds"] > 0 and rows[op, "xla"]["roofline"] > 0
         assert "seconds" in rows[op, "triton"] or "GPU" in rows[op, "triton"]["skipped"]
     assert ("kda", "flash-linear-attention") in rows

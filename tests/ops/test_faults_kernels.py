@@ -85,13 +85,13 @@ def test_one_wrong_row_of_a_large_array_is_caught():
 @pytest.mark.parametrize(
     ("version", "capability", "kept"),
     [
-        ("3.6.0", "8.0", {"kda", "attention", "experts"}),
+        ("3.6.0", "8.0", {"kda", "attention", "experts", "attn_res"}),
         ("3.6.0", "9.0", set()),
         ("3.7.0", "9.0", set()),
-        ("3.7.1+git1234", "9.0", {"kda", "attention", "experts"}),
-        ("3.7.1", "10.0", {"attention", "experts"}),
-        ("3.7.1", "12.0", {"attention", "experts"}),
-        ("3.10.0", "10.0", {"kda", "attention", "experts"}),
+        ("3.7.1+git1234", "9.0", {"kda", "attention", "experts", "attn_res"}),
+        ("3.7.1", "10.0", {"attention", "experts", "attn_res"}),
+        ("3.7.1", "12.0", {"attention", "experts", "attn_res"}),
+        ("3.10.0", "10.0", {"kda", "attention", "experts", "attn_res"}),
     ],
 )
 def test_a_triton_with_a_known_fault_is_not_used(monkeypatch, version, capability, kept):

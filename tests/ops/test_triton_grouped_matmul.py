@@ -48,6 +48,6 @@ def test_the_largest_tile(backend):
 
 
 def test_the_blocks_that_bfloat16_uses(backend, monkeypatch):
-    blocks = grouped_matmul._blocks
-    monkeypatch.setattr(grouped_matmul, "_blocks", lambda _, *sides: blocks(jnp.bfloat16, *sides))
+    blocks = grouped_matmul.blocks_of
+    monkeypatch.setattr(grouped_matmul, "blocks_of", lambda _, *sides: blocks(jnp.bfloat16, *sides))
     assert_matches(backend, [257, 0, 5, 0], 256, 140, 500)

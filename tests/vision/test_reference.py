@@ -17,9 +17,9 @@ from k3train.checkpoint.hf.config import read_model_config
 from k3train.config.execution import ComputeConfig
 from k3train.errors import InputError
 from k3train.execution.images import at_positions, merged
-from k3train.model.layers import rms_norm
 from k3train.model.setup import Setup
 from k3train.model.vision import EPS
+from k3train.ops.elementwise import rms_norm
 from k3train.planning.counts import active_params, flops_per_patch, total_params, vision_params
 from tests.checkpoint.sources import stored
 from tests.toys import config

@@ -23,6 +23,10 @@ class Tiles:
     counted: float = dataclasses.field(default=1.0, metadata={"static": True})
     """The share of the tiles that costs count: those of the mean load, with the most padding."""
 
+    @property
+    def token_of_slot_NT(self) -> Array:
+        return self.row_of_slot_NT // self.slot_SK.shape[1]
+
 
 def tile_size(rows: int, experts: int) -> int:
     """An eighth of the mean group, so that padding adds about 6%; more of a small one, to feed a matmul."""

@@ -14,35 +14,64 @@ from k3train.ops.triton_call import launch
 
 
 @triton.jit
+def own_block(
+    TILE: constexpr, OUT: constexpr, ROWS: constexpr, COLUMNS: constexpr
+) -> tuple[tensor, tensor, tensor, tensor, tensor]:
+    """This program's tile, its rows and columns there, and which of those exist."""
+    # Programs that run together share a few rows and one expert's weights, which then stay in the L2 cache.
+    across, down = (OUT + COLUMNS - 1) // COLUMNS, (TILE + ROWS - 1) // ROWS
+    block = tl.program_id(0) // across
+    rows = block % down * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real_rows, real_columns = (rows < TILE) | (TILE % ROWS == 0), (columns < OUT) | (OUT % COLUMNS == 0)
+    return (block // down).to(tl.int64), rows, columns, real_rows, real_columns
+
+
+@triton.jit
+def load_left(
+    x: tensor, start: tensor, rows: tensor, real: tensor, IN: constexpr, DEPTH: constexpr
+) -> tensor:
+    inner = tl.arange(0, DEPTH)[None, :]
+    return tl.load(x + start + (rows * IN + inner), real & ((start + inner < IN) | (IN % DEPTH == 0)), 0.0)
+
+
+@triton.jit
+def load_right(
+    w: tensor, start: tensor, columns: tensor, real: tensor,
+    IN: constexpr, OUT: constexpr, DEPTH: constexpr, TRANSPOSED: constexpr,
+) -> tensor:  # fmt: skip
+    inner = tl.arange(0, DEPTH)[:, None]
+    places = w + start + (columns * IN + inner) if TRANSPOSED else w + start * OUT + (inner * OUT + columns)
+    return tl.load(places, real & ((start + inner < IN) | (IN % DEPTH == 0)), 0.0)
+
+
+@triton.jit
+def add_product(
+    total: tensor, x: tensor, w: tensor, experts: tensor, used: tensor,
+    TILE: constexpr, IN: constexpr, OUT: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    TRANSPOSED: constexpr,
+) -> tensor:  # fmt: skip
+    """This program's block of `x [N, TILE, IN]` times `w [E, IN, OUT]`, or `[E, OUT, IN]` if `TRANSPOSED`."""
+    tile, rows, columns, real_rows, real_columns = own_block(TILE, OUT, ROWS, COLUMNS)
+    x += tile * (TILE * IN)
+    w += tl.load(experts + tile).to(tl.int64) * (IN * OUT)
+    for start in range(0, tl.where(tile < tl.load(used), IN, 0), DEPTH):
+        left = load_left(x, start, rows, real_rows, IN, DEPTH)
+        right = load_right(w, start, columns, real_columns, IN, OUT, DEPTH, TRANSPOSED)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def _product_kernel(
     x: tensor, w: tensor, experts: tensor, used: tensor, y: tensor,
     TILE: constexpr, IN: constexpr, OUT: constexpr, TRANSPOSED: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
-    """`x [N, TILE, IN]` times `w [E, IN, OUT]`, or times `w [E, OUT, IN]` if that is `TRANSPOSED`."""
-    # Programs that run together share a few rows and one expert's weights, which then stay in the L2 cache.
-    across, down = (OUT + COLUMNS - 1) // COLUMNS, (TILE + ROWS - 1) // ROWS
-    block = tl.program_id(0) // across
-    tile = (block // down).to(tl.int64)
-    rows = block % down * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    real_rows, real_columns = (rows < TILE) | (TILE % ROWS == 0), (columns < OUT) | (OUT % COLUMNS == 0)
-    inner = tl.arange(0, DEPTH)
-    x += tile * (TILE * IN)
-    w += tl.load(experts + tile).to(tl.int64) * (IN * OUT)
-    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
-    for start in range(0, tl.where(tile < tl.load(used), IN, 0), DEPTH):
-        real = (start + inner < IN) | (IN % DEPTH == 0)
-        left = tl.load(x + start + (rows * IN + inner[None, :]), real_rows & real[None, :], 0.0)
-        if TRANSPOSED:
-            places = w + start + (columns * IN + inner[:, None])
-        else:
-            places = w + start * OUT + (inner[:, None] * OUT + columns)
-        total = tl.dot(
-            left, tl.load(places, real[:, None] & real_columns, 0.0), total, input_precision="ieee"
-        )
-    places = y + tile * (TILE * OUT) + (rows * OUT + columns)
-    tl.store(places, total.to(y.dtype.element_ty), real_rows & real_columns)
+    tile, rows, columns, real_rows, real_columns = own_block(TILE, OUT, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = add_product(total, x, w, experts, used, TILE, IN, OUT, ROWS, COLUMNS, DEPTH, TRANSPOSED)
+    tl.store(y + tile * (TILE * OUT) + (rows * OUT + columns), total, real_rows & real_columns)
 
 
 @triton.jit
@@ -70,9 +99,9 @@ def _weight_gradient_kernel(
     tl.store(places, total.to(dw.dtype.element_ty), real_rows & real_columns)
 
 
-def _blocks(dtype: Any, rows: int, columns: int) -> dict[str, Any]:
+def blocks_of(dtype: Any, rows: int, columns: int, most_columns: int = 256) -> dict[str, Any]:
     """How to cut a `[rows, columns]` result. Float32 gets no tensor cores, and so small blocks."""
-    most_rows, most_columns, depth = (64, 64, 16) if dtype == jnp.float32 else (128, 256, 64)
+    most_rows, most_columns, depth = (64, 64, 16) if dtype == jnp.float32 else (128, most_columns, 64)
     rows = min(triton.next_power_of_2(max(rows, 16)), most_rows)
     # A wide block saves memory traffic, unless much of the last one is past the edge.
     if rows < most_rows or -columns % most_columns > columns // 8:
@@ -82,36 +111,43 @@ def _blocks(dtype: Any, rows: int, columns: int) -> dict[str, Any]:
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": 4}
 
 
-def _product(x_NTI: Array, w: Array, tiles: Tiles, transposed: bool) -> Array:
-    (count, tile, width), out = x_NTI.shape, w.shape[1 if transposed else 2]
-    blocks = _blocks(x_NTI.dtype, tile, out)
+def over_tiles(
+    kernel: Any,
+    inputs: tuple,
+    tiles: Tiles,
+    out: tuple,
+    matmuls: int,
+    most_columns: int = 256,
+    **constants: Any,
+) -> Any:
+    """A program for each block of the first result. It does `matmuls`, as deep as the first input."""
+    (count, tile, width), columns = inputs[0].shape, out[0].shape[2]
+    blocks = blocks_of(inputs[0].dtype, tile, columns, most_columns)
     return launch(
-        _product_kernel,
-        # Hopper's tensor cores read weights straight from shared memory, so the kernel cannot round them.
-        *(x_NTI, w.astype(x_NTI.dtype), tiles.expert_N, tiles.used),
-        out_shape=jax.ShapeDtypeStruct((count, tile, out), x_NTI.dtype),
-        grid=count * triton.cdiv(tile, blocks["ROWS"]) * triton.cdiv(out, blocks["COLUMNS"]),
-        flops=("grouped", 2 * tiles.counted * x_NTI.size * out),
+        kernel,
+        *(*inputs, tiles.expert_N, tiles.used),
+        out_shape=out,
+        grid=count * triton.cdiv(tile, blocks["ROWS"]) * triton.cdiv(columns, blocks["COLUMNS"]),
+        flops=("grouped", 2 * matmuls * tiles.counted * inputs[0].size * columns),
         TILE=tile,
         IN=width,
-        OUT=out,
-        TRANSPOSED=transposed,
-        **blocks,
+        OUT=columns,
+        **blocks | constants,
     )
 
 
-@jax.custom_vjp
-def triton_grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
-    """`grouped_matmul` for NVIDIA GPUs."""
-    return _product(x_NTI, w_EIO, tiles, transposed=False)
+def product(x_NTI: Array, w: Array, tiles: Tiles, transposed: bool) -> Array:
+    out = jax.ShapeDtypeStruct((*x_NTI.shape[:2], w.shape[1 if transposed else 2]), x_NTI.dtype)
+    # Hopper's tensor cores read weights straight from shared memory, so the kernel cannot round them.
+    inputs = x_NTI, w.astype(x_NTI.dtype)
+    return over_tiles(_product_kernel, inputs, tiles, (out,), 1, TRANSPOSED=transposed)[0]
 
 
-def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, Array, None]:
-    x_NTI, w_EIO, tiles = saved
+def weight_gradient(x_NTI: Array, dy_NTO: Array, w_EIO: Array, tiles: Tiles) -> Array:
     experts, width, out = w_EIO.shape
     earlier = (tiles.expert_N < jnp.arange(experts + 1)[:, None]).sum(-1, dtype=jnp.int32)
-    blocks = _blocks(x_NTI.dtype, width, out)
-    dw_EIO = launch(
+    blocks = blocks_of(x_NTI.dtype, width, out)
+    return launch(
         _weight_gradient_kernel,
         *(x_NTI, dy_NTO, jnp.minimum(earlier, tiles.used)),
         out_shape=w_EIO,
@@ -122,7 +158,17 @@ def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, 
         OUT=out,
         **blocks,
     )
-    return _product(dy_NTO, w_EIO, tiles, transposed=True), dw_EIO, None
+
+
+@jax.custom_vjp
+def triton_grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
+    """`grouped_matmul` for NVIDIA GPUs."""
+    return product(x_NTI, w_EIO, tiles, transposed=False)
+
+
+def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, Array, None]:
+    x_NTI, w_EIO, tiles = saved
+    return product(dy_NTO, w_EIO, tiles, transposed=True), weight_gradient(x_NTI, dy_NTO, w_EIO, tiles), None
 
 
 triton_grouped_matmul.defvjp(lambda *args: (triton_grouped_matmul(*args), args), _backward)

@@ -42,4 +42,4 @@ def kda(operands: Operands, state: State, *, impl: str) -> tuple[Array, Array]:
 
 def kda_step(operands: Operands, state: Array, *, impl: str) -> tuple[Array, Array]:
     """`kda` a token at a time, for decoding. Triton's kernel takes only one, and has no gradient."""
-    return backend(STEP_BACKENDS, impl if impl in STEP_BACKENDS else "xla")(operands, state)
+    return backend(STEP_BACKENDS, impl)(operands, state)

@@ -1,0 +1,1 @@
+"""The softmax mix over depth of Attention Residuals."""

@@ -1,0 +1,1 @@
+"""The norm and gate of KDA's output."""
