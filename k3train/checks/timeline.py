@@ -19,6 +19,7 @@ from k3train.parallel.links import sent_within
 _KERNEL_SECONDS, _COLLECTIVE_SECONDS = 2e-6, 2e-5
 _FREE = {"add-dependency", "after-all", "bitcast", "constant", "get-tuple-element", "opt-barrier"}
 _FREE |= {"parameter", "partition-id", "replica-id", "tuple"}
+_CASTS = {"bitcast", "convert"}
 _SLICES, _UPDATES = {"slice", "dynamic-slice", "gather"}, {"dynamic-update-slice", "scatter"}
 
 
@@ -34,9 +35,10 @@ class Timing:
         self.amounts.add(other.amounts * times)
 
 
-def _behind_bitcasts(body: Computation, name: str) -> Instruction:
+def _source(body: Computation, name: str) -> Instruction:
+    """What stands behind any casts."""
     each = body[name]
-    return _behind_bitcasts(body, each.operands[0]) if each.opcode == "bitcast" else each
+    return _source(body, each.operands[0]) if each.opcode in _CASTS else each
 
 
 def _written(body: Computation, each: Instruction) -> float:
@@ -50,12 +52,13 @@ def _written(body: Computation, each: Instruction) -> float:
 
 def _fusion_bytes(body: Computation) -> float:
     """An input is read once, or only those parts of it that are sliced out."""
-    read = Amounts()
-    for each in (each for each in body.values() if each.opcode != "bitcast"):
-        for at, source in enumerate(_behind_bitcasts(body, name) for name in each.operands):
+    read, root = Amounts(), next(reversed(body.values()))
+    for each in (each for each in body.values() if each.opcode not in _CASTS or each is root):
+        for at, name in enumerate(each.operands):
+            source = _source(body, name)
             if source.opcode == "parameter" and not (at == 0 and each.opcode in _UPDATES):
-                read[source.name] += each.bytes if at == 0 and each.opcode in _SLICES else source.bytes
-    root = next(reversed(body.values()))
+                sliced = at == 0 and each.opcode in _SLICES
+                read[source.name] += source.bytes * (each.bytes / (body[name].bytes or 1) if sliced else 1)
     return sum(min(amount, body[name].bytes) for name, amount in read.items()) + _written(body, root)
 
 

@@ -33,7 +33,7 @@ class _Given:
     index: int = dataclasses.field(metadata={"static": True})
 
 
-def _count(tokens: Tokens) -> int:
+def count_of(tokens: Tokens) -> int:
     return math.gcd(len(tokens.segment_ids_BT), tokens.setup.schedule.per_stage)
 
 
@@ -65,7 +65,7 @@ def forward(
     function: Function, x_BTD: Array, bank_NBTD: Any, weights: Sublayer, layer: Any, tokens: Tokens
 ) -> tuple[Array, Stats, Any]:
     """The result, the statistics, and what is saved, which holds neither the bank nor a weight."""
-    count, compute = _count(tokens), tokens.setup.compute
+    count, compute = count_of(tokens), tokens.setup.compute
     bank_NCBTD = jax.tree.map(lambda x: _split(x, count, 1), bank_NBTD)
 
     def one(_: None, inputs: tuple[Array, Array, Array]) -> tuple[None, Any]:

@@ -26,13 +26,17 @@ from k3train.execution.remat import on_device, on_host
 from k3train.execution.scans import ByKind, concatenate, flat_repeats
 from k3train.execution.stack import run_sublayer
 from k3train.model.attn_res import Depth
-from k3train.model.setup import Setup, Tokens
+from k3train.model.setup import Tokens
 from k3train.model.sublayer import Sublayer
 from k3train.ops.blocks import block_at, with_block
 from k3train.ops.buffers import zeros_with
-from k3train.parallel.weights import cut_gradients, fetch_weights, join_weights, reduce_gradients
-
-_SHORT_NANOSECONDS = 30_000
+from k3train.parallel.weights import (
+    cut_gradients,
+    fetch_and_reduce,
+    fetch_weights,
+    join_weights,
+    reduce_gradients,
+)
 
 
 class _Place(NamedTuple):
@@ -46,12 +50,14 @@ class _Place(NamedTuple):
 class _Order:
     """The sub-layers in the order of the forward pass, as loops whose bodies hold several."""
 
-    def __init__(self, cfg: ModelConfig, setup: Setup) -> None:
-        self.setup, self.period = setup, 2 * cfg.attn_res_block_size
+    def __init__(self, cfg: ModelConfig, tokens: Tokens) -> None:
+        self.setup, self.period = tokens.setup, 2 * cfg.attn_res_block_size
+        self._microbatches = microbatches.count_of(tokens)
         kinds = [kind for layer in cfg.layers for kind in layer]
+        self.attention = {kind for kind, _ in cfg.layers}
         self.places = tuple(map(_Place, [None, *kinds[:-1]], kinds, [*kinds[1:], None]))
         self.in_stack = jnp.array([kinds[:at].count(kind) for at, kind in enumerate(kinds)], jnp.int32)
-        self.loops = flat_repeats(self.places) if setup.compute.scan_layers else [(0, len(kinds), 1)]
+        self.loops = flat_repeats(self.places) if self.setup.compute.scan_layers else [(0, len(kinds), 1)]
 
     def take(self, stacks: Any, at: Array) -> Any:
         return jax.tree.map(lambda x: block_at(x, block_at(self.in_stack, at)), stacks)
@@ -59,8 +65,31 @@ class _Order:
     def put(self, stacks: Any, at: Array, layer: Any) -> Any:
         return jax.tree.map(lambda x, own: with_block(x, block_at(self.in_stack, at), own), stacks, layer)
 
-    def fetch(self, stacks: ByKind, kind: str | None, at: Array) -> Sublayer | None:
-        return fetch_weights(self.take(stacks[kind], at), self.setup.mesh, self.setup.dtype) if kind else None
+    def fetch(self, stacks: ByKind, kind: str, at: Array) -> Sublayer:
+        return fetch_weights(self.take(stacks[kind], at), self.setup.mesh, self.setup.dtype)
+
+    def transfers(
+        self, place: _Place, stacks: ByKind, kind: str | None, at: Array, pieces: Any = None
+    ) -> Any:
+        """What travels beside a sub-layer: the weights of `kind`, and the sums of the gradients' `pieces`."""
+        mesh, shards = self.setup.mesh, kind and self.take(stacks[kind], at)
+        if self._is_sealed(place):
+            return fetch_and_reduce(shards, pieces, mesh, self.setup.dtype)
+        return fetch_weights(shards, mesh, self.setup.dtype), reduce_gradients(pieces, mesh)
+
+    def _is_sealed(self, place: _Place) -> bool:
+        return self.setup.platform == "gpu" and self.setup.mesh.context == 1 and place.kind in self.attention
+
+    def compute(self, place: _Place, function: Callable, carry: Any) -> tuple[Any, Any]:
+        """XLA:GPU takes any transfer between hosts to last 5 ms, and starts it that long before its end.
+
+        So a sub-layer that sends nothing itself is a loop, if only of one trip, and all must start before it.
+        """
+        if not self._is_sealed(place) or self._microbatches > 1:
+            return function(carry)
+        with set_xla_metadata(**{"skip-simplify-while-loops_trip-count-one": "true"}):
+            carry, found = jax.lax.scan(lambda carry, _: function(carry), carry, length=1)
+        return carry, jax.tree.map(lambda x: x[0], found)
 
     def run(self, step: Callable, carry: Any, inputs: list | None = None) -> tuple[Any, list]:
         """Folds `step(place, whether it may start a block, carry, input) -> (carry, output)`.
@@ -105,15 +134,10 @@ class _Order:
 
 @functools.cache
 def _function(cfg: ModelConfig, kind: str) -> microbatches.Function:
-    is_attention = any(kind == first for first, _ in cfg.layers)
-
     def add(
         partial: Array, bank: Array, module: Sublayer, layer: Array, tokens: Tokens
     ) -> tuple[Array, Stats]:
-        # XLA:GPU starts each transfer just early enough for it alone, but they queue. If the work beside
-        # them seems short, all start at once. A feed-forward is left as it is, to hide its own dispatch.
-        with set_xla_metadata(**{"latency_metadata": str(_SHORT_NANOSECONDS)} if is_attention else {}):
-            y_BTD, stats, _ = run_sublayer(cfg, kind, partial, bank, module, layer, tokens, None, None)
+        y_BTD, stats, _ = run_sublayer(cfg, kind, partial, bank, module, layer, tokens, None, None)
         return partial + y_BTD, stats
 
     return add
@@ -128,17 +152,23 @@ def _moved(move: Callable[[Array], Array], saved: Any, tokens: Tokens) -> Any:
 
 
 def _forward(cfg: ModelConfig, stacks: ByKind, x_BTD: Array, tokens: Tokens) -> Any:
-    order = _Order(cfg, tokens.setup)
+    order = _Order(cfg, tokens)
 
     def step(place: _Place, may_start: bool, carry: Any, _: None) -> Any:
         at, (bank, partial), weights, saved_before = carry
-        coming, parked = order.fetch(stacks, place.after, at + 1), _moved(on_host, saved_before, tokens)
+        coming, _ = order.transfers(place, stacks, place.after, at + 1)
+        parked = _moved(on_host, saved_before, tokens)
         if may_start:
             slot, starts = at // order.period, at % order.period == 0
             bank = with_block(bank, slot, jnp.where(starts, partial, block_at(bank, slot)))
             partial = jnp.where(starts, 0, partial)
-        function, weights = _function(cfg, place.kind), join_weights(weights, order.setup.mesh)
-        partial, stats, saved = microbatches.forward(function, partial, bank, weights, at // 2, tokens)
+
+        def work(partial: Array) -> Any:
+            function, whole = _function(cfg, place.kind), join_weights(weights, order.setup.mesh)
+            partial, *found = microbatches.forward(function, partial, bank, whole, at // 2, tokens)
+            return partial, found
+
+        partial, (stats, saved) = order.compute(place, work, partial)
         # The next gather takes its index from here, so it cannot start early and hold memory.
         at, partial, coming, saved, stats = jax.lax.optimization_barrier(
             (at + 1, partial, coming, saved, stats)
@@ -155,19 +185,23 @@ def _forward(cfg: ModelConfig, stacks: ByKind, x_BTD: Array, tokens: Tokens) -> 
 
 def _backward(cfg: ModelConfig, kept: Any, cotangents: tuple[Depth, ByKind]) -> tuple[ByKind, Array, None]:
     (stacks, tokens, bank, saved, parked), (d_depth, d_stats) = kept, cotangents
-    order, mesh = _Order(cfg, tokens.setup), tokens.setup.mesh
+    order, mesh = _Order(cfg, tokens), tokens.setup.mesh
 
     def step(place: _Place, may_start: bool, carry: Any, parked: Any) -> tuple[Any, None]:
         at, (d_bank, d_partial), weights, saved, pieces, gradients = carry
-        coming, saved_before = order.fetch(stacks, place.before, at - 1), _moved(on_device, parked, tokens)
-        reduced, weights = reduce_gradients(pieces, mesh), join_weights(weights, mesh)
+        coming, reduced = order.transfers(place, stacks, place.before, at - 1, pieces)
+        saved_before = _moved(on_device, parked, tokens)
         d_losses = order.take(microbatches.losses_in(d_stats[place.kind]), at)
-        d_partial, d_bank, d_weights = microbatches.backward(
-            saved, bank, weights, d_partial, d_bank, d_losses
-        )
+
+        def work(sums: tuple[Array, Array]) -> Any:
+            d_partial, d_bank, d_weights = microbatches.backward(
+                saved, bank, join_weights(weights, mesh), *sums, d_losses
+            )
+            return (d_partial, d_bank), cut_gradients(d_weights, mesh, tokens.setup.dtype)
+
+        (d_partial, d_bank), pieces = order.compute(place, work, (d_partial, d_bank))
         if may_start:
             d_partial = jnp.where(at % order.period == 0, block_at(d_bank, at // order.period), d_partial)
-        pieces = cut_gradients(d_weights, mesh, tokens.setup.dtype)
         done = at, Depth(d_bank, d_partial), coming, saved_before, pieces, reduced
         at, *done, reduced = jax.lax.optimization_barrier(done)
         if place.after:

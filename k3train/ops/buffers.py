@@ -27,6 +27,15 @@ def zeros_with(x: Array, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Arra
     return x, jnp.broadcast_to(zero, shape)
 
 
+@jax.custom_vjp
+def gradients_together(arrays: Any) -> Any:
+    """`arrays`, none of whose gradients is used until all are there."""
+    return arrays
+
+
+gradients_together.defvjp(lambda x: (x, None), lambda _, found: (jax.lax.optimization_barrier(found),))
+
+
 def choose(condition: Array, a: Array, b: Array | int) -> Array:
     """`jnp.where` for a small condition, which is not saved at full size for the gradient."""
     return jax.checkpoint(jnp.where, prevent_cse=False)(condition, a, b)

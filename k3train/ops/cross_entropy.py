@@ -8,18 +8,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3train.ops.blocks import join_blocks, split_blocks
-from k3train.ops.matmul import wide_matmul
+from k3train.ops.buffers import zeros_with
+from k3train.ops.matmul import einsum, wide_matmul
 
 _LOGITS_AT_ONCE = 2**24
+
+
+def _chunk(head_DV: Array) -> int:
+    """Every chunk reads the whole head and adds to its gradient, so chunks must not be too short."""
+    return max(1024, _LOGITS_AT_ONCE // head_DV.shape[1])
 
 
 def reduce_logits(
     function: Callable, hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None
 ) -> Any:
     """`function(logits_SV, targets_S)`, a chunk of tokens at a time. It returns a tree of `[S]` arrays."""
-    tokens, vocabulary = len(hidden_SD), head_DV.shape[1]
-    # Every chunk reads the whole head and adds to its gradient, so chunks must not be too short.
-    chunk = chunk or max(1024, _LOGITS_AT_ONCE // vocabulary)
+    tokens, chunk = len(hidden_SD), chunk or _chunk(head_DV)
 
     def score(piece: tuple[Array, Array]) -> Any:
         return function(wide_matmul(piece[0], head_DV, hidden_SD.dtype), piece[1])
@@ -31,11 +35,51 @@ def reduce_logits(
     return jax.tree.map(lambda x: join_blocks(x, tokens), found)
 
 
+def _log_probs(logits_SV: Array, targets_S: Array) -> tuple[Array, Array]:
+    """And the log of the softmax's denominator."""
+    total_S = jax.nn.logsumexp(logits_SV, axis=-1)
+    return jnp.take_along_axis(logits_SV, targets_S[:, None], axis=-1)[:, 0] - total_S, total_S
+
+
+def _forward(hidden_CSD: Array, head_DV: Array, targets_CS: Array) -> tuple[Array, Any]:
+    narrow_DV = head_DV.astype(dtype := hidden_CSD.dtype)
+    found_CS, totals_CS = jax.lax.map(
+        lambda piece: _log_probs(einsum("sd,dv->sv", piece[0], narrow_DV, dtype), piece[1]),
+        (hidden_CSD, targets_CS),
+    )
+    return found_CS, (hidden_CSD, head_DV, targets_CS, totals_CS)
+
+
+def _backward(saved: tuple[Array, ...], dy_CS: Array) -> tuple[Array, Array, None]:
+    """The logits are made again, and one pass over them gives their gradient."""
+    hidden_CSD, head_DV, targets_CS, totals_CS = saved
+    narrow_DV, vocabulary = head_DV.astype(dtype := hidden_CSD.dtype), head_DV.shape[1]
+
+    def step(d_head_DV: Array, piece: tuple[Array, ...]) -> tuple[Array, Array]:
+        hidden_SD, targets_S, total_S, dy_S = piece
+        p_SV = jnp.exp(einsum("sd,dv->sv", hidden_SD, narrow_DV, dtype) - total_S[:, None])
+        d_SV = ((jax.nn.one_hot(targets_S % vocabulary, vocabulary) - p_SV) * dy_S[:, None]).astype(dtype)
+        d_hidden_SD = wide_matmul(d_SV, narrow_DV, dtype, "nt").astype(dtype)
+        return d_head_DV + wide_matmul(hidden_SD, d_SV, dtype, "tn"), d_hidden_SD
+
+    dy_CS, zeros = zeros_with(dy_CS, head_DV.shape, jnp.float32)
+    d_head_DV, d_hidden_CSD = jax.lax.scan(step, zeros, (hidden_CSD, targets_CS, totals_CS, dy_CS))
+    return d_hidden_CSD, d_head_DV.astype(head_DV.dtype), None
+
+
+@jax.custom_vjp
+def _by_chunk(hidden_CSD: Array, head_DV: Array, targets_CS: Array) -> Array:
+    return _forward(hidden_CSD, head_DV, targets_CS)[0]
+
+
+_by_chunk.defvjp(_forward, _backward)
+
+
 def target_log_probs(hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None) -> Array:
     """`log softmax(hidden @ head)[target]` for each token, in float32."""
-
-    def log_probs(logits_SV: Array, targets_S: Array) -> Array:
-        chosen_S = jnp.take_along_axis(logits_SV, targets_S[:, None], axis=-1)[:, 0]
-        return chosen_S - jax.nn.logsumexp(logits_SV, axis=-1)
-
-    return reduce_logits(log_probs, hidden_SD, head_DV, targets_S, chunk)
+    tokens, chunk = len(hidden_SD), chunk or _chunk(head_DV)
+    if tokens <= chunk:
+        return _log_probs(wide_matmul(hidden_SD, head_DV, hidden_SD.dtype), targets_S)[0]
+    return join_blocks(
+        _by_chunk(split_blocks(hidden_SD, chunk), head_DV, split_blocks(targets_S, chunk)), tokens
+    )

@@ -17,7 +17,7 @@ from jax import Array
 from k3train.config.execution import MeshConfig
 from k3train.core.mesh import near_sizes
 from k3train.ops.blocks import block_loop
-from k3train.ops.buffers import ALWAYS_SAVED, saved_as
+from k3train.ops.buffers import ALWAYS_SAVED, gradients_together, saved_as
 from k3train.ops.grouped_matmul.network import Network, run_network
 from k3train.ops.grouped_matmul.sums import sum_by_token
 from k3train.ops.grouped_matmul.tiles import (
@@ -200,15 +200,18 @@ def run_gathered(
     # Padding tokens are all alike, and would crowd a few experts.
     experts_SK = jnp.where(real_S[:, None], experts_SK, own * mesh.expert)
     counts_E = saved_as(ALWAYS_SAVED, jax.lax.psum(count_by_expert(experts_SK, own * mesh.expert), "expert"))
-    x_GL, scales_GK, experts_GK = (
-        jax.lax.collapse(both.gather(x), 0, 3) for x in (x_SL, scales_SK, experts_SK)
-    )
-    slots_GK, lent_L = _slots(experts_GK, counts_E, own, mesh)
+
+    def of_all(x: Array) -> Array:
+        return jax.lax.collapse(both.gather(x), 0, 3)
+
+    slots_GK, lent_L = _slots(of_all(experts_SK), counts_E, own, mesh)
     if len(lent_L):
         weights = tuple(_with_loans(mesh, x_SL.dtype, w, lent_L) for w in weights)
+    # So that the tokens' gradients make both hops beside the matmuls that give the weights'.
+    x_SL, weights = gradients_together((x_SL, weights))
     tiles = sort_into_tiles(slots_GK, len(weights[0]), tile_size(pairs, own))
     mean = most_tiles(pairs, len(weights[0]), tile_size(pairs, own))
     first = min(int(mean * (1 + _SLACK)), len(tiles.expert_N))
     passes = _Passes(network, impl, first, mean / first)
-    y_GL = _in_passes(passes, x_GL, scales_GK.ravel(), weights, tiles)
+    y_GL = _in_passes(passes, of_all(x_SL), of_all(scales_SK).ravel(), weights, tiles)
     return both.scatter(y_GL.reshape(both.near.size, both.far.size, *x_SL.shape))

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -60,9 +61,18 @@ class _Route(NamedTuple):
         sides = zip(x.shape[-len(split) :], shares, self.spec.shape, strict=True)
         return all(side * share == whole for side, share, whole in sides)
 
+    def start_fetch(self, shard: Array) -> Array:
+        """The first hop, if there are two."""
+        both, shard = self._layout(shard.ndim)[0], shard if self.spec.precise else shard.astype(self.dtype)
+        return both.far.gather(shard) if both.near.size > 1 else shard[None]
+
+    def finish_fetch(self, pieces_F: Array) -> Array:
+        both = self._layout(pieces_F.ndim - 1)[0]
+        return both.near.gather(pieces_F) if both.near.size > 1 else both.gather(pieces_F[0])
+
     def fetch(self, shard: Array) -> Array:
         """`[N, F, ...]`: every device's piece."""
-        return self._layout(shard.ndim)[0].gather(shard if self.spec.precise else shard.astype(self.dtype))
+        return self.finish_fetch(self.start_fetch(shard))
 
     def join(self, pieces_NF: Array) -> Array:
         shard, (_, sizes, pieces, order) = pieces_NF.shape[2:], self._layout(pieces_NF.ndim - 2)
@@ -77,8 +87,20 @@ class _Route(NamedTuple):
         x = x.reshape(both.far.size, both.near.size, *shard).swapaxes(0, 1)
         return x.astype(wire_type(self.spec, self.mesh, self.dtype)) if sizes else x
 
+    def start_reduction(self, pieces_NF: Array) -> Array:
+        both = self._layout(pieces_NF.ndim - 2)[0]
+        if 1 in (both.near.size, both.far.size):
+            return pieces_NF
+        return both.near.scatter_as(pieces_NF, pieces_NF.dtype)[None].astype(pieces_NF.dtype)
+
+    def finish_reduction(self, pieces_NF: Array) -> Array:
+        both = self._layout(pieces_NF.ndim - 2)[0]
+        if both.far.size > 1:
+            return both.far.scatter_as(pieces_NF[0], pieces_NF.dtype)
+        return both.scatter_as(pieces_NF, pieces_NF.dtype)
+
     def reduce(self, pieces_NF: Array) -> Array:
-        return self._layout(pieces_NF.ndim - 2)[0].scatter_as(pieces_NF, pieces_NF.dtype)
+        return self.finish_reduction(self.start_reduction(pieces_NF))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -121,6 +143,22 @@ def cut_gradients(gradients: Module, mesh: MeshConfig, dtype: DTypeLike) -> Modu
 def reduce_gradients(pieces: Module, mesh: MeshConfig) -> Module:
     """The second half: from what `cut_gradients` gave on each device to the float32 gradients of shards."""
     return map_params(lambda spec, x: _Route(spec, mesh, x.dtype).reduce(x), pieces)
+
+
+def fetch_and_reduce(shards: Any, pieces: Any, mesh: MeshConfig, dtype: DTypeLike) -> tuple[Any, Any]:
+    """`fetch_weights` and `reduce_gradients`, for a long wait.
+
+    The first hops, which are short, end before anything else starts. Else a second hop would hold up the
+    arithmetic, while its first hop stood in the queue behind the experts' weights.
+    """
+
+    def each(method: Callable, module: Any) -> Any:
+        return map_params(lambda spec, x: method(_Route(spec, mesh, dtype), x), module)
+
+    begun = jax.lax.optimization_barrier(
+        (each(_Route.start_fetch, shards), each(_Route.start_reduction, pieces))
+    )
+    return each(_Route.finish_fetch, begun[0]), each(_Route.finish_reduction, begun[1])
 
 
 def quantize_weights(module: Module, mesh: MeshConfig, rule: Rule) -> Module:

@@ -46,6 +46,13 @@ def test_a_loop_counts_its_trips_and_a_kernel_what_it_declares():
     assert seconds(program(kernel, name="%body") + program(loop)) == {"grouped": 6}
 
 
+@pytest.mark.parametrize(("part", "moved"), [("slice", 0.2e6 + 0.4e6), ("reverse", 2e6 + 0.4e6)])
+def test_a_fusion_reads_only_what_it_slices_out_even_through_a_cast(part, moved):
+    inner = "%c = f32[1000,1000] convert(%x)", f"%y = f32[100,1000] {part}(%c)"
+    text = program(*inner, name="%inner") + program("%f = f32[100,1000] fusion(%x), calls=%inner")
+    assert time_step(text, RATES, 8).amounts["all_memory"] == pytest.approx(moved)
+
+
 def test_a_library_call_within_a_fusion_is_counted():
     call = '%y = bf16[1000,1000] custom-call(%x, %x), custom_call_target="__cublas$lt$matmul", '
     call += 'backend_config={"lhs_contracting_dimensions":["1"]}'
