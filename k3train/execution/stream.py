@@ -38,6 +38,9 @@ from k3train.parallel.weights import (
     reduce_gradients,
 )
 
+# The platforms on which `_Order.compute` makes a loop of a sub-layer.
+SEALING = ("gpu",)
+
 
 class _Place(NamedTuple):
     """What is static about a sub-layer: its kind, and its neighbours'."""
@@ -78,7 +81,9 @@ class _Order:
         return fetch_weights(shards, mesh, self.setup.dtype), reduce_gradients(pieces, mesh)
 
     def _is_sealed(self, place: _Place) -> bool:
-        return self.setup.platform == "gpu" and self.setup.mesh.context == 1 and place.kind in self.attention
+        return (
+            self.setup.platform in SEALING and self.setup.mesh.context == 1 and place.kind in self.attention
+        )
 
     def compute(self, place: _Place, function: Callable, carry: Any) -> tuple[Any, Any]:
         """XLA:GPU takes any transfer between hosts to last 5 ms, and starts it that long before its end.

@@ -176,6 +176,13 @@ class MLA(Sublayer):
         mirrored = (setup.passes + 2) * size / 2 * cfg.hidden_size
         return sent_along(setup.mesh, ("context",), all_gather=latents, ppermute=mirrored)
 
+    def overhead(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        """Each context shard expands a whole row's latents, forward and backward. The bytes are fitted."""
+        cfg, (heads, key, value) = self.cfg, self._heads
+        expanded = rows * seq_len * (1 - 1 / setup.mesh.context) * heads
+        flops = 8 * cfg.kv_lora_rank * (cfg.qk_nope_head_dim + value)
+        return {"matmul": expanded * flops, "memory": expanded * 13 * (key + value)}
+
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         length = seq_len // setup.mesh.context
         length //= 1 if setup.mesh.context == 1 or length % 2 else 2

@@ -158,6 +158,10 @@ class MoE(TokenwiseSublayer):
         lent = min(held_experts(own, mesh) - own, 2) * expert * ((passes - 1) * width + 4)
         return sent_along(mesh, ("expert",), all_to_all=tokens / mesh.context * k * (row + 4 * passes) + lent)
 
+    def overhead(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        """Borrowing copies experts and their gradients. The number of passes is fitted."""
+        return {"memory": 12 * self.workspace_bytes(setup, rows, seq_len)}
+
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         cfg, mesh = self.cfg, setup.mesh
         tokens, k, own = (

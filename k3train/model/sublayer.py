@@ -74,6 +74,10 @@ class Sublayer(nnx.Module):
         """By link, what its own collectives send for a microbatch, in all passes. Weights are apart."""
         return {}
 
+    def overhead(self, setup: Setup, rows: int, seq_len: int) -> Mapping[str, float]:
+        """By `plan`'s rates, the FLOPs and bytes that the mesh adds to a microbatch's passes."""
+        return {}
+
     def trials(self, setup: Setup, rows: int, seq_len: int) -> dict[str, Any]:
         """By op, the sizes at which it calls those that have several backends."""
         return {}

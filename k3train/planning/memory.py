@@ -33,8 +33,8 @@ from k3train.planning.shapes import (
 )
 
 _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "selective": 0, "full": 0}
-# How far buffers overlap, fitted to compiles of K3: in a stream; else without a pipeline, and with one.
-_STREAMED, _OVERLAP = 1.0, (1.4, 0.8)
+# How far buffers overlap, fitted to compiles of K3: outside a stream without a pipeline, and with one.
+_OVERLAP = 1.4, 0.8
 
 
 def stored_bytes(config: Config) -> tuple[int, int]:
@@ -112,6 +112,8 @@ def _vision(config: Config, setup: Setup, tokens: int) -> tuple[int, int]:
     block = spread.size * (4 * merged + 8 * cfg.vt_intermediate_size + 24 * cfg.qkv_hidden_size) * width
     share = {"none": 1, "matmuls": 0.5}.get(config.compute.remat, 0)
     saved = cfg.vt_num_hidden_layers * (share * block + spread.size * merged * width)
+    if config.compute.remat in ("selective", "matmuls"):  # Attention's output, in float32.
+        saved += cfg.vt_num_hidden_layers * spread.size * 16 * cfg.qkv_hidden_size
     sent = 2 * (own * frames + spread.largest) * (cfg.quad_size + merged * width)
     whole = 4 * vision_params(config.model)
     return kept + whole, int(2 * whole + saved + 2 * block + sent + 8 * own * merged)
@@ -167,19 +169,21 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     together, rows = tokens * schedule.per_stage, tokens * mesh.context // train.seq_len
     modules = [(x, tokens) for x, _ in stack_of(cfg)]
     modules += [(x, tokens if setup.streams else together) for x in mtp_of(config)]
+    sizes = [gathered_size(module, mesh.expert) for module, _ in modules]
+    # In a stream, a neighbour's weights are on their way, and so are its gradients, sent and received.
+    moving = [setup.streams * 3 * width * max((x for x in sizes if x != own), default=own) for own in sizes]
     sublayer = max(
         count * intermediates(module, config, setup)
         + module.workspace_bytes(setup, rows, train.seq_len)
-        + gathered_size(module, mesh.expert) * (4 + width)
-        for module, count in modules
+        + size * (4 + width)
+        + beside
+        for (module, count), size, beside in zip(modules, sizes, moving, strict=True)
     )
     head = cfg.vocab_size * (cfg.hidden_size * (8 + width) + 8 * min(together, 1024))
     slots = (cfg.num_blocks + 1) * cfg.hidden_size * width
     images, tower = _vision(config, setup, tokens)
     if setup.streams:
-        # The next weights and the last gradients are on their way.
-        moving = 2 * width * sorted(gathered_size(module, mesh.expert) for module, _ in stack_of(cfg))[-2]
-        workspace = (2 * together + tokens) * slots + _STREAMED * max(sublayer + moving, head, tower)
+        workspace = (2 * together + tokens) * slots + max(sublayer, head, tower)
     else:
         workspace = _OVERLAP[mesh.stage > 1] * (working + 3 * tokens * slots + max(sublayer, head, tower))
     memory = {

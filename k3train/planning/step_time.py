@@ -9,7 +9,9 @@ from k3train.planning.shapes import setup_of
 from k3train.planning.work import estimate_work, waste
 
 # The shares of the weights' and of the dispatch's time that the compiled schedule of `k3` leaves unhidden.
-_WEIGHTS_SHOWN, _LAYERS_SHOWN = 0.28, 0.5
+_WEIGHTS_SHOWN, _LAYERS_SHOWN = 0.12, 0.42
+# With context shards, attention's own collectives queue behind the weights. Fitted to `k3_full`.
+_WEIGHTS_SHOWN_IN_SHARDS = 0.75
 
 
 def _overlaps(setup: Setup) -> bool:
@@ -25,7 +27,8 @@ def estimate_seconds(config: Config, platform: str, rates: Rates) -> Amounts:
     if _overlaps(setup):
         layers, busy = layers * _LAYERS_SHOWN, kernels.total()
         to_host = max(weights.pop("host") - busy, 0)
-        shown = max(_WEIGHTS_SHOWN, 1 - busy / (weights.total() or 1)) if setup.streams else 1
+        least = _WEIGHTS_SHOWN if config.mesh.context == 1 else _WEIGHTS_SHOWN_IN_SHARDS
+        shown = max(least, 1 - busy / (weights.total() or 1)) if setup.streams else 1
         weights = weights * shown + {"host": to_host}
     repeated, useful = kernels + layers + weights, 1 / waste(setup, config.model)
     return (repeated * useful + alone + {"pipeline": (1 - useful) * repeated.total()}).positive()

@@ -27,7 +27,9 @@ from k3train.planning.memory import offloaded_by_kind, stored_bytes
 
 # Bytes that memory-bound kernels move, fitted to compiles for an H100: for each byte of a sub-layer's
 # intermediate values and of the bank; for each weight that a microbatch uses, logit and stored weight.
-_INTERMEDIATE, _BANK, _USED, _LOGIT, _STORED = 4.8, 10.7, 22, 30, 100
+_INTERMEDIATE, _BANK, _USED, _LOGIT, _STORED = 2.4, 7, 10, 24, 100
+# The first two are this many times as much without the Triton kernels.
+_UNFUSED = 1.8
 # A matmul waits for its weights about as long as it takes for so many tokens.
 _LEAST_ROWS = 64
 
@@ -83,8 +85,10 @@ def _kernels(module: Sublayer, config: Config, setup: Setup) -> Amounts:
     found["attention"] = (4.5 + again) * tokens * module.flops(config.train.seq_len)
     moved = _INTERMEDIATE * shapes.intermediates(module, config, setup)
     moved += _BANK * (cfg.num_blocks + 1) * cfg.hidden_size * width
+    moved *= 1 if setup.platform == "gpu" else _UNFUSED
     found["memory"] = tokens * moved + _USED * shapes.gathered_size(module, setup.mesh.expert)
-    return found
+    rows = tokens * setup.mesh.context // config.train.seq_len
+    return found + dict(module.overhead(setup, rows, config.train.seq_len))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import pytest
 import k3train
 from k3train.checks.equivalence import STEPS, compare, routing_flips, run_steps
 from k3train.core.mesh import AXES, device_count
+from k3train.execution import stream
 from k3train.execution.kernels import OPS
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state
@@ -76,6 +77,14 @@ def test_matches_one_device(overrides):
     assert [check for check in compare(got, want) if not check.passed] == []
     assert_same_statistics(got, want)
     assert want.reports[0]["stack.mla.max_logit"].max() > 3
+
+
+@pytest.mark.long
+def test_the_order_of_a_gpus_transfers_matches_one_device(monkeypatch):
+    monkeypatch.setattr(stream, "SEALING", ("cpu",))
+    overrides = case(data=2, expert=4, domain=2, compute__offload_activations=True, **STREAM).values[0]
+    assert "trip-count-one" in program(**overrides).lower().as_text()
+    test_matches_one_device(overrides)
 
 
 @pytest.mark.long

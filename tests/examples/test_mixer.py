@@ -72,7 +72,7 @@ def test_plan_counts_it(capsys):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mesh", [("data=2", "expert=2"), ("stage=2", "data=2")])
+@pytest.mark.parametrize("mesh", [("data=2", "expert=2", "keep_weights=False"), ("stage=2", "data=2")])
 def test_a_mesh_trains_as_one_device_and_a_resumed_run_as_an_unbroken_one(mesh):
     axes = [f"--config.mesh.{axis}" for axis in mesh]
     run("verify", *FLAGS, *axes, "--config.train.microbatches=2", "--cpu-devices", "4")

@@ -1,5 +1,6 @@
 """Users' sub-layers, which the stack, the cache, the planner and the metrics know only by asking."""
 
+import dataclasses
 import json
 import pathlib
 
@@ -110,6 +111,16 @@ def test_that_loss_is_the_same_in_a_pipeline():
     del want[0]["stack.probe.all"]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, want)
     np.testing.assert_allclose(sharded.hidden_states(IDS), model_of(cfg).hidden_states(IDS), atol=1e-5)
+
+
+@pytest.mark.long
+def test_that_loss_is_the_same_when_weights_are_streamed():
+    cfg, ids = config(*BOTH), segments([5, 4], [7], length=12)
+    sharded = model_of(cfg, jax.make_mesh((2,), ("data",), devices=jax.devices()[:2]))
+    sharded = sharded.with_setup(mesh=dataclasses.replace(sharded.setup.mesh, keep_weights=False))
+    assert sharded.setup.streams
+    got, want = (own_loss_and_gradient(model, ids) for model in (sharded, model_of(cfg)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, want)
 
 
 @pytest.mark.long

@@ -132,7 +132,12 @@ def test_the_update_has_the_rollouts_log_probabilities_and_the_formula_s_gradien
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "mesh", [{"mesh__expert": 2, "mesh__context": 2}, {"mesh__data": 4, "train__microbatches": 2}], ids=str
+    "mesh",
+    [
+        {"mesh__expert": 2, "mesh__context": 2},
+        {"mesh__data": 4, "train__microbatches": 2, "mesh__keep_weights": False},
+    ],
+    ids=str,
 )
 def test_four_devices_match_one(rl, unbroken, whole, tmp_path, mesh):
     train(rl(**BUDGET, **mesh), tmp_path, 4, init_from=unbroken)

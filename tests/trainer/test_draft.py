@@ -102,6 +102,7 @@ def test_it_learns_and_is_clipped():
         for each in (
             {"mesh__stage": 2, "mesh__expert": 2, "mesh__context": 2, "train__microbatches": 4},
             {"mesh__replica": 2, "mesh__data": 2, "mesh__context": 4, "compute__remat": "none"},
+            {"mesh__data": 2, "mesh__keep_weights": False, "train__microbatches": 2},
         )
     ],
     ids=str,

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import struct
@@ -120,6 +121,7 @@ def test_evaluation_is_the_loaded_models_loss_on_each_source(corpus, tmp_path, s
         assert summary["eval_sources"][name] == pytest.approx(expected, rel=1e-5)
     assert summary["eval_loss"] == pytest.approx(0.75 * losses["a"] + 0.25 * losses["b"], rel=1e-5)
     assert f"{summary['eval_bits_per_byte']:.4f} bits per byte" in said.text
+    assert len(re.findall(r"A step takes [\d.e-]+ s; `k3train plan` predicted [\d.e-]+ s", said.text)) == 1
 
 
 def test_stopping_and_resuming_is_an_unbroken_run(corpus, unbroken, tmp_path):

@@ -84,7 +84,7 @@ def test_it_has_its_own_balancing_and_clipping():
     [
         {"mesh__stage": 2, "mesh__expert": 2, "mesh__context": 2, "train__microbatches": 4},
         {"train__microbatches": 4, "compute__remat": "none"},
-        {"mesh__replica": 2, "mesh__data": 2, "mesh__context": 4},
+        {"mesh__replica": 2, "mesh__data": 2, "mesh__context": 4, "mesh__keep_weights": False},
     ],
     ids=str,
 )

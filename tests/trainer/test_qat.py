@@ -119,6 +119,7 @@ def test_weights_are_rounded_once_a_step():
     [
         {"mesh__stage": 2, "mesh__data": 2, "mesh__expert": 2, "mesh__context": 2, "train__microbatches": 2},
         {"mesh__replica": 2, "mesh__expert": 2, "mesh__dispatch": "plain", "compute__remat": "none"},
+        {"mesh__data": 2, "mesh__expert": 2, "mesh__domain": 1, "mesh__keep_weights": False},
     ],
 )
 def test_a_mesh_takes_the_same_first_step(overrides):

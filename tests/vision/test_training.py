@@ -74,7 +74,7 @@ def assert_matches_one_device(model, mesh):
     "mesh",
     [
         {"mesh__stage": 2, "mesh__data": 2, "mesh__expert": 2, "mesh__context": 2, "train__microbatches": 2},
-        {"mesh__replica": 2, "mesh__context": 4},
+        {"mesh__replica": 2, "mesh__context": 4, "mesh__keep_weights": False, "train__microbatches": 2},
     ],
     ids=str,
 )

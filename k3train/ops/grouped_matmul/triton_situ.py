@@ -123,7 +123,7 @@ def situ_input_gradient(
 
 
 def _caps(network: SituGlu) -> dict[str, Any]:
-    return {"GATE_CAP": float(network.gate_cap), "UP_CAP": float(network.up_cap), "most_columns": _COLUMNS}
+    return {"GATE_CAP": float(network.gate_cap), "UP_CAP": float(network.up_cap)}
 
 
 def _forward(
@@ -139,10 +139,8 @@ def _forward(
     out = inner, *[inner if save else Shape((1,), x_NTL.dtype)] * 2
     inputs = x_NTL, w1, w3, scales_NT1.astype(jnp.float32)
     # Before Hopper, a matmul's operands take registers too.
-    shallow = {"DEPTH": 32} if (target_capability() or 90) < 90 and x_NTL.dtype.itemsize == 2 else {}
-    inner_NTI, *products = over_tiles(
-        situ_inner, inputs, tiles, out, 2, SAVE=save, **_caps(network) | shallow
-    )
+    most = _COLUMNS if (target_capability() or 90) >= 90 else _COLUMNS // 2
+    inner_NTI, *products = over_tiles(situ_inner, inputs, tiles, out, 2, most, SAVE=save, **_caps(network))
     return product(inner_NTI, w2, tiles, transposed=False), (
         x_NTL,
         weights,
@@ -160,7 +158,7 @@ def _backward(network: SituGlu, saved: Any, dy_NTL: Array) -> tuple:
     across = triton.cdiv(width, blocks_of(x_NTL.dtype, tile, width, _COLUMNS)["COLUMNS"])
     inputs = dy_NTL, w2, *products, scales_NT1.astype(jnp.float32)
     out = *products, Shape((count, tile, across), jnp.float32)
-    d_gate, d_up, d_scales = over_tiles(situ_gradients, inputs, tiles, out, 1, **_caps(network))
+    d_gate, d_up, d_scales = over_tiles(situ_gradients, inputs, tiles, out, 1, _COLUMNS, **_caps(network))
     (dx_NTL,) = over_tiles(situ_input_gradient, (d_gate, d_up, w1, w3), tiles, (x_NTL,), 2)
     pairs = (x_NTL, d_gate), (x_NTL, d_up), (inner_NTI, dy_NTL)
     d_weights = tuple(weight_gradient(*pair, w, tiles) for pair, w in zip(pairs, weights, strict=True))
