@@ -107,7 +107,7 @@ def blocks_of(dtype: Any, rows: int, columns: int, most_columns: int = 256) -> d
     if rows < most_rows or -columns % most_columns > columns // 8:
         most_columns = min(most_columns, 128)
     columns = min(triton.next_power_of_2(max(columns, 16)), most_columns)
-    warps = 8 if rows * columns >= 128 * 64 else 4
+    warps = 8 if rows == 128 and columns >= 64 else 4
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": 4}
 
 
