@@ -26,7 +26,12 @@ def sent() -> int:
 def train(python: str, flags: list[str], steps: int) -> tuple[int, float]:
     """The whole run's bytes, and the median seconds of its steps after the first."""
     with tempfile.TemporaryDirectory() as folder:
-        quiet = ["eval.every=0", "checkpoint.every=0", "monitor.tensorboard=False", f"train.steps={steps}"]
+        quiet = [
+            "eval.every=0",
+            "checkpoint.every=0",
+            "monitor.tensorboard=False",
+            f"train.stop_step={steps}",
+        ]
         words = [python, "-m", "k3train", "train", *flags, *(f"--config.{key}" for key in quiet)]
         words += [f"--workdir={folder}/run", "--coordinator=127.0.0.1:7711", "--num-processes=2"]
         before, log = sent(), pathlib.Path(folder, "log")

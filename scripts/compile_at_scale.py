@@ -1,7 +1,8 @@
 """Compiles the large presets' steps for absent accelerators, and prints a table for docs/measurements.md.
 
 Run it as `python scripts/compile_at_scale.py gpu [ROW...]` with the `cuda` extra, or with `tpu` and the `tpu`
-extra. A row takes minutes. It exits 1 if a step does not fit, or if `plan`'s memory is more than 15% off.
+extra. A row takes minutes. It exits 1 if a step does not fit, if `plan`'s memory is more than 15% off, or if
+`k3` on H100s is past a bound that it has met.
 """
 
 import sys
@@ -24,6 +25,11 @@ CASES = [
     ("k3_full", 4, "v5p", 2048),
     ("pod", 1, "v5p", 256),
 ]
+MOST = {
+    "cross_host_bytes_per_token": 50e6,
+    "executed_over_model_flops": 1.32,
+    "compiled_bytes_per_device": 68 * GIB,
+}
 
 
 def run(preset: str, stage: int, name: str, devices: int) -> bool:
@@ -45,6 +51,10 @@ def run(preset: str, stage: int, name: str, devices: int) -> bool:
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
     print(found, file=sys.stderr)
+    if (preset, name) == ("k3", "h100") and (
+        found["mfu"] < 0.3 or any(found[k] > x for k, x in MOST.items())
+    ):
+        return False
     return found["fits"] and abs(off) <= 0.15
 
 

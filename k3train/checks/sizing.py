@@ -1,9 +1,12 @@
 """The figures of `k3train plan`: the planner's, and those of a real compile if one is asked for."""
 
 import dataclasses
+import json
+import shlex
 from typing import Any
 
 from k3train.config.execution import MeshConfig
+from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.console import log
 from k3train.core.hardware import Hardware, Rates, hardware_named
@@ -11,6 +14,7 @@ from k3train.core.mesh import AXES
 from k3train.errors import InputError
 from k3train.parallel.expert import dispatch_of
 from k3train.planning import counts
+from k3train.planning.choices import fits_host
 from k3train.planning.plan import Plan, plan_as_given, suggest
 from k3train.planning.step_time import estimate_seconds
 from k3train.planning.work import estimate_work
@@ -38,16 +42,36 @@ class Question:
         return hardware if self.hardware else dataclasses.replace(hardware, domain=self.cpu_domain)
 
 
-def _flags(config: Config, plan: Plan) -> str:
-    """The overrides that turn `config` into the plan's. What the hardware decides needs none."""
-    keys = [("mesh", name) for name in (*AXES, "interleave")]
-    keys += [("compute", "offload_activations"), ("compute", "offload_optimizer")]
-    flags = [
-        f"--config.{section}.{name}={wanted}"
-        for section, name in keys
-        if (wanted := getattr(getattr(plan.config, section), name)) != getattr(getattr(config, section), name)
-    ]
-    return " ".join([*flags, f"--config.train.microbatches={plan.config.train.microbatches}"])
+def _given(section: Any) -> dict[str, Any]:
+    """Its keys that are not at their defaults."""
+    defaults = to_dict(type(section)())
+    return {
+        name: _given(inner) if dataclasses.is_dataclass(inner := getattr(section, name)) else value
+        for name, value in to_dict(section).items()
+        if value != defaults[name]
+    }
+
+
+def _flags(whole: Config, stage: int, plan: Plan) -> str:
+    """The overrides that turn a stage's config into the plan's. What the hardware decides needs none."""
+    config, microbatches = whole.stage(stage), plan.config.train.microbatches
+    keys = {"mesh": (*AXES, "interleave"), "compute": ("offload_activations", "offload_optimizer")}
+    changes = {
+        section: {
+            name: wanted
+            for name in names
+            if (wanted := getattr(getattr(plan.config, section), name))
+            != getattr(getattr(config, section), name)
+        }
+        for section, names in keys.items()
+    }
+    if whole.stages:  # The other stages must keep their layouts.
+        stages = [_given(each) for each in whole.stages]
+        stages[stage] |= {key: _given(getattr(config, key)) | own for key, own in changes.items() if own}
+        stages[stage]["microbatches"] = microbatches
+        return f"--config.stages={shlex.quote(json.dumps(stages))}"
+    flags = [f"--config.{key}.{name}={x}" for key, own in changes.items() for name, x in own.items()]
+    return " ".join([*flags, f"--config.train.microbatches={microbatches}"])
 
 
 def _plans(config: Config, asked: Question, rates: Rates) -> tuple[Plan, Plan | None]:
@@ -158,7 +182,8 @@ def plan_figures(whole: Config, stage: int, asked: Question) -> dict[str, Any]:
     if asked.hardware:
         limit = figures["memory_limit_bytes"] = hardware.memory_bytes
         figures["fits"] = figures.get("compiled_bytes_per_device", plan.bytes_per_device) <= limit
+        figures |= {"host_limit_bytes": hardware.host_bytes, "fits_host": fits_host(chosen, hardware)}
         best = best if best and best.bytes_per_device <= limit else None
-        figures["suggested"] = best and _flags(config, best)
+        figures["suggested"] = best and _flags(whole, stage, best)
         figures["suggested_step_seconds"] = best and best.seconds(rates)
     return figures

@@ -98,6 +98,9 @@ def _memory(figures: dict[str, Any]) -> Rows:
         rows.append(("Memory a device, compiled", _size(figures["compiled_bytes_per_device"])))
     if "fits" in figures:
         rows.append((f"Fits in {_size(figures['memory_limit_bytes'])}", "yes" if figures["fits"] else "NO"))
+    if figures["host_bytes_per_device"] and "fits_host" in figures:
+        limit = _size(figures["host_limit_bytes"])
+        rows.append((f"Fits in a usual host's {limit} a device", "yes" if figures["fits_host"] else "NO"))
     return rows
 
 
@@ -129,6 +132,8 @@ def _time(figures: dict[str, Any]) -> Rows:
 def _show(title: str, figures: dict[str, Any]) -> None:
     arguments.print_table((title, ""), _layout(figures) + _memory(figures) + _work(figures) + _time(figures))
     print(f"The time is from {figures['time_is_from']}, for text, without start-up, saves or evaluation.")
+    if "fits" in figures:
+        print("It takes the experts to be balanced, and every kernel to pass `auto`'s trial.")
     for kind, assumed in (("Assumed", True), ("Measured or given", False)):
         rates = [
             item for item in figures["rates"].items() if (item[0] in figures["assumed_rates"]) == assumed
@@ -155,8 +160,9 @@ def run(args: argparse.Namespace) -> None:
     from k3train.planning.rates import checked, measured_rates
     from k3train.runtime.devices import configure_runtime
 
-    rates = measured_rates(args.rates, hardware_named(args.hardware)) if args.rates else {}
-    rates |= checked(dict(args.rate), "--rate")
+    hardware = hardware_named(args.hardware)
+    rates = measured_rates(args.rates, hardware) if args.rates else {}
+    rates |= checked(dict(args.rate), hardware, "--rate")
     devices = args.devices or args.cpu_devices or device_count(config.stage(stage).mesh)
     if args.compile:
         # Only the CPU backend starts, so that a real accelerator here is left to its job.

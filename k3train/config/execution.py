@@ -23,7 +23,9 @@ class MeshConfig:
         None, "Devices that share fast links, such as a host's GPUs. Unset: as the devices say.", least=1
     )
     dispatch: Literal["auto", "moonep", "gather", "plain"] = key(
-        "auto", "How tokens reach their experts. `auto`: `moonep` within a domain, and `gather` across them."
+        "auto",
+        "How tokens reach their experts. `auto`: `gather` across domains. Within one, `moonep`, or on GPUs "
+        "whichever `plan` finds faster.",
     )
     loans: int = key(1, "Under `gather`, how many of its busiest experts a rank lends its domain.", least=0)
     keep_weights: bool | None = key(

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from k3train.core.hardware import hardware_of
@@ -15,8 +16,10 @@ from k3train.ops.trials import best_seconds
 def measure_peak(device: Any, dtype: DTypeLike, repeats: int = 10, size: int | None = None) -> float:
     """FLOP/s of the fastest of several large matmuls."""
     size = size or (2048 if device.platform == "cpu" else 8192)
+    # Constant values draw less power, and would let an accelerator run faster than it does on real ones.
+    values = np.random.default_rng(0).standard_normal((size, size), np.float32).astype(jnp.dtype(dtype))
     with jax.default_device(device):
-        x, multiply = jax.device_put(jnp.full((size, size), 0.5, dtype), device), jax.jit(project)
+        x, multiply = jax.device_put(values, device), jax.jit(project)
         return 2 * size**3 / best_seconds(lambda: multiply(x, x).block_until_ready(), repeats)
 
 

@@ -13,7 +13,7 @@ from k3train.errors import InputError
 from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
-from k3train.planning.choices import HEADROOM, choose, options
+from k3train.planning.choices import HEADROOM, choose, fits_host, options
 from k3train.planning.memory import estimate_memory, offloaded_by_kind
 from k3train.planning.shapes import setup_of, specs_of, stack_of
 from k3train.planning.step_time import estimate_seconds
@@ -41,7 +41,7 @@ class Plan:
     def has_room(self) -> bool:
         """Whether it fits even if the estimate is somewhat low."""
         on_device = self.bytes_per_device <= HEADROOM * self.hardware.memory_bytes
-        return on_device and self.host_bytes <= self.hardware.host_bytes
+        return on_device and fits_host(self.config, self.hardware)
 
     @property
     def bubble(self) -> float:
@@ -113,7 +113,8 @@ def _offloads(config: Config) -> Iterator[Config]:
 
 def _least_seconds(layout: Config, hardware: Hardware, rates: Rates) -> float:
     """If memory were no limit: with the weights kept, or with them gathered as seldom as can be."""
-    roomiest = {each.mesh.keep_weights: each for each in reversed(list(options(next(_offloads(layout)))))}
+    ways = reversed(list(options(next(_offloads(layout)), hardware.platform)))
+    roomiest = {(each.mesh.keep_weights, each.mesh.dispatch): each for each in ways}
     return min(Plan(each, hardware).seconds(rates) for each in roomiest.values())
 
 
@@ -128,7 +129,7 @@ def suggest(config: Config, hardware: Hardware, devices: int, rates: Rates | Non
         if bound >= min(best, default=math.inf):
             break
         offloads = list(_offloads(layout))
-        least = Plan(list(options(offloads[-1]))[-1], hardware)
+        least = Plan(list(options(offloads[-1], hardware.platform))[-1], hardware)
         smallest.append((least.bytes_per_device, offloads[-1]))
         if least.bytes_per_device <= HEADROOM * hardware.memory_bytes:
             for plan in (Plan(choose(each, hardware), hardware) for each in offloads):

@@ -25,10 +25,13 @@ def estimate_seconds(config: Config, platform: str, rates: Rates) -> Amounts:
     setup = setup_of(config, platform)
     kernels, layers, weights, alone = (part.at(rates) for part in estimate_work(config, platform))
     if _overlaps(setup):
-        layers, busy = layers * _LAYERS_SHOWN, kernels.total()
-        to_host = max(weights.pop("host") - busy, 0)
-        least = _WEIGHTS_SHOWN if config.mesh.context == 1 else _WEIGHTS_SHOWN_IN_SHARDS
-        shown = max(least, 1 - busy / (weights.total() or 1)) if setup.streams else 1
-        weights = weights * shown + {"host": to_host}
+        busy = kernels.total()
+        to_host, shown = max(weights.pop("host") - busy, 0), 1.0
+        if setup.streams:
+            shown = _WEIGHTS_SHOWN if config.mesh.context == 1 else _WEIGHTS_SHOWN_IN_SHARDS
+        # No more can be hidden than there is arithmetic to hide it.
+        hidden = layers * (1 - _LAYERS_SHOWN) + weights * (1 - shown)
+        layers += weights + hidden * -min(1, busy / (hidden.total() or 1))
+        weights = Amounts(host=to_host)
     repeated, useful = kernels + layers + weights, 1 / waste(setup, config.model)
     return (repeated * useful + alone + {"pipeline": (1 - useful) * repeated.total()}).positive()

@@ -2,14 +2,18 @@
 
 import dataclasses
 import json
+import shlex
+import types
 
 import jax
 import pytest
 
 from k3train.checks.costs import bytes_by_link, flops_by_precision
 from k3train.cli.main import main
+from k3train.config.files import load_config
 from k3train.core.hardware import CPU, HARDWARE
 from k3train.core.mesh import device_count
+from k3train.planning import choices
 from k3train.planning.choices import choose
 from k3train.planning.plan import plan_as_given, suggest
 from k3train.planning.work import estimate_work
@@ -86,6 +90,43 @@ def test_k3s_time_and_cost(capsys):
     assert found["cost"] == pytest.approx(found["days"] * 24 * 2048 * 2)
 
 
+@pytest.mark.parametrize("rate", [5e9, 12.5e9, 50e9])
+def test_no_step_is_faster_than_its_links(rate):
+    chosen, rates = (
+        plan_as_given(config("k3"), 2048, HARDWARE["h100"]),
+        HARDWARE["h100"].rates | {"far": rate},
+    )
+    sent = estimate_work(chosen.config, "gpu").total
+    assert chosen.seconds(rates) >= sent["far"] / rate + sent["near"] / rates["near"]
+
+
+def test_choices_respect_the_hosts_memory_and_take_the_faster_dispatch():
+    gb200, large = HARDWARE["gb200"], config("k3", train__batch_size=16384, train__microbatches=4)
+    chosen = plan_as_given(large, 2048, gb200)
+    assert 0 < chosen.host_bytes <= gb200.host_bytes and chosen.config.mesh.in_flight < 4
+    exact = plan_as_given(load_config(large, {"mesh.dispatch": "moonep"}), 2048, gb200)
+    assert chosen.config.mesh.dispatch == "gather" and chosen.seconds(gb200.rates) < exact.seconds(
+        gb200.rates
+    )
+
+
+@pytest.mark.parametrize(("pool", "assumed"), [(59.4, 59), (75.9, 76)])
+def test_choices_follow_a_pool_that_the_user_made_smaller(monkeypatch, pool, assumed):
+    gpu = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3")
+    gpu.memory_stats = lambda: {"bytes_limit": int(pool * 2**30)}
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    monkeypatch.setattr(choices, "domain_of", len)
+    assert choices.described([gpu]).memory_bytes == assumed * 2**30
+
+
+def test_the_flags_suggested_for_a_stage_change_that_stage_alone(capsys):
+    asked = "--config=curriculum", "--hardware=h100", "--devices=2", "--config.mesh.context=2"
+    flags = shlex.split((before := plan(capsys, *asked, "--stage=2"))["suggested"])
+    after, first = (plan(capsys, *asked, *flags, f"--stage={number}") for number in (2, 1))
+    assert after["step_seconds"] == pytest.approx(before["suggested_step_seconds"])
+    assert after["mesh"] != before["mesh"] == first["mesh"]
+
+
 def test_a_curriculums_days_are_those_of_its_stages(capsys):
     stages = [plan(capsys, "--config=curriculum", f"--stage={number}") for number in range(1, 5)]
     assert stages[0]["days_of_all_stages"] == pytest.approx(sum(each["days"] for each in stages))
@@ -122,6 +163,8 @@ def test_rates_that_cannot_be_right_are_refused(capsys, tmp_path):
         (f"--rates={tmp_path / 'text'}", "holds no measured rates"),
         (f"--rates={tmp_path / 'missing'}", "No such file"),
         ("--rate=infiniband=1", "the rates are matmul"),
+        ("--rate=matmul=1e-320", "at least 1"),
+        ("--rate=grouped=2e15", "above the hardware's peak"),
         ("--rate=far=0", "must be a positive number"),
     ]:
         assert main(["plan", "--config=one_gpu", "--hardware=h100", flag]) == 2
