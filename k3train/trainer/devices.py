@@ -21,7 +21,9 @@ def most_offloaded(config: Config, devices: int) -> float:
     """The bytes that one GPU keeps on its host, in the stage that keeps the most."""
     # The choices wait for the devices, so any of them may be made.
     stages = (fit_config(config.stage(index), devices) for index in range(len(config.spans)))
-    return max(sum(offloaded_by_kind(each, "gpu").values()) for stage in stages for each in options(stage))
+    return max(
+        sum(offloaded_by_kind(each, "gpu").values()) for stage in stages for each in options(stage, "gpu")
+    )
 
 
 def start_for(config: Config, init_from: str | os.PathLike | None) -> None:
