@@ -46,7 +46,7 @@ def test_stages_tile_the_run_and_get_what_they_ask_for(stages):
 def test_k3_full_has_the_four_lengths_and_survives_its_own_yaml(tmp_path):
     full = load_config("k3_full")
     assert [full.stage(i).train.seq_len for i in range(4)] == [8192, 65536, 262144, 1048576]
-    assert tokens_through(full.spans, full.steps) == pytest.approx(15e12, rel=1e-6)
+    assert 0 <= tokens_through(full.spans, full.steps) - 15e12 < 4096 * 8192  # Up to a whole step.
     (tmp_path / "config.yaml").write_text(to_yaml(full))
     assert load_config(tmp_path / "config.yaml") == full
 

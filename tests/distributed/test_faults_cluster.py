@@ -141,11 +141,11 @@ def test_the_pinned_pool_holds_what_is_offloaded(monkeypatch):
     from k3train.runtime.gpus import size_host_pool
     from k3train.trainer.devices import most_offloaded
 
-    name = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+    name, kinds = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", ("optimizer", "activations")
 
     def limit(*offloaded, given=None):
         monkeypatch.setattr(os, "environ", {name: given} if given else {})
-        config = load_config("k3", {f"compute.offload_{x}": True for x in offloaded})
+        config = load_config("k3", {f"compute.offload_{x}": x in offloaded for x in kinds})
         size_host_pool(most_offloaded(config, 256))
         return int(os.environ.get(name, 0)) * GIB
 
@@ -153,7 +153,7 @@ def test_the_pinned_pool_holds_what_is_offloaded(monkeypatch):
     # Nearly all of K3's weights have one float32 moment.
     assert limit("optimizer") == pytest.approx(2 * 2.78e12 * 4 / 256, rel=0.03)
     # At least two sub-layers' inputs in each layer, for a device's tokens.
-    assert limit("activations") > 2 * 93 * (1024 * 8192 / 256) * 7168 * 2 > 64 * GIB
+    assert limit("activations") > 2 * 93 * (4096 * 8192 / 256) * 7168 * 2 > 64 * GIB
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
