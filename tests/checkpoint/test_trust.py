@@ -190,7 +190,7 @@ def test_hf_tensors_refuses_it_too(stored, file, plain):
 def test_a_report_imports_nothing(stored, file, capsys):
     run = stored(objective=f"{file}:Loss", **sublayer(file))
     (run / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n')
-    assert command(capsys, "report {run}", run=run)[0] == 0 and not imported(file)
+    assert command(capsys, "report {run} --out {run}/page.html", run=run)[0] == 0 and not imported(file)
 
 
 def test_a_configs_sublayer_is_not_dropped_in_silence_for_the_sources_model(plain, file, corpus, tmp_path):

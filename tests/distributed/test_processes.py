@@ -201,7 +201,8 @@ def test_two_processes_sample_and_distil_as_one_does(corpus, unbroken, commands,
         "def problems(split): return [{'prompt': 'a' * n} for n in range(1, 9)]\n"
         "def verify(problem, replies): return 1"
     )
-    teachers = json.dumps([{"path": str(unbroken / "checkpoints/8"), "environment": str(path)}])
+    # An early teacher: the KL to a late one is so small that it is mostly the rounding of two losses.
+    teachers = json.dumps([{"path": str(unbroken / "checkpoints/1"), "environment": str(path)}])
     changes = "objective=distill", f"distill.teachers={teachers}", "data.path=None", "rl.group_size=2"
     changes += "rl.finish_fraction=0.5", "train.seq_len=96", "train.steps=2", "eval.every=2"
     flags = ["--init-from", str(unbroken), *(f"--config.{x}" for x in changes)]
