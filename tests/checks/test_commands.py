@@ -43,7 +43,9 @@ def test_verify_passes_on_a_mesh():
 def test_plan_compiles_for_cpu_devices():
     found = k3train("plan", *SMALL, "--devices=2", "--compile")
     assert found["compiled_bytes_per_device"] > found["bytes_by_kind"]["weights"] * 2
-    assert found["collective_bytes"]["all_gather"] > found["total_params"] * 4
+    # Each weight is gathered once, but for the few that two devices do not divide.
+    assert found["choices"]["keep_weights"]
+    assert found["collective_bytes"]["all_gather"] == pytest.approx(found["total_params"] * 4, rel=1e-3)
 
 
 @pytest.mark.parametrize(
