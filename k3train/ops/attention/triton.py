@@ -201,7 +201,8 @@ def _tilings(dtype: Any, channels: int) -> tuple[_Tiling, ...]:
     # The largest tiles that neither overflow shared memory nor spill registers at 192 + 128 channels.
     if target_capability() == 90:
         return _Tiling(128, 128, 8, 2), _Tiling(128, 64, 8, 3), _Tiling(32, 128, 8, 3)
-    return _Tiling(128, 64, 8, 3), _Tiling(128, 16, 8, 4), _Tiling(16, 128, 8, 4)
+    stages = 2 if (target_capability() or 0) >= 100 else 3
+    return _Tiling(128, 64, 8, stages), _Tiling(128, 16, 8, 4), _Tiling(16, 128, 8, 4)
 
 
 def _visits(some: Array, every: Array) -> Array:
