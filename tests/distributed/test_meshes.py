@@ -155,16 +155,18 @@ def test_fp8_activations_keep_the_loss_and_nearly_the_gradients(overrides):
 @pytest.mark.long
 @pytest.mark.parametrize("mesh", [case(expert=2, context=2), case(data=4, expert=2, domain=1, **STREAM)])
 def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_on_one_device(mesh):
-    """Every expert is chosen: else flipped routes, and not rounding, would decide the result."""
-    with_all = functools.partial(trajectory, model__num_experts=2)
-    runs = [with_all(compute__dtype="bfloat16", **overrides) for overrides in (mesh, {})]
+    """Every expert is chosen, from a run's first weights: else flipped routes, or random weights whose
+    rounding alone moves the gradient by a third, would decide the result."""
+    narrow = {"compute__dtype": "bfloat16"}
+    programs = (program(model__num_experts=2, **overrides) for overrides in (narrow | mesh, narrow, {}))
+    runs = [run_steps(each, each.initial_state(), BATCHES) for each in programs]
     sharded, single, exact = (
-        np.concatenate([x.ravel() for x in run.first_gradients.values()]) for run in (*runs, with_all())
+        np.concatenate([x.ravel() for x in run.first_gradients.values()]) for run in runs
     )
     errors = [np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in (sharded, single)]
     print(f"Relative errors of the gradient, on the mesh and on one device: {errors}")
-    assert np.abs(runs[0].losses - with_all().losses).max() < 0.03
-    assert errors[0] < 1.25 * errors[1]
+    assert np.abs(runs[0].losses - runs[2].losses).max() < 0.03
+    assert errors[0] < 1.25 * errors[1] and errors[1] < 0.05
 
 
 def test_a_loaded_model_gives_the_reference_logits_on_a_mesh():
