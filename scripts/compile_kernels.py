@@ -1,6 +1,7 @@
-"""Compiles every Triton kernel at K3's shapes for the A100, H100 and B200, and prints what each needs.
+"""Compiles each kernel and tiling at K3's shapes for the A100, H100 and B200, and prints what each needs.
 
-Run it as `python scripts/compile_kernels.py [PART OF A CASE'S NAME]` with the `triton` extra, on any CPU.
+Run it as `python scripts/compile_kernels.py [PART OF A CASE'S NAME [80|90|100...]]` with the `triton` extra,
+on any CPU.
 It exits 1 if a kernel does not fit shared memory, spills registers, or multiplies without tensor cores.
 """
 
@@ -9,7 +10,6 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable
 from typing import Any
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -17,22 +17,17 @@ os.environ.pop("TRITON_INTERPRET", None)
 import jax
 import jax.numpy as jnp
 import triton
-from jax.tree_util import Partial
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from k3train.model.mla import expand_latent
-from k3train.ops.attention.api import Mask
-from k3train.ops.attention.triton import triton_attention
-from k3train.ops.backends import backend
+from k3train.ops.attention.trial import Attention
+from k3train.ops.backends import backend, with_tilings
 from k3train.ops.convolution.trial import Convolution
 from k3train.ops.depth_mix.trial import Mix
 from k3train.ops.gated_norm.trial import GatedNorm
-from k3train.ops.grouped_matmul.tiles import sort_into_tiles
-from k3train.ops.grouped_matmul.trial import ExpertsNetwork, ExpertsSums
-from k3train.ops.grouped_matmul.triton import triton_grouped_matmul
-from k3train.ops.kda.api import Operands
-from k3train.ops.kda.triton import triton_kda, triton_kda_step
+from k3train.ops.grouped_matmul.trial import Experts, ExpertsNetwork, ExpertsSums
+from k3train.ops.kda.trial import Kda
+from k3train.ops.kda_step.trial import KdaStep
 from k3train.ops.trials import Trial, make_inputs
 from k3train.ops.triton_call import Launch, compute_capability, launches
 
@@ -41,77 +36,36 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 POINTERS = {"bfloat16": "*bf16", "float32": "*fp32", "int32": "*i32", "int8": "*i8", "bool": "*i1"}
 
 
-def bf16(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+CASES: dict[str, Trial] = {
+    "attention": Attention(1, 8192, 8192, 96, 192, 128, 512),
+    "kda": Kda(1, 8192, 96, 128, 128),
+    "kda, summary and pieces": Kda(1, 8192, 12, 128, 128, summary=True),
+    "kda, decode": KdaStep(8, 96, 128, 4),
+    "experts, 56 up": Experts(131072, 56, 512, 3584, 3072),
+    "experts, 896 down": Experts(131072, 896, 64, 3072, 3584),
+    "fused convolution": Convolution(2, 8192, 96, 128, 4),
+    "fused norm": GatedNorm(2, 8192, 96, 128),
+    "fused mix": Mix(8, 2, 8192, 7168),
+    "fused experts": ExpertsNetwork(262144, 36, 256, 3584, 3072),
+    "fused sums": ExpertsSums(524288, 16, 32, 36, 256, 3584),
+}
 
 
-def f32(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def i32(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-
-def with_gradients(function: Callable) -> Callable:
-    """`function`, and its backward pass for every floating-point argument."""
-
-    def both(*arguments: Any) -> Any:
-        outputs, pull_back = jax.vjp(function, *arguments)
-        return outputs, pull_back(outputs)
-
-    return both
-
-
-def attention(q: Any, latent: Any, weights: Any, ids: Any) -> Any:
-    return triton_attention(q, latent, Partial(expand_latent, weights), Mask(ids, ids))
-
-
-def experts(held: int, tile: int, width: int, out: int) -> tuple[Callable, tuple[Any, ...]]:
-    """8,192 tokens, 16 experts for each."""
-    tiles = jax.eval_shape(lambda chosen: sort_into_tiles(chosen, held, tile), i32(8192, 16))
-    arguments = bf16(*tiles.row_of_slot_NT.shape, width), f32(held, width, out), tiles
-    return with_gradients(triton_grouped_matmul), arguments
-
-
-def kda_arguments(rows: int, length: int, heads: int) -> tuple[Any, ...]:
-    x, starts = bf16(rows, length, heads, 128), jax.ShapeDtypeStruct((rows, length), bool)
-    return Operands._make((x, x, x, f32(*x.shape), f32(rows, length, heads), starts)), f32(
-        rows, heads, 128, 128
-    )
-
-
-def kda_from_summary(operands: Operands, state: Any) -> Any:
-    return triton_kda(operands, lambda m, z: m @ state + z)
-
-
-def of_trial(trial: Trial) -> tuple[Callable, tuple[Any, ...]]:
-    def run(inputs: Any, fixed: Any) -> Any:
-        return trial.apply(backend(trial.backends, "triton"), inputs, fixed)
+def launches_of(trial: Trial, impl: str, capability: int) -> list[Launch]:
+    """Of the forward pass alone, and with its gradient."""
 
     def all_passes(inputs: Any, fixed: Any) -> Any:
-        return run(inputs, fixed), inputs and with_gradients(lambda inputs: run(inputs, fixed))(inputs)
+        def run(inputs: Any) -> Any:
+            return trial.apply(backend(trial.backends, impl), inputs, fixed)
 
-    return all_passes, jax.eval_shape(lambda: make_inputs(trial, jnp.bfloat16))
+        if not inputs:
+            return run(inputs)
+        outputs, pull_back = jax.vjp(run, inputs)
+        return run(inputs), pull_back(outputs)
 
-
-# Name: a function, and its abstract arguments.
-CASES: dict[str, tuple[Callable, tuple[Any, ...]]] = {
-    "attention": (
-        with_gradients(attention),
-        (bf16(1, 8192, 96, 192), bf16(1, 8192, 576), (f32(512, 96, 128),) * 2, i32(1, 8192)),
-    ),
-    "kda": (with_gradients(triton_kda), kda_arguments(1, 8192, 96)),
-    "kda, summary and pieces": (with_gradients(kda_from_summary), kda_arguments(1, 8192, 12)),
-    "kda, decode": (triton_kda_step, kda_arguments(8, 1, 96)),
-    "experts, 56 up": experts(56, 512, 3584, 3072),
-    "experts, 896 down": experts(896, 64, 3072, 3584),
-    "fused convolution": of_trial(Convolution(2, 8192, 96, 128, 4)),
-    "fused norm": of_trial(GatedNorm(2, 8192, 96, 128)),
-    "fused mix": of_trial(Mix(8, 2, 8192, 7168)),
-    "fused experts": of_trial(ExpertsNetwork(262144, 36, 256, 3584, 3072)),
-    "fused sums": of_trial(ExpertsSums(524288, 16, 32, 36, 256, 3584)),
-}
+    arguments = jax.eval_shape(lambda: make_inputs(trial, jnp.bfloat16))
+    with compute_capability(capability):
+        return list(launches(jax.jit(all_passes).trace(*arguments).jaxpr.jaxpr))
 
 
 def compile_launch(call: Launch, capability: int) -> tuple[Any, str]:
@@ -146,18 +100,19 @@ def measure(call: Launch, capability: int) -> tuple[list[Any], list[str]]:
     return row, [fault for fault, found in faults.items() if found]
 
 
-def main(wanted: str = "") -> int:
+def main(wanted: str = "", *targets: str) -> int:
     cases = {name: case for name, case in CASES.items() if wanted in name}
     faults = [] if cases else [f"no case has {wanted!r} in its name; there are: {', '.join(CASES)}"]
     print("| Case | Kernel | Target | Warps | Shared KiB | Registers | Spilled bytes | Tensor-core ops |")
     print("|---|---|---|--:|--:|--:|--:|---|")
-    for name, (function, arguments) in cases.items():
-        for capability in SHARED_BYTES:
-            with compute_capability(capability):
-                calls = dict.fromkeys(launches(jax.jit(function).trace(*arguments).jaxpr.jaxpr))
+    for name, trial in cases.items():
+        for capability in map(int, targets) if targets else SHARED_BYTES:
+            calls: dict[Launch, str] = {}
+            for impl in with_tilings("triton", trial.tilings):
+                calls |= {call: impl for call in launches_of(trial, impl, capability) if call not in calls}
             faults += [] if calls else [f"{name} launches no kernel"]
-            for call in calls:
-                label = [name, f"`{call.kernel.__name__}`", f"sm_{capability}"]
+            for call, impl in calls.items():
+                label = [name + impl.removeprefix("triton"), f"`{call.kernel.__name__}`", f"sm_{capability}"]
                 row, found = measure(call, capability)
                 print("|", " | ".join(map(str, label + row)), "|", flush=True)
                 faults += [f"{', '.join(label)}: {fault}" for fault in found]

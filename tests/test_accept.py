@@ -20,7 +20,7 @@ from k3train.ops.kda.trial import Kda
 SCRIPTS = pathlib.Path(__file__).parents[1] / "scripts"
 sys.path.append(str(SCRIPTS))
 
-from acceptance import PARTS, generate, kernels, runner, train  # noqa: E402
+from acceptance import PARTS, generate, kernels, peer, runner, train  # noqa: E402
 from acceptance.job import Failed, Job  # noqa: E402
 
 STAND_INS = {
@@ -128,6 +128,21 @@ def test_a_kernel_is_held_to_float32(monkeypatch, scale):
     assert ["is off by" in problem for problem in problems] == [True] * (scale != 1)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ratio", "problem"),
+    [
+        ({"seconds": 4, "error": 0.005}, 0.5, ""),
+        ({"seconds": 4, "error": 0.3}, 0.5, "another output"),
+        ({"seconds": 4, "error": None}, 0.5, "another output"),
+        ({"skipped": "failed: no room"}, None, "no room"),
+    ],
+)
+def test_our_fastest_tiling_is_set_beside_the_peer(theirs, ratio, problem):
+    ours = [{"backend": x, "seconds": s} for x, s in (("xla", 1), ("triton", 3), ("triton:2", 2))]
+    found = " ".join(peer.compare([*ours, {"backend": peer.FLA} | theirs], figures := {}))
+    assert figures.get("ratio") == ratio and problem in found and bool(found) == bool(problem)
+
+
 @pytest.mark.long
 def test_the_full_size_training_command_is_valid(tmp_path):
     command = Job(str(tmp_path), "gpu", True, {}).command("train", "one_gpu", train.KEYS, "--check")
@@ -137,14 +152,14 @@ def test_the_full_size_training_command_is_valid(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("forgets", [False, True])
 def test_a_cache_that_forgets_is_caught(monkeypatch, forgets):
-    from k3train.execution.model import Model
-    from k3train.inference.steps import program
+    from k3train.execution.decoding import Layer
+    from k3train.inference.decoder import program
 
-    def decode(model, ids, real, cache, *inputs, right=Model.decode):
-        features, new = right(model, ids, real, cache, *inputs)
-        return features, new._replace(layers=cache.layers) if forgets else new
+    def decode(*inputs, right=Layer.decode):
+        depth, new = right(*inputs)
+        return depth, inputs[-1] if forgets else new
 
-    monkeypatch.setattr(Model, "decode", decode)
+    monkeypatch.setattr(Layer, "decode", decode)
     program.cache_clear()
     config = load_config("smoke")
     config = dataclasses.replace(config, compute=dataclasses.replace(config.compute, dtype="bfloat16"))

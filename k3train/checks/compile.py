@@ -16,7 +16,7 @@ from k3train.config.schema import Config
 from k3train.core.hardware import HARDWARE
 from k3train.errors import InputError, K3Error
 from k3train.execution.kernels import OPS, check_backends
-from k3train.ops.backends import FAST, why_not
+from k3train.ops.backends import FAST, kind_of, why_not
 from k3train.trainer.program import Program
 
 # Compute capability, cores and shared memory a core.
@@ -116,7 +116,7 @@ def compile_step(config: Config, hardware: str | None, count: int) -> Compiled:
     if platform in FAST and not why_not(FAST[platform], platform, program.setup.dtype.name):
         program = Program(_with_backend(config, FAST[platform]), devices)
     check_backends(program.setup)
-    if hardware in _GPUS and "triton" in dataclasses.astuple(program.setup.compute):
+    if hardware in _GPUS and "triton" in (kind_of(getattr(program.setup.compute, op)) for op in OPS):
         from k3train.ops.triton_call import compute_capability
 
         target = compute_capability(10 * _GPUS[hardware][0])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from k3train.config.schema import Config
 from k3train.console import log
 from k3train.execution.kernels import trials_of
 from k3train.model.setup import Setup
-from k3train.ops.backends import FAST, why_not
+from k3train.ops.backends import FAST, kind_of, why_not, with_tilings
 from k3train.ops.kda.trial import Kda
 from k3train.ops.trials import Outcome, Trial, best_seconds, make_inputs, run_trial, worst_error
 from k3train.planning.peak import measure_peak
@@ -36,10 +35,12 @@ def _run_fla(trial: Kda, dtype: str) -> Outcome:
     import torch
     from fla.ops.kda import chunk_kda
 
-    arrays, starts_BT = make_inputs(trial, dtype)
-    *tokens, state = tensors = [torch.from_dlpack(x).clone().requires_grad_() for x in arrays]
-    # Its fastest mode, for gates with a floor.
-    options = {"safe_gate": True} if "safe_gate" in inspect.signature(chunk_kda).parameters else {}
+    (q, k, v, gate, beta, state), starts_BT = make_inputs(trial, dtype)
+    arrays = q, k, v, gate.f_BTHK, beta, state, jnp.log(gate.rate_HK[:, 0]), gate.bias_HK.ravel()
+    *tokens, state, a_log, bias = tensors = [torch.from_dlpack(x).clone().requires_grad_() for x in arrays]
+    # Its fastest mode, for gates with a floor. As ours do, its kernels work out the gate.
+    options = {"safe_gate": True, "use_gate_in_kernel": True, "lower_bound": gate.floor}
+    options |= {"A_log": a_log, "dt_bias": bias}
 
     def both() -> Any:
         outputs = chunk_kda(*tokens, initial_state=state, output_final_state=True, **options)
@@ -51,27 +52,31 @@ def _run_fla(trial: Kda, dtype: str) -> Outcome:
     return Outcome(best_seconds(both, 5), [both()[:, :whole].float().cpu().numpy()], 0)
 
 
+def why_no_peer(platform: str) -> str | None:
+    return None if platform == "gpu" and importlib.util.find_spec("fla") else "needs a GPU and its package"
+
+
 def _skipped(trial: Trial, impl: str, platform: str, dtype: str) -> str | None:
     if impl == FLA:
-        return (
-            None if platform == "gpu" and importlib.util.find_spec("fla") else "needs a GPU and its package"
-        )
-    if impl in FAST.values() and platform == "cpu":
-        return f"needs a {'GPU' if impl == 'triton' else 'TPU'}"
+        return why_no_peer(platform)
+    if kind_of(impl) in FAST.values() and platform == "cpu":
+        return f"needs a {'TPU' if impl == 'pallas' else 'GPU'}"
     if impl == "reference" and trial.flops / 18 * 4 > _MOST_STATE_BYTES:
         return "too large for a per-token scan"
     return why_not(impl, platform, dtype)
 
 
-def _rows(trial: Trial, platform: str, dtype: str, peak: float, bandwidth: float) -> Iterator[dict[str, Any]]:
-    exact, moved = None, 0
+def measure_op(trial: Trial, dtype: str) -> Iterator[dict[str, Any]]:
+    """A row for each backend. `bytes` are the least that it must move."""
+    exact, moved, platform = None, 0, jax.default_backend()
     try:
         exact = run_trial(trial, "xla", "float32", repeats=5 if dtype == "float32" else 1)
     except jax.errors.JaxRuntimeError as error:
         log.warning(f"{trial.op} has no errors to show: xla fails in float32: {str(error).strip()[:300]}")
     # The other ops' references would not fit at these sizes, or are their `xla`.
     impls = [*trial.backends, FLA] if trial.op == "kda" else [x for x in trial.backends if x != "reference"]
-    for impl in impls:
+    tilings = trial.tilings if platform == "gpu" else 1
+    for impl in (each for name in impls for each in with_tilings(name, tilings)):
         row: dict[str, Any] = {"op": trial.op, "sizes": dataclasses.asdict(trial), "backend": impl}
         if reason := _skipped(trial, impl, platform, dtype):
             yield row | {"skipped": reason}
@@ -90,8 +95,7 @@ def _rows(trial: Trial, platform: str, dtype: str, peak: float, bandwidth: float
             continue
         if want:
             row["error"] = found if np.isfinite(found := worst_error(outcome.results, want)) else None
-        least = max(trial.flops / peak, (moved := outcome.bytes or moved) / bandwidth)
-        yield row | {"seconds": outcome.seconds, "roofline": least / outcome.seconds}
+        yield row | {"seconds": outcome.seconds, "bytes": (moved := outcome.bytes or moved)}
 
 
 def measure_kernels(config: Config) -> dict[str, Any]:
@@ -103,6 +107,9 @@ def measure_kernels(config: Config) -> dict[str, Any]:
     peak, bandwidth, table = measure_peak(device, dtype), memory_speed(), list[dict[str, Any]]()
     for op, trial in trials_of(config.model, mesh, rows, length).items():
         log.info(f"Timing {op}.")
-        table += _rows(trial, device.platform, dtype, peak, bandwidth)
+        for row in measure_op(trial, dtype):
+            if "seconds" in row:
+                row["roofline"] = max(trial.flops / peak, row["bytes"] / bandwidth) / row["seconds"]
+            table.append(row)
     facts = {"device": device.device_kind, "jax": jax.__version__, "dtype": dtype}
     return facts | {"peak_flops": peak, "bytes_per_second": bandwidth, "kernels": table}

@@ -7,7 +7,7 @@ from typing import Literal
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
 
-Impl = Literal["auto", "xla", "triton", "pallas", "pallas_interpret"]
+Impl = Literal["auto", "xla", "triton", "triton:2", "triton:3", "pallas", "pallas_interpret"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,9 @@ class ComputeConfig:
         "attention's and the routed experts' outputs; or all. `auto`: `selective` if that fits, else `full`.",
     )
     kda: Literal["reference", Impl] = key(
-        "auto", "KDA's backend. `auto` tries an accelerator's kernel against `xla`, and keeps the faster."
+        "auto",
+        "KDA's backend. `auto` tries an accelerator's kernel against `xla`, and keeps the faster. "
+        "`triton:N` is that kernel with smaller tiles.",
     )
     attention: Impl = key("auto", "MLA's backend.")
     experts: Impl = key("auto", "The backend of the routed experts' matmuls.")

@@ -15,7 +15,7 @@ from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.ops.attention.trial import Attention
 from k3train.ops.auto import choose
-from k3train.ops.backends import why_not
+from k3train.ops.backends import kind_of, why_not
 from k3train.ops.depth_mix.trial import Mix
 from k3train.ops.grouped_matmul.trial import Experts
 from k3train.ops.kda.trial import Kda
@@ -65,9 +65,11 @@ def _resolved(
         chosen[op] = choose(ops[op], dtype, device, together) if op in ops else "xla"
         if chosen[op] != "xla":
             others = [other for other in _variants(ops[op]) if other != ops[op]]
-            others += [x for x in ops.values() if x.op.startswith(f"{op}_") and chosen[op] in x.backends]
+            others += [
+                x for x in ops.values() if x.op.startswith(f"{op}_") and kind_of(chosen[op]) in x.backends
+            ]
             others += _tower(cfg) if op == "attention" else []
-            if any(choose(other, dtype, device, together, timed=False) == "xla" for other in others):
+            if any(choose(other, dtype, device, together, only=chosen[op]) == "xla" for other in others):
                 chosen[op] = "xla"
     return dataclasses.replace(compute, **chosen)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ from k3train.errors import InputError
 from k3train.execution.arguments import checked_rows
 from k3train.execution.images import at_positions, placeholder_numbers, with_images
 from k3train.execution.pipeline import run_stages, to_stages
-from k3train.execution.stack import HIDDEN_STATE, Caches, numbered, run_layers
+from k3train.execution.stack import HIDDEN_STATE, numbered, run_layers
 from k3train.execution.stream import stream_layers
-from k3train.model.attn_res import Depth, DepthMix
+from k3train.model.attn_res import DepthMix
 from k3train.model.k3 import K3, final_mix
 from k3train.model.setup import Setup, Tokens
 from k3train.ops.buffers import look_up
@@ -30,13 +30,6 @@ from k3train.ops.cross_entropy import reduce_logits, target_log_probs
 from k3train.ops.elementwise import cheap
 from k3train.ops.matmul import einsum
 from k3train.parallel.weights import gather_weights, quantize_weights
-
-
-class ModelCache(NamedTuple):
-    """How many tokens each row has read, and what the sub-layers keep of them."""
-
-    length_B: Array
-    layers: Caches
 
 
 class Model(K3):
@@ -116,13 +109,6 @@ class Model(K3):
         most = self.vision.cfg.max_patches
         return with_images(self.vision, self.embed(batch.inputs), batch.pixels, batch.grids, self.setup, most)
 
-    def _ends(
-        self, ids_BT: Array, taps: tuple[int, ...], embedded_BTD: Array | None
-    ) -> tuple[Array, Callable[[Depth], Array]]:
-        """What enters the stack, and the mix over depth that leaves it."""
-        leave = cheap(functools.partial(final_mix, self.whole(self.read), taps=taps))
-        return self.embed(ids_BT) if embedded_BTD is None else embedded_BTD, leave
-
     def features(
         self,
         ids_BT: Array,
@@ -135,15 +121,16 @@ class Model(K3):
         `embedded` replaces the embedding of the ids.
         """
         cfg, tokens = self.cfg, Tokens(segment_ids_BT, self.setup)
-        x_BTD, leave = self._ends(ids_BT, taps, embedded_BTD)
+        x_BTD = self.embed(ids_BT) if embedded_BTD is None else embedded_BTD
+        leave = cheap(functools.partial(final_mix, self.whole(self.read), taps=taps))
         if self.setup.mesh.stage > 1 and not self.setup.hidden_states:
             features_BTD, stats = run_stages(cfg, self.stack, x_BTD, tokens, leave)
         elif self.setup.streams and not self.setup.hidden_states:
             depth, stats = stream_layers(cfg, self.stack, x_BTD, tokens)
             features_BTD = leave(depth)
         else:
-            carry, stats = run_layers(cfg, cfg.layers, numbered(cfg, self.stack), x_BTD, tokens)
-            features_BTD = leave(carry.depth)
+            depth, stats = run_layers(cfg, cfg.layers, numbered(cfg, self.stack), x_BTD, tokens)
+            features_BTD = leave(depth)
         return features_BTD, {f"stack.{kind}.{name}": x for kind in stats for name, x in stats[kind].items()}
 
     def _head(self, features_BTD: Array, read: DepthMix | None) -> tuple[Array, Array]:
@@ -167,57 +154,17 @@ class Model(K3):
         found = reduce_logits(function, hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel())
         return jax.tree.map(lambda x: x.reshape(targets_BT.shape), found)
 
-    def unstacked(self) -> "Model":
-        """The form that decodes. For each token, a scan would copy out every weight and every cache."""
-        plain: Any = {"remat": "none", "scan_layers": False, "offload_activations": False}
-        model = self.with_setup(compute=dataclasses.replace(self.setup.compute, **plain))
 
-        def layers(kind: str) -> list:
-            count = len(self.cfg.layers_of(kind))
-            return [jax.tree.map(lambda x, at=at: x[at], self.stack[kind]) for at in range(count)]
-
-        model.stack = nnx.data({kind: layers(kind) for kind in self.stack})
-        return model
-
-    def _by_place(self) -> dict[tuple[int, str], Any]:
-        """The sub-layers of an `unstacked` model."""
-        return {(at, kind): x for kind, each in numbered(self.cfg, self.stack).items() for x, at in each}
-
-    def empty_cache(self, rows: int, capacity: int) -> ModelCache:
-        layers = {at: x.empty_cache(rows, capacity, self.setup.dtype) for at, x in self._by_place().items()}
-        return ModelCache(jnp.zeros(rows, jnp.int32), layers)
-
-    def decode(
-        self,
-        ids_BT: Array,
-        real_BT: Array,
-        cache: ModelCache,
-        taps: tuple[int, ...] = (),
-        embedded_BTD: Array | None = None,
-    ) -> tuple[Array, ModelCache]:
-        """An `unstacked` model's `features` for the tokens that follow `cache`, and the cache after them.
-
-        If the setup is `speculative`, that cache must go through `rewind`.
-        """
-        cfg, tokens = self.cfg, Tokens(real_BT.astype(jnp.int32), self.setup, cache.length_B)
-        x_BTD, leave = self._ends(ids_BT, taps, embedded_BTD)
-        carry, _ = run_layers(cfg, cfg.layers, numbered(cfg, self.stack), x_BTD, tokens, cache.layers)
-        return leave(carry.depth), ModelCache(cache.length_B + real_BT.sum(1), carry.caches)
-
-    def rewind(self, length_B: Array, speculated: ModelCache, kept_BT: Array) -> ModelCache:
-        """The cache of rows that had `length` tokens, after those that are `kept` of the speculated ones."""
-        kept = Tokens(kept_BT.astype(jnp.int32), self.setup, length_B)
-        layers = {at: self.whole(x).rewind(speculated.layers[at], kept) for at, x in self._by_place().items()}
-        return ModelCache(length_B + kept_BT.sum(1), layers)
-
-
-def stored_specs(model: Model) -> Any:
+def stored_specs(model: Any) -> Any:
     """The model's tree, with the PartitionSpec of each Variable."""
     return fill(model, partition_specs(model, model.setup.mesh))
 
 
-def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any) -> Callable:
-    """Runs `function(model, *inputs)` on each device's shards. `in_specs` are those of the inputs."""
+def on_shards(function: Callable, model: Any, in_specs: tuple, out_specs: Any) -> Callable:
+    """Runs `function(model, *inputs)` on each device's shards. `in_specs` are those of the inputs.
+
+    `model` may be any tree of a model's weights that has its `setup` and `mesh`.
+    """
     if model.mesh is None:
         return function
     in_specs = stored_specs(model), *in_specs

@@ -85,8 +85,7 @@ def run_stages(
         kept = dataclasses.replace(
             setup, compute=dataclasses.replace(setup.compute, offload_activations=False)
         )
-        carry, stats = run_layers(cfg, cfg.layers[: plan.leading], leading, rows[0], Tokens(rows[1], kept))
-        return carry.depth, stats
+        return run_layers(cfg, cfg.layers[: plan.leading], leading, rows[0], Tokens(rows[1], kept))
 
     own = tuple(x.reshape(schedule.per_stage, -1, *x.shape[1:]) for x in (x_BTD, tokens.segment_ids_BT))
     begun, leading_stats = jax.lax.map(begin, own)

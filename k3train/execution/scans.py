@@ -7,7 +7,6 @@ stored never depends on the plan.
 import collections
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,9 +84,7 @@ def kinds_in(item: Item) -> list[str]:
 
 
 def _split(tree: Any, counts: list[int], axis: int) -> list[Any]:
-    """A stack, or for a plan with no repeats a list, in pieces of so many layers."""
-    if isinstance(tree, list):
-        return [tree[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(counts)])]
+    """A stack, in pieces of so many layers."""
     leaves, structure = jax.tree.flatten(tree)
     pieces = zip(*(jax.lax.split(leaf, counts, axis) for leaf in leaves), strict=True)
     return [jax.tree.unflatten(structure, piece) for piece in pieces]
@@ -109,8 +106,7 @@ def share_out(plan: Plan, weights: ByKind, axis: int = 0) -> list[Any]:
 
     def nest(item: Item, share: ByKind) -> Any:
         if isinstance(item, str):
-            own = share[item]
-            return own[0] if isinstance(own, list) else jax.tree.map(lambda x: x.squeeze(axis), own)
+            return jax.tree.map(lambda x: x.squeeze(axis), share[item])
         if isinstance(item, Block):
             return share_out(item.body, share, axis)
         share = jax.tree.map(

@@ -24,8 +24,8 @@ PADDING = -1
 # The statistics that the runner adds to every sub-layer's own.
 DEPTH_WEIGHTS, OUTPUT_PEAK, HIDDEN_STATE = "depth_weights", "output_peak", "hidden_state"
 
-Caches = dict[tuple[int, str], Cache]
-"""By layer and kind."""
+Caches = dict[str, Any]
+"""One layer's, by kind."""
 
 
 class Carry(NamedTuple):
@@ -35,13 +35,8 @@ class Carry(NamedTuple):
 
 
 def numbered(cfg: ModelConfig, modules: ByKind) -> ByKind:
-    """Pairs each stack, or each module of a list, with its layers' numbers, which tell it where it is."""
-    return {
-        kind: list(zip(each, cfg.layers_of(kind), strict=True))
-        if isinstance(each, list)
-        else (each, jnp.array(cfg.layers_of(kind)))
-        for kind, each in modules.items()
-    }
+    """Pairs each stack with its layers' numbers, which tell it where it is."""
+    return {kind: (each, jnp.array(cfg.layers_of(kind))) for kind, each in modules.items()}
 
 
 def _checked(module: Sublayer, x_BTD: Array, result: Any, second: type) -> tuple[Array, Any]:
@@ -75,7 +70,7 @@ def call(module: Sublayer, x_BTD: Array, tokens: Tokens, cache: Cache | None) ->
     if cache is None:
         y_BTD, stats = _checked(module, x_BTD, module(x_BTD, tokens), dict)
         return y_BTD, _summed(module, stats, tokens), None
-    decode, kind = (module.speculate, object) if tokens.setup.speculative else (module.decode, Cache)
+    decode, kind = (module.speculate, tuple) if tokens.setup.speculative else (module.decode, Cache)
     y_BTD, after = _checked(module, x_BTD, decode(x_BTD, tokens, cache), kind)
     return y_BTD, {}, after
 
@@ -155,12 +150,12 @@ def run_block(
         (partial, caches), module, layer = inner, share[0], number(share[1])
         seen = Tokens(tokens.segment_ids_BT * (layer != PADDING), tokens.setup) if staged else tokens
         function = rematerialized(functools.partial(run_sublayer, cfg, kind), tokens.setup.compute)
-        cache = caches[layer, kind] if caches else None
+        cache = caches.get(kind)
         y_BTD, stats, cache = function(
             partial, bank, module, jnp.maximum(layer, 0), seen, cache, virtual_stage
         )
         y_BTD = choose(layer != PADDING, y_BTD, 0) if staged else y_BTD
-        caches = caches | {(layer, kind): cache} if caches else caches
+        caches = caches | {kind: cache} if caches else caches
         return (partial + y_BTD, caches), {kind: jax.tree.map(lambda x: x[None], stats)}
 
     (partial, caches), stats = run_plan(block.body, apply, (partial, carry.caches), shares)
@@ -173,20 +168,17 @@ def run_layers(
     weights: ByKind,
     x_BTD: Array,
     tokens: Tokens,
-    caches: Caches | None = None,
-) -> tuple[Carry, ByKind]:
-    """The model's first `layers`, from the embedding. `weights` are `numbered`; with `caches`, lists."""
+) -> tuple[Depth, ByKind]:
+    """The model's first `layers`, from the embedding. `weights` are `numbered`."""
     size = cfg.attn_res_block_size
     blocks = [sum(layers[start : start + size], ()) for start in range(0, len(layers), size)]
     plan = plan_blocks(blocks, tokens.setup.compute.scan_layers)
     apply = functools.partial(run_block, cfg, tokens, None)
     offload = offloading(tokens.setup.compute, x_BTD.shape)
-    carry, stats = Carry(Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), caches or {}), []
+    carry, stats = Carry(Depth(jnp.zeros((0, *x_BTD.shape), x_BTD.dtype), x_BTD), {}), []
     for item, share in zip(plan, share_out(plan, weights), strict=True):
         # The bank grows between scans, so that early layers do not mix empty slots.
         slots = len(carry.depth.bank_NBTD) + -(-len(kinds_in(item)) // (2 * size))
-        carry, found = run_plan(
-            (item,), apply, Carry(carry.depth.with_slots(slots), carry.caches), [share], offload
-        )
+        carry, found = run_plan((item,), apply, Carry(carry.depth.with_slots(slots), {}), [share], offload)
         stats.append(found)
-    return carry, concatenate(stats)
+    return carry.depth, concatenate(stats)

@@ -10,10 +10,8 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from k3train.core.mesh import AXES, device_count
-from k3train.core.params import map_params
-from k3train.execution.model import Model, ModelCache, on_shards, stored_specs
-from k3train.inference.draft import DraftCache, empty_draft_cache
+from k3train.core.mesh import AXES
+from k3train.inference.draft import DraftCache
 from k3train.model.sublayer import Cache
 
 ROWS, WHOLE = PartitionSpec(AXES), PartitionSpec()
@@ -22,32 +20,21 @@ NOWHERE = 2**30
 
 
 class RowCache(NamedTuple):
-    target: ModelCache
+    """How many tokens each row has read, and what each layer's sub-layers and the draft keep of them."""
+
+    length_B: Array
+    layers: list[list[Cache]]
     draft: DraftCache | None
 
 
-@jax.jit
-def for_decoding(model: Model) -> Model:
-    """A copy with all done that need not be done for each token: quantising, casting and unstacking."""
-    model = on_shards(Model.quantized, model, (), stored_specs(model))(model)
-    model = map_params(lambda spec, x: x if spec.precise else x.astype(model.setup.dtype), model)
-    return model.unstacked()
+def place(mesh: Mesh | None, arrays: Any, spec: PartitionSpec) -> Any:
+    return arrays if mesh is None else jax.reshard(arrays, NamedSharding(mesh, spec))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def empty_cache(model: Model, rows: int, capacity: int, drafts: bool = False) -> RowCache:
-    """For at least `rows` rows of up to `capacity` tokens. `model` is `for_decoding`."""
-    rows = -(-rows // device_count(model.setup.mesh))
-
-    def local(model: Model) -> RowCache:
-        draft = empty_draft_cache(model, rows, capacity) if drafts else None
-        return RowCache(model.empty_cache(rows, capacity), draft)
-
-    return on_shards(local, model, (), ROWS)(model)
-
-
-def place(model: Model, arrays: Any, spec: PartitionSpec) -> Any:
-    return arrays if model.mesh is None else jax.reshard(arrays, NamedSharding(model.mesh, spec))
+def in_turn(mesh: Mesh | None, results: Any) -> Any:
+    """Waits for a program on CPU devices, which deadlock when very many with collectives are queued."""
+    on_cpus = mesh is not None and mesh.devices.flat[0].platform == "cpu"
+    return jax.block_until_ready(results) if on_cpus else results
 
 
 def take(x: Array, index: Array) -> Array:
@@ -59,14 +46,7 @@ def put(x: Array, index: Array, new: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def copy(
-    mesh: Mesh | None, block: int, source: ModelCache, target: ModelCache, states_2N: Array, pages_2M: Array
-) -> ModelCache:
-    """`target` with some of `source`. Each column of an index is a place in `source` and one in `target`.
-
-    Lengths and states are counted in rows, and entries in pages of `block` tokens, over all devices.
-    """
-
+def _copy(mesh: Mesh | None, block: int, source: list, target: list, *indices: Array) -> list[Cache]:
     def move(index_2N: Array, x: Array, y: Array) -> Array:
         if mesh is None:
             return put(y, index_2N[1], take(x, index_2N[0]))
@@ -74,17 +54,28 @@ def copy(
         found = jax.lax.psum(take(x, index_2N[0] - device * len(x)), AXES)
         return put(y, index_2N[1] - device * len(y), found)
 
-    def local(source: ModelCache, target: ModelCache, states_2N: Array, pages_2M: Array) -> ModelCache:
+    def local(source: list[Cache], target: list[Cache], states_2N: Array, pages_2M: Array) -> list[Cache]:
         def move_pages(x: Array, y: Array) -> Array:
             paged = (each.reshape(-1, block, *each.shape[2:]) for each in (x, y))
             return move(pages_2M, *paged).reshape(y.shape)
 
-        def layer(x: Cache, y: Cache) -> Cache:
+        def sublayer(x: Cache, y: Cache) -> Cache:
             state = jax.tree.map(functools.partial(move, states_2N), x.state, y.state)
             return Cache(state, jax.tree.map(move_pages, x.entries, y.entries))
 
-        layers = {at: layer(x, target.layers[at]) for at, x in source.layers.items()}
-        return ModelCache(move(states_2N, source.length_B, target.length_B), layers)
+        return list(map(sublayer, source, target))
 
     split = functools.partial(jax.shard_map, mesh=mesh, in_specs=(ROWS, ROWS, WHOLE, WHOLE), out_specs=ROWS)
-    return (local if mesh is None else split(local, check_vma=False))(source, target, states_2N, pages_2M)
+    return (local if mesh is None else split(local, check_vma=False))(source, target, *indices)
+
+
+def copy(
+    mesh: Mesh | None, block: int, source: RowCache, target: RowCache, states_2N: Any, pages_2M: Any
+) -> RowCache:
+    """`target` with some of `source`. Each column of an index is a place in `source` and one in `target`.
+
+    Lengths and states are counted in rows, and entries in pages of `block` tokens, over all devices.
+    """
+    pairs = zip(*([[Cache(state=x.length_B)], *x.layers] for x in (source, target)), strict=True)
+    [lengths], *layers = (in_turn(mesh, _copy(mesh, block, *pair, states_2N, pages_2M)) for pair in pairs)
+    return RowCache(lengths.state, layers, target.draft)

@@ -1,4 +1,4 @@
-"""The MTP layer as a draft model, on one device's rows. The model is `for_decoding`."""
+"""The MTP layer as a draft model, on one device's rows. The model is `taken_apart`."""
 
 from typing import Any, NamedTuple
 

@@ -42,7 +42,7 @@ def embed_images(model: Model, prompts: list[list[int]], block: int, pixels: Any
     ids_BT = np.zeros(real_BT.shape, np.int32)
     ids_BT[real_BT] = all_ids
     x_BTD, _ = on_rows(_embedding, model, ids_BT, real_BT.astype(np.int32), tuple(padded))
-    return np.asarray(place(model, x_BTD, WHOLE))
+    return np.asarray(place(model.mesh, x_BTD, WHOLE))
 
 
 def submit_batch(

@@ -2,17 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from typing import Any
 
-import jax
 import numpy as np
 
 from k3train.core.mesh import device_count
 from k3train.execution.model import Model
-from k3train.inference.cache import NOWHERE, copy, empty_cache, for_decoding
+from k3train.inference.cache import NOWHERE, copy
+from k3train.inference.decoder import Decoder
 from k3train.inference.request import EngineConfig, Request, SamplingParams
 from k3train.inference.sampling import Sampler
-from k3train.inference.steps import Inputs, program
+from k3train.inference.steps import Inputs
 
 # Rows that a device prefills at once, and rows that one call copies to or from the pool.
 PREFILL_ROWS, COPIES = 4, 8
@@ -22,6 +23,10 @@ _IDLE = Request([0], SamplingParams(), row=NOWHERE)
 InFlight = dict[Request, Callable[[], list[tuple[int, float]]]]
 
 
+def _in_batches(copies: list) -> list[list]:
+    return [copies[start : start + COPIES] for start in range(0, len(copies), COPIES)]
+
+
 class Runner:
     """Row `r` lives on device `r % devices`, so that the first few rows spread over all of them."""
 
@@ -29,49 +34,32 @@ class Runner:
         self.cfg, self.mesh, self.devices = cfg, model.mesh, device_count(model.setup.mesh)
         self.per_device, self.pages = -(-cfg.rows // self.devices), -(-cfg.capacity // cfg.block)
         self._decoding: list[Request] = []
-        model = for_decoding(model)
-        self.leaves, structure = jax.tree.flatten(model)
-        among = cfg.vocab_size or model.cfg.vocab_size
-        self._prefill, self._decode = (program(structure, among, n) for n in (None, cfg.draft_tokens))
-        self.cache = empty_cache(model, cfg.rows, self.pages * cfg.block, bool(cfg.draft_tokens))
-        self.pool = empty_cache(model, cfg.pool_blocks, cfg.block).target if cfg.pool_blocks else None
-        if self.mesh is None and not cfg.static_batch:  # Else programs compile again for committed inputs.
-            held = self.leaves, self.cache, self.pool
-            self.leaves, self.cache, self.pool = jax.device_put(held, self.leaves[0].sharding)
+        self.decoder = Decoder(model, cfg.vocab_size)
+        self.cache = self.decoder.empty_cache(cfg.rows, self.pages * cfg.block, bool(cfg.draft_tokens))
+        self.pool: Any = self.decoder.empty_cache(cfg.pool_blocks, cfg.block) if cfg.pool_blocks else None
 
     def _index(self, request: Request) -> int:
         return request.row % self.devices * self.per_device + request.row // self.devices
 
-    def _wait(self) -> None:
-        """CPU devices deadlock when very many programs with collectives are queued."""
-        if self.mesh is not None:
-            jax.block_until_ready((self.cache.target.length_B, self.pool and self.pool.length_B))
-
-    def _in_turns(self, copies: list) -> Iterator[list]:
-        for start in range(0, len(copies), COPIES):
-            self._wait()
-            yield copies[start : start + COPIES]
-
     def restore(self, hits: dict[Request, list[int]]) -> None:
         """Each request's row starts again from the prefix in its slots."""
-        for some in self._in_turns(list(hits.items()) if self.pool else []):
+        for some in _in_batches(list(hits.items()) if self.pool else []):
             states, pages = (np.full((2, COPIES, n), NOWHERE, np.int32) for n in (1, self.pages))
             for at, (request, slots) in enumerate(some):
                 states[:, at, 0] = slots[-1] if slots else NOWHERE, self._index(request)
                 pages[0, at, : len(slots)] = slots
                 pages[1, at] = self._index(request) * self.pages + np.arange(self.pages)
             indices = states.reshape(2, -1), pages.reshape(2, -1)
-            target = copy(self.mesh, self.cfg.block, self.pool, self.cache.target, *indices)
-            self.cache = self.cache._replace(target=target)
+            self.cache = copy(self.mesh, self.cfg.block, self.pool, self.cache, *indices)
 
     def save(self, slots: dict[int, Request]) -> None:
         """Fills each slot with the state and the last page of a request's row."""
-        for some in self._in_turns(list(slots.items())):
+        for some in _in_batches(list(slots.items())):
             states, pages = np.full((2, 2, COPIES), NOWHERE, np.int32)
             for at, (slot, request) in enumerate(some):
                 row, page = self._index(request), (request.computed - 1) // self.cfg.block
                 states[:, at], pages[:, at] = (row, slot), (row * self.pages + page, slot)
-            self.pool = copy(self.mesh, self.cfg.block, self.cache.target, self.pool, states, pages)
+            self.pool = copy(self.mesh, self.cfg.block, self.cache, self.pool, states, pages)
 
     def _batches(self, requests: Collection[Request], width: int) -> list[list[Request]]:
         """Batches of `width` places on each device. In one of all rows, a request's place is its row."""
@@ -94,10 +82,10 @@ class Runner:
             np.array(top_ps, np.float32) if min(top_ps) < 1 else None,
         )
 
-    def _launch(self, step: Callable, batch: list[Request], inputs: Inputs) -> InFlight:
+    def _launch(self, batch: list[Request], inputs: Inputs, guesses: int = 0) -> InFlight:
         is_whole = len(batch) == self.per_device * self.devices
         rows = None if is_whole else np.array([request.row // self.devices for request in batch], np.int32)
-        drawn, self.cache = step(self.leaves, self.cache, rows, inputs)
+        drawn, self.cache = self.decoder.step(self.cache, rows, inputs, guesses)
         fetched: list[list] = []
 
         def result(at: int) -> list[tuple[int, float]]:
@@ -125,8 +113,7 @@ class Runner:
         width = self.per_device if self.cfg.static_batch else min(PREFILL_ROWS, self.per_device)
         drawn: InFlight = {}
         for batch in self._batches(ends, width):
-            self._wait()
-            drawn |= self._launch(self._prefill, batch, self._chunks(batch, ends))
+            drawn |= self._launch(batch, self._chunks(batch, ends))
         return drawn
 
     def decode(self, requests: list[Request]) -> InFlight:
@@ -139,4 +126,4 @@ class Runner:
             self._decoding, [self._batch] = requests, self._batches(requests, width)
             self._fixed = np.array([x is not _IDLE for x in self._batch], "i4"), self._sampler(self._batch)
         ids = np.array([request.tokens[-1:] for request in self._batch], np.int32)
-        return self._launch(self._decode, self._batch, Inputs(ids, *self._fixed))
+        return self._launch(self._batch, Inputs(ids, *self._fixed), self.cfg.draft_tokens or 0)

@@ -1,7 +1,7 @@
 """The Kimi Delta Attention sub-layer."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,19 @@ from k3train.core.params import ParamSpec, matrix, param, vector
 from k3train.core.stats import Stats, Sum
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
+from k3train.ops.backends import kind_of
 from k3train.ops.convolution.api import convolved_qkv
 from k3train.ops.convolution.trial import Convolution
 from k3train.ops.gated_norm.api import gated_norm
 from k3train.ops.gated_norm.trial import GatedNorm
-from k3train.ops.kda.api import Operands, kda, kda_step
-from k3train.ops.kda.trial import Kda, KdaStep
+from k3train.ops.kda.api import Operands, kda
+from k3train.ops.kda.gate import NO_DECAY, Gate, decay_gate
+from k3train.ops.kda.trial import Kda
+from k3train.ops.kda_step.api import State, Token, kda_step
+from k3train.ops.kda_step.trial import KdaStep
 from k3train.ops.matmul import project, project_together
 from k3train.parallel import context
 from k3train.parallel.links import sent_along
-
-
-def log_decay(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: float) -> Array:
-    """`log α = lower_bound σ(e^A (f + bias))`, for each key channel."""
-    # Past e**30 the sigmoid is a step either way, and an infinite rate would make its zero slope NaN.
-    rate_H = jnp.exp(jnp.minimum(a_log_H, 30))
-    return lower_bound * jax.nn.sigmoid(rate_H[:, None] * (f_BTHK + dt_bias_HK))
-
-
-class State(NamedTuple):
-    """All that decoding keeps of any number of tokens."""
-
-    s_BHKV: Array
-    tail_BWHK: Array
-    """The convolutions' last inputs: the heads of q, then of k, then of v."""
 
 
 class KDA(Sublayer):
@@ -48,7 +37,7 @@ class KDA(Sublayer):
         y_t = (norm(o_t) ⊙ σ(x_t W_g)) W_o
 
     q, k and v are projections of x through a short convolution and SiLU, and q and k have unit length.
-    β = σ(x W_b), and log α is `log_decay` of a low-rank projection. S restarts with each document.
+    β = σ(x W_b), and log α is a `Gate` of a low-rank projection. S restarts with each document.
     """
 
     context_parallel = True
@@ -82,32 +71,36 @@ class KDA(Sublayer):
     def _qkv(self, x_BTD: Array) -> Array:
         return project_together(x_BTD, (self.q_proj[...], self.k_proj[...], self.v_proj[...]))
 
-    def _inputs(
-        self, x_BTD: Array, qkv: tuple[Array, Array], ids_BS: Array, tokens: Tokens
-    ) -> tuple[Array, ...]:
-        """q, k, v, log α and β. `qkv` is of these tokens, and of the earlier ones that the taps reach."""
-        taps = jnp.concatenate([self.q_conv1d[...], self.k_conv1d[...], self.v_conv1d[...]], axis=1)
-        q_BTHK, k_BTHK, v_BTHK = convolved_qkv(*qkv, taps, ids_BS, impl=tokens.setup.compute.kda)
-        beta_BTH = jax.nn.sigmoid(project(x_BTD, self.b_proj[...]).astype(jnp.float32))
-        f_BTHK = project(project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...]).reshape(q_BTHK.shape)
-        g_BTHK = log_decay(f_BTHK, self.A_log[...], self.dt_bias[...], self.cfg.gate_lower_bound)
-        return q_BTHK, k_BTHK, v_BTHK, g_BTHK, beta_BTH
+    def _taps(self) -> Array:
+        return jnp.concatenate([self.q_conv1d[...], self.k_conv1d[...], self.v_conv1d[...]], axis=1)
+
+    def _by_head(self, x_BTI: Array) -> Array:
+        return x_BTI.reshape(*x_BTI.shape[:2], self.cfg.kda_num_heads, -1)
+
+    def _controls(self, x_BTD: Array) -> tuple[Array, Array]:
+        """The decay's `f`, and β."""
+        f_BTHK = self._by_head(project(project(x_BTD, self.f_a_proj[...]), self.f_b_proj[...]))
+        return f_BTHK, jax.nn.sigmoid(project(x_BTD, self.b_proj[...]).astype(jnp.float32))
+
+    def _decay(self, f_BTHK: Array) -> Gate:
+        return decay_gate(f_BTHK, self.A_log[...], self.dt_bias[...], self.cfg.gate_lower_bound)
 
     def _output(self, o_BTHK: Array, x_BTD: Array, tokens: Tokens) -> Array:
-        gate_BTHK, impl = project(x_BTD, self.g_proj[...]).reshape(o_BTHK.shape), tokens.setup.compute.kda
+        gate_BTHK, impl = self._by_head(project(x_BTD, self.g_proj[...])), tokens.setup.compute.kda
         o_BTHK = gated_norm(o_BTHK, gate_BTHK, self.o_norm[...], self.cfg.rms_norm_eps, impl=impl)
         return project(jax.lax.collapse(o_BTHK, 2), self.o_proj[...])
 
     def __call__(self, x_BTD: Array, tokens: Tokens) -> tuple[Array, Stats]:
-        cfg, mesh, ids_BT = self.cfg, tokens.setup.mesh, tokens.segment_ids_BT
+        cfg, mesh, ids_BT, impl = self.cfg, tokens.setup.mesh, tokens.segment_ids_BT, tokens.setup.compute.kda
         qkv_BTHK, reach = self._qkv(x_BTD), cfg.short_conv_kernel_size - 1
-        qkv, ids_BS = (qkv_BTHK, context.halo(qkv_BTHK, reach, mesh)), context.with_halo(ids_BT, reach, mesh)
-        q, k, v, g_BTHK, beta_BTH = self._inputs(x_BTD, qkv, ids_BS, tokens)
-        starts_BT = ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
+        halo_BWHK, ids_BS = context.halo(qkv_BTHK, reach, mesh), context.with_halo(ids_BT, reach, mesh)
+        q, k, v = convolved_qkv(qkv_BTHK, halo_BWHK, self._taps(), ids_BS, impl=impl)
+        f_BTHK, beta_BTH = self._controls(x_BTD)
+        decay, starts_BT = self._decay(f_BTHK), ids_BT != context.with_halo(ids_BT, 1, mesh)[:, :-1]
         empty = self.empty_cache(len(x_BTD), 0, x_BTD.dtype).state.s_BHKV
         state = context.incoming_state if mesh.context > 1 else empty
-        o_BTHK, _ = kda(Operands(q, k, v, g_BTHK, beta_BTH, starts_BT), state, impl=tokens.setup.compute.kda)
-        saturated_BT = jnp.mean(g_BTHK < 0.99 * cfg.gate_lower_bound, axis=(2, 3), dtype=jnp.float32)
+        o_BTHK, _ = kda(Operands(q, k, v, decay, beta_BTH, starts_BT), state, impl=impl)
+        saturated_BT = jnp.mean(decay.log_decay() < 0.99 * decay.floor, axis=(2, 3), dtype=jnp.float32)
         return self._output(o_BTHK, x_BTD, tokens), {"saturated": Sum(jnp.sum(saturated_BT * tokens.real_BT))}
 
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
@@ -115,27 +108,43 @@ class KDA(Sublayer):
         tail = jnp.zeros((rows, self.cfg.short_conv_kernel_size - 1, 3 * heads, size), dtype)
         return Cache(state=State(jnp.zeros((rows, heads, size, size), jnp.float32), tail))
 
-    def _after(self, x_BTD: Array, tokens: Tokens, state: State) -> tuple[Any, ...]:
+    def _after(self, x_BTD: Array, tokens: Tokens, state: State) -> tuple[Array, ...]:
         """What `_recur` takes, for the tokens that follow `state`."""
-        qkv = self._qkv(x_BTD), state.tail_BWHK
-        qkv_BSHK = jnp.concatenate(qkv[::-1], axis=1)
-        return (
-            state.s_BHKV,
-            qkv_BSHK,
-            self._inputs(x_BTD, qkv, jnp.ones(qkv_BSHK.shape[:2], jnp.int32), tokens),
-        )
+        qkv_BTHK, impl = self._qkv(x_BTD), tokens.setup.compute.kda
+        qkv_BSHK = jnp.concatenate([state.tail_BWHK, qkv_BTHK], axis=1)
+        ids_BS = jnp.ones(qkv_BSHK.shape[:2], jnp.int32)
+        convolved = convolved_qkv(qkv_BTHK, state.tail_BWHK, self._taps(), ids_BS, impl=impl)
+        return qkv_BSHK, *convolved, *self._controls(x_BTD)
+
+    def _recur(self, inputs: tuple[Array, ...], tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
+        """When decoding: the recurrence over the real `tokens`, and the cache after them."""
+        (qkv_BSHK, q, k, v, f_BTHK, beta_BTH), impl = inputs, tokens.setup.compute.kda
+        if tokens.setup.speculative and kind_of(impl) != "triton":  # A few tokens are quicker one by one.
+            impl = "reference"
+        real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
+        gates = self._decay(jnp.where(real_BT1[..., None], f_BTHK, NO_DECAY)), beta_BTH * real_BT1
+        operands = Operands(q, k, v, *gates, jnp.zeros_like(tokens.real_BT))
+        o_BTHK, s_BHKV = kda(operands, cache.state.s_BHKV, impl=impl)
+        last_BW11 = (real_BT1.sum(1) + jnp.arange(qkv_BSHK.shape[1] - q.shape[1]))[..., None, None]
+        return o_BTHK, Cache(state=State(s_BHKV, jnp.take_along_axis(qkv_BSHK, last_BW11, axis=1)))
 
     def decode(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
-        o_BTHK, cache = _recur(self._after(x_BTD, tokens, cache.state), tokens)
-        return self._output(o_BTHK, x_BTD, tokens), cache
+        if x_BTD.shape[1] > 1:
+            o_BTHK, cache = self._recur(self._after(x_BTD, tokens, cache.state), tokens, cache)
+            return self._output(o_BTHK, x_BTD, tokens), cache
+        (f_B1HK, beta_B1H), gate_B1HK = self._controls(x_BTD), self._by_head(project(x_BTD, self.g_proj[...]))
+        token = Token(self._qkv(x_BTD), self._decay(f_B1HK), beta_B1H, gate_B1HK, tokens.real_BT)
+        weights = self._taps(), self.o_norm[...], self.cfg.rms_norm_eps
+        o_B1HK, state = kda_step(token, cache.state, *weights, impl=tokens.setup.compute.kda)
+        return project(jax.lax.collapse(o_B1HK, 2), self.o_proj[...]), Cache(state=state)
 
-    def speculate(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Any]:
-        """It keeps the recurrence's inputs, so that rewinding runs that alone."""
-        speculated = self._after(x_BTD, tokens, cache.state)
-        return self._output(_recur(speculated, tokens)[0], x_BTD, tokens), speculated
+    def speculate(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, tuple[Any, Cache]]:
+        """It notes the recurrence's inputs, so that rewinding runs that alone."""
+        inputs = self._after(x_BTD, tokens, cache.state)
+        return self._output(self._recur(inputs, tokens, cache)[0], x_BTD, tokens), (inputs, cache)
 
-    def rewind(self, speculated: Any, kept: Tokens) -> Cache:
-        return _recur(speculated, kept)[1]
+    def rewind(self, speculated: Sequence[Any], kept: Tokens) -> Cache:
+        return self._recur(speculated[0], kept, speculated[1])[1]
 
     def flops(self, seq_len: int) -> float:
         """The three products with the state that the recurrence needs."""
@@ -164,21 +173,8 @@ class KDA(Sublayer):
             "kda": Kda(rows, seq_len // shards, heads, size, size, shards > 1),
             "kda_conv": Convolution(rows, seq_len // shards, heads, size, self.cfg.short_conv_kernel_size),
             "kda_norm": GatedNorm(rows, seq_len // shards, heads, size),
-            "kda_step": KdaStep(rows, 1, heads, size, size),
+            "kda_step": KdaStep(max(rows, 3), heads, size, self.cfg.short_conv_kernel_size),
         }
 
     def figures(self, stats: Mapping[str, np.ndarray], tokens: int, config: Config) -> dict[str, Any]:
         return {"decay_saturation": stats["saturated"] / tokens}
-
-
-def _recur(inputs: tuple[Any, ...], tokens: Tokens) -> tuple[Array, Cache]:
-    """When decoding: the recurrence over the real `tokens`, and the cache after them."""
-    s_BHKV, qkv_BSHK, (q, k, v, g_BTHK, beta_BTH) = inputs
-    impl, length = tokens.setup.compute.kda, g_BTHK.shape[1]
-    stepwise = length == 1 or (tokens.setup.speculative and impl != "triton")
-    real_BT1 = tokens.real_BT[..., None]  # Padding must leave the state alone.
-    gates = g_BTHK * real_BT1[..., None], beta_BTH * real_BT1
-    operands = Operands(q, k, v, *gates, jnp.zeros_like(tokens.real_BT))
-    o_BTHK, s_BHKV = (kda_step if stepwise else kda)(operands, s_BHKV, impl=impl)
-    last_BW = real_BT1.sum(1) + jnp.arange(qkv_BSHK.shape[1] - length)
-    return o_BTHK, Cache(state=State(s_BHKV, jnp.take_along_axis(qkv_BSHK, last_BW[..., None, None], axis=1)))

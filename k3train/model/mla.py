@@ -1,5 +1,6 @@
 """The gated Multi-head Latent Attention sub-layer, with no position encoding."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ from k3train.parallel.links import sent_along
 LATENT_EPS = 1e-6
 # For up to this many queries, attending to the cached latents costs less than expanding them.
 _FEW_QUERIES = 16
+# The fewest places of the cache that they attend to.
+_SHORTEST_SPAN = 256
 
 
 def expand_latent(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Array, Array]:
@@ -53,12 +56,19 @@ def latent_values(weights: tuple[Array, Array], p_BTHS: Array, latent_BSL: Array
 
 
 def attend_to_latents(
-    weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array, position_BT: Array
+    weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array, tokens: Tokens
 ) -> Array:
-    """Attention that never makes a key or a value."""
-    visible = jnp.arange(latent_BSL.shape[1]) <= position_BT[..., None, None]
-    p_BTHS = jax.nn.softmax(jnp.where(visible, latent_logits(weights, q_BTHK, latent_BSL), -jnp.inf))
-    return latent_values(weights, p_BTHS, latent_BSL)
+    """Attention that never makes a key or a value. It reads the least power of two that holds the rows."""
+    capacity, position_BT = latent_BSL.shape[1], tokens.positions_BT
+
+    def attend(span: int) -> Array:
+        visible, some_BSL = jnp.arange(span) <= position_BT[..., None, None], latent_BSL[:, :span]
+        p_BTHS = jax.nn.softmax(jnp.where(visible, latent_logits(weights, q_BTHK, some_BSL), -jnp.inf))
+        return latent_values(weights, p_BTHS, some_BSL)
+
+    spans = [*(_SHORTEST_SPAN << n for n in range(((capacity - 1) // _SHORTEST_SPAN).bit_length())), capacity]
+    too_short = np.array(spans) <= jnp.where(tokens.real_BT, position_BT, 0).max()
+    return jax.lax.switch(too_short.sum(), [functools.partial(attend, span) for span in spans])
 
 
 def peak_stats(peak_BTH: Array, tokens: Tokens) -> Stats:
@@ -136,12 +146,13 @@ class MLA(Sublayer):
         q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
         latent_BSL, capacity = tokens.write(cache.entries, latent_BTL), cache.entries.shape[1]
         if x_BTD.shape[1] <= _FEW_QUERIES:
-            o_BTHV = attend_to_latents(weights, q_BTHK, latent_BSL, tokens.positions_BT)
+            o_BTHV = attend_to_latents(weights, q_BTHK, latent_BSL, tokens)
         else:
-            # Rows differ in length, so the new tokens go after the whole cache, whose unused part is padding.
+            # Rows differ in length, so the new tokens go after the whole cache. No query has its unused
+            # part's id, not even one that is padding, so that part is skipped.
             keys = jnp.concatenate([cache.entries, latent_BTL], axis=1)
             cached_BS = jnp.arange(capacity) < tokens.cached_B[:, None]
-            ids_BS = jnp.concatenate([cached_BS, tokens.real_BT], axis=1).astype(int)
+            ids_BS = jnp.concatenate([jnp.where(cached_BS, 1, 2), jnp.ones(x_BTD.shape[:2], int)], axis=1)
             mask, impl = Mask(ids_BS[:, capacity:], ids_BS, capacity), tokens.setup.compute.attention
             o_BTHV, _ = attention(q_BTHK, keys, Partial(expand_latent, weights), mask, impl=impl)
         return self.output(o_BTHV, x_BTD), Cache(entries=latent_BSL)

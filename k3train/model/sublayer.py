@@ -1,7 +1,7 @@
 """What the stack, the cache, the planner and the report ask of a sub-layer. None of them lists kinds."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -93,12 +93,15 @@ class Sublayer(nnx.Module):
         """The output for tokens that follow `cache`, and the cache after them. Padding must not change it."""
         raise InputError(f"{type(self).__name__} cannot generate: it has no decode method")
 
-    def speculate(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Any]:
-        """`decode` for tokens that may be taken back. The second result is for `rewind`."""
+    def speculate(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, tuple[Any, Cache]]:
+        """`decode` for tokens that may be taken back.
+
+        Its second result is for `rewind`: any arrays `[rows, ...]`, and a cache with the old state.
+        """
         y_BTD, after = self.decode(x_BTD, tokens, cache)
         return y_BTD, (x_BTD, after._replace(state=cache.state))
 
-    def rewind(self, speculated: Any, kept: Tokens) -> Cache:
+    def rewind(self, speculated: Sequence[Any], kept: Tokens) -> Cache:
         """The cache after only those that are `kept`. Later tokens overwrite the others' entries."""
         x_BTD, cache = speculated
         return self.decode(x_BTD, kept, cache)[1] if jax.tree.leaves(cache.state) else cache

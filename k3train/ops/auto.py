@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 
 from k3train.console import log
 from k3train.errors import K3Error
-from k3train.ops.backends import FAST, why_not
+from k3train.ops.backends import FAST, kind_of, why_not, with_tilings
 from k3train.ops.trials import Trial, run_trial, worst_error
 from k3train.storage import cache_folder
 
@@ -102,7 +102,7 @@ def _own_figures(trial: Trial, impl: str, dtype: str, device: Any) -> tuple[Figu
         return none, "is switched off by K3TRAIN_KERNELS"
     if problem := why_not(impl, device.platform, dtype):
         return none, problem
-    if impl == "triton" and (problem := triton_fault(trial.op, device)):
+    if kind_of(impl) == "triton" and (problem := triton_fault(trial.op, device)):
         return none, problem
     try:
         return _figures(trial, impl, dtype, device), None
@@ -118,37 +118,44 @@ def _of_all_hosts(figures: Figures) -> np.ndarray:
         return thread.submit(multihost_utils.process_allgather, np.array(figures, np.float32)).result()
 
 
+def _worst_figures(trial: Trial, impl: str, dtype: str, device: Any, together: bool) -> tuple[Figures, Any]:
+    worst, problem = _own_figures(trial, impl, dtype, device)
+    if not together:
+        return worst, problem
+    if problem and jax.process_index():  # Such a process shows only its errors.
+        log.error(f"{trial.op}: on process {jax.process_index()}, {impl} {problem}.")
+    hosts = _of_all_hosts(worst)
+    return Figures(*hosts.max(0).tolist()), problem or f"fails on process {hosts[:, 1].argmax()}"
+
+
 @functools.cache
-def choose(trial: Trial, dtype: str, device: Any, together: bool = False, timed: bool = True) -> str:
-    """The backend for these sizes.
+def choose(trial: Trial, dtype: str, device: Any, together: bool = False, only: str | None = None) -> str:
+    """The backend for these sizes, with its fastest tiling. One wrong tiling rules out all.
 
     Args:
         together: The worst figures of any host decide for all, so all hosts must make the same calls.
-        timed: If not, a kernel need only be right.
+        only: A backend and tiling that were chosen for a related op, and here need only be right.
     """
-    impl = FAST.get(device.platform, "")
-    if impl.removesuffix("_interpret") not in trial.backends:
+    kernel = FAST.get(device.platform, "")
+    if kind_of(kernel) not in trial.backends:
         return "xla"
-    worst, problem = _own_figures(trial, impl, dtype, device)
-    if together:
-        if problem and jax.process_index():  # Such a process shows only its errors.
-            log.error(f"{trial.op}: on process {jax.process_index()}, {impl} {problem}.")
-        hosts = _of_all_hosts(worst)
-        worst, problem = (
-            Figures(*hosts.max(0).tolist()),
-            problem or f"fails on process {hosts[:, 1].argmax()}",
-        )
-    if math.isinf(worst.seconds):
-        log.warning(f"{trial.op}: using xla, because {impl} {problem}.")
+    impls = [only] if only else with_tilings(kernel, trial.tilings)
+    tried = {impl: _worst_figures(trial, impl, dtype, device, together) for impl in impls}
+    if not (ran := {impl: found for impl, (found, _) in tried.items() if math.isfinite(found.seconds)}):
+        log.warning(f"{trial.op}: using xla, because {impls[0]} {tried[impls[0]][1]}.")
         return "xla"
-    if worst.racy:
-        log.warning(f"{trial.op}: using xla, as {impl} is WRONG: the same inputs gave different results.")
-        return "xla"
-    if worst.error > (limit := TOLERANCE[dtype]):
-        log.warning(f"{trial.op}: using xla, as {impl} is WRONG: off by {worst.error:.1e}, limit {limit}.")
-        return "xla"
-    chosen = impl if worst.seconds < worst.xla_seconds or not timed else "xla"
-    plain = "does not fit" if math.isinf(worst.xla_seconds) else f"{1e3 * worst.xla_seconds:.2f} ms"
-    times = f"{impl} takes {1e3 * worst.seconds:.2f} ms and xla {plain}"
-    log.info(f"{trial.op}: using {chosen}; {times}, and they agree within {worst.error:.1e}.")
+    for impl, found in ran.items():
+        if found.racy:
+            log.warning(f"{trial.op}: using xla, as {impl} is WRONG: the same inputs gave different results.")
+            return "xla"
+        if found.error > (limit := TOLERANCE[dtype]):
+            log.warning(
+                f"{trial.op}: using xla, as {impl} is WRONG: off by {found.error:.1e}, limit {limit}."
+            )
+            return "xla"
+    best = ran[impl := min(ran, key=lambda impl: ran[impl].seconds)]
+    chosen = impl if best.seconds < best.xla_seconds or only else "xla"
+    plain = "does not fit" if math.isinf(best.xla_seconds) else f"{1e3 * best.xla_seconds:.2f} ms"
+    times = f"{impl} takes {1e3 * best.seconds:.2f} ms and xla {plain}"
+    log.info(f"{trial.op}: using {chosen}; {times}, and they agree within {best.error:.1e}.")
     return chosen

@@ -15,21 +15,32 @@ FAST = {"gpu": "triton", "tpu": "pallas"}
 _NO_TRITON = "needs Linux and the `triton` extra: pip install 'k3train[triton]'"
 
 
+def kind_of(impl: str) -> str:
+    """The key of an op's `Backends`: `triton` for `triton:2`, and `pallas` for `pallas_interpret`."""
+    return impl.partition(":")[0].removesuffix("_interpret")
+
+
+def with_tilings(impl: str, count: int) -> list[str]:
+    """The names of a backend with each of an op's tilings. Only Triton's kernels have several."""
+    return [impl, *(f"{impl}:{number}" for number in range(2, count + 1) if impl == "triton")]
+
+
 def backend(backends: Backends, impl: str) -> Callable:
     """An `auto` that nothing has resolved is `xla`, and so is a kernel that this op does not have."""
-    if impl == "triton" and not importlib.util.find_spec("triton"):
+    if kind_of(impl) == "triton" and not importlib.util.find_spec("triton"):
         raise InputError(f"triton {_NO_TRITON}")
-    found = pkgutil.resolve_name(backends.get(impl.removesuffix("_interpret"), backends["xla"]))
-    # A TPU kernel that is XLA's own, such as the ragged matmul, runs anywhere as it is.
-    interpreted = impl == "pallas_interpret" and "interpret" in inspect.signature(found).parameters
-    return functools.partial(found, interpret=True) if interpreted else found
+    found = pkgutil.resolve_name(backends.get(kind_of(impl), backends["xla"]))
+    options = {"interpret": impl == "pallas_interpret", "tiling": int(impl.partition(":")[2] or 1) - 1}
+    # Not every kernel has tilings, and a TPU kernel that is XLA's own runs anywhere as it is.
+    given = {name: x for name, x in options.items() if x and name in inspect.signature(found).parameters}
+    return functools.partial(found, **given) if given else found
 
 
 def why_not(impl: str, platform: str, dtype: str) -> str | None:
     """What keeps a backend from running here, if anything does."""
     if impl == "pallas" and platform != "tpu":
         return "needs a TPU; pallas_interpret runs anywhere"
-    if impl != "triton":
+    if kind_of(impl) != "triton":
         return None
     try:
         interpreted = importlib.import_module("triton").knobs.runtime.interpret

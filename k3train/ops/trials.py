@@ -35,6 +35,8 @@ class Trial(abc.ABC):
     op: ClassVar[str]
     """A key of `compute`; or such a key, `_` and a name, for an op that goes by that key's backend."""
     backends: ClassVar[Backends]
+    tilings: ClassVar[int] = 1
+    """How many ways its Triton backend has to cut the work. It takes one as `tiling`, from 0."""
 
     @property
     @abc.abstractmethod
@@ -65,7 +67,7 @@ class Outcome(NamedTuple):
 
 
 def _drawer(seed: int) -> Draw:
-    keys = iter(jax.random.split(jax.random.key(seed), 8))
+    keys = iter(jax.random.split(jax.random.key(seed), 10))
     return lambda *shape: jax.random.normal(next(keys), shape, jnp.float32)
 
 

@@ -15,7 +15,7 @@ from k3train.config.execution import MeshConfig
 from k3train.config.files import load_config
 from k3train.execution.kernels import trials_of
 from k3train.ops import auto
-from k3train.ops.backends import FAST, why_not
+from k3train.ops.backends import FAST, why_not, with_tilings
 from k3train.ops.kda.trial import Kda
 from k3train.ops.trials import Trial, run_trial, worst_error
 from k3train.runtime.devices import configure_runtime
@@ -39,7 +39,7 @@ def cases(full: bool) -> dict[str, Trial]:
         # Few heads: the kernel cuts such a row into pieces.
         "kda, long row": dataclasses.replace(kda, length=4 * length, heads=4 if full else 1),
         "kda, context shard": dataclasses.replace(kda, summary=True),
-        "kda, decode step": dataclasses.replace(cast(Kda, short["kda_step"]), rows=4),
+        "kda, decode step": short["kda_step"],
         "attention": long["attention"],
         "experts": long["experts"],
         **{op: long[op] for op in ("kda_conv", "kda_norm", "experts_network", "attn_res")},
@@ -48,7 +48,7 @@ def cases(full: bool) -> dict[str, Trial]:
 
 
 def reference(trial: Trial) -> str:
-    """The per-token recurrence for a whole row of KDA. It is also the decode step's `xla`."""
+    """The per-token recurrence for a whole row of KDA."""
     return "reference" if type(trial) is Kda and not trial.summary else "xla"
 
 
@@ -73,13 +73,17 @@ def run(job: Job, figures: Figures) -> Iterator[str]:
     # `auto` would pass over such a kernel. It is tried here all the same.
     if impl == "triton" and (fault := auto.triton_fault("kda", jax.devices()[0])):
         figures["known_fault"] = f"triton {fault}"
-    for name, trial in cases(job.full).items():
-        if impl not in trial.backends:
-            continue
+    tried = [
+        (name if each == impl else f"{name}, {each}", trial, each)
+        for name, trial in cases(job.full).items()
+        for each in with_tilings(impl, trial.tilings)
+        if impl in trial.backends
+    ]
+    for name, trial, each in tried:
         log.info(f"Trying {name}.")
         rows[name] = {"sizes": dataclasses.asdict(trial), "reference": reference(trial)}
         try:
-            yield from check(name, trial, impl, rows[name])
+            yield from check(name, trial, each, rows[name])
         except Exception as error:  # From a compiler or a driver. The other cases are still wanted.
             yield f"{name}: {type(error).__name__}: {str(error).strip()[:500]}"
     figures["worst_error"] = max((row["error"] for row in rows.values() if "error" in row), default=None)

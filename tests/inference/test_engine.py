@@ -128,8 +128,12 @@ def test_a_group_reads_its_prompt_once(model, length):
     work = []
     for pool_blocks in (0, 64):
         engine, fed = loaded(model, pool_blocks=pool_blocks), []
-        program = engine._runner._prefill
-        engine._runner._prefill = lambda *x, fed=fed, run=program: fed.append(x[-1].count_B.sum()) or run(*x)
+
+        def step(cache, rows, inputs, guesses, fed=fed, run=engine._runner.decoder.step):
+            fed.append(0 if inputs.fresh_B is None else inputs.count_B.sum())
+            return run(cache, rows, inputs, guesses)
+
+        engine._runner.decoder.step = step
         respond(engine, [TEXT[:length]] * 8)
         # With the cache, a prompt's last token goes in with the first draw.
         assert engine.prefilled == sum(fed) + 8 * bool(pool_blocks) == 8 * length - engine.reused

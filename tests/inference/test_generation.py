@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -16,8 +17,9 @@ from k3train.core.mesh import build_mesh, device_count
 from k3train.core.params import fill, shardings, values
 from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
-from k3train.inference.cache import empty_cache, for_decoding
-from k3train.inference.sampling import sample
+from k3train.inference.decoder import Decoder
+from k3train.inference.sampling import Sampler, sample
+from k3train.inference.steps import Inputs, features
 from k3train.model.setup import Setup
 from k3train.tokenizers.base import ByteTokenizer
 from tests.toys import config, random_weights
@@ -36,20 +38,24 @@ def toy(cfg=CFG, dtype="float32", qat=None, **sizes):
 
 
 @jax.jit
-def advance(model, cache, ids, counts):
-    features, cache = model.decode(ids, np.arange(ids.shape[1]) < counts[:, None], cache)
-    return model.logits(features[np.arange(len(ids)), counts - 1, None])[:, 0], cache
+def last_logits(model, flow, counts):
+    return model.logits(features(model, flow)[np.arange(len(counts)), counts - 1, None])[:, 0]
 
 
-def cached_logits(model, ids, feeds):
+def advance(decoder, cache, ids, counts):
+    cache, (flow, *_), _ = decoder.feed(cache, None, Inputs(ids, counts, Sampler(counts, counts, None, None)))
+    return last_logits(decoder.ends, flow, counts), cache._replace(length_B=cache.length_B + counts)
+
+
+def cached_logits(model, ids, feeds, capacity=128):
     """(row, position, logits) after each feed, which is a width and how many ids each row takes."""
-    model = for_decoding(model)
-    cache, done = empty_cache(model, len(ids), 128).target, np.zeros(len(ids), int)
+    decoder = Decoder(model)
+    cache, done = decoder.empty_cache(len(ids), capacity), np.zeros(len(ids), int)
     for width, counts in feeds:
         piece = np.stack(
             [np.resize(np.roll(row, -start), width) for row, start in zip(ids, done, strict=True)]
         )
-        logits, cache = advance(model, cache, piece, np.int32(counts))
+        logits, cache = advance(decoder, cache, piece, np.int32(counts))
         done += counts
         yield from ((row, done[row] - 1, logits[row]) for row in np.flatnonzero(counts))
 
@@ -167,9 +173,40 @@ def test_samples_follow_the_distribution(top_p, kept):
 
 
 def test_the_cache_holds_latents_and_a_fixed_state(model):
-    small, large = (jax.eval_shape(lambda n=n: empty_cache(for_decoding(model), 1, n)) for n in (16, 1016))
+    small, large = (Decoder(model).empty_cache(1, n) for n in (16, 1016))
     small, large = (sum(x.size for x in jax.tree.leaves(cache)) for cache in (small, large))
     assert large - small == 1000 * (CFG.kv_lora_rank + CFG.qk_rope_head_dim)
+
+
+def test_attention_reads_only_the_part_of_the_cache_that_is_filled():
+    """Past that the cache holds NaN, which a mask would not keep out of a product."""
+    model = toy(dataclasses.replace(CFG, num_hidden_layers=1, full_attn_layers=(1,)))
+    ids = np.random.default_rng(0).integers(0, 256, (2, 515), np.int32)
+    decoder, want, done = Decoder(model), np.asarray(model(ids)), np.zeros(2, int)
+    cache = decoder.empty_cache(2, 1300)
+    feeds = [(255, [255, 3], 512), (1, [1, 1], 256), (1, [0, 1], 256), (1, [1, 1], 512), (255, [255, 9], 512)]
+    for width, counts, read in [*feeds, (1, [1, 1], 1024)]:
+        layers = jax.tree.map(
+            lambda x, read=read: jnp.nan_to_num(x).at[:, read:1280].set(np.nan), cache.layers
+        )
+        piece = np.stack([row[start : start + width] for row, start in zip(ids, done, strict=True)])
+        logits, cache = advance(decoder, cache._replace(layers=layers), piece, np.int32(counts))
+        done += counts
+        assert all(error(logits[row], want[row, done[row] - 1]) < 1e-4 for row in np.flatnonzero(counts))
+
+
+def test_a_deeper_model_compiles_no_more(caplog):
+    def compiled(layers):
+        """How many arrays each program takes."""
+        sizes = {"num_hidden_layers": layers, "full_attn_layers": (layers,), "first_k_dense_replace": layers}
+        model = toy(dataclasses.replace(CFG, **sizes))
+        caplog.clear()
+        with jax.log_compiles():
+            k3train.generate(model, [[1, 2]], max_tokens=3)
+        return sorted(len(x.args[1]) for x in caplog.records if x.msg.startswith("Compiling"))
+
+    compiled(2)  # What does not depend on the model is compiled once.
+    assert compiled(3) == compiled(40) != []
 
 
 def test_broken_weights_are_an_error(model):

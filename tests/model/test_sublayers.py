@@ -41,18 +41,14 @@ BOTH = ("RunningMean", [1, 2], "attention"), ("Probe", [1, 2], "ffn")
 
 
 def test_a_state_is_rewound_by_reading_the_kept_tokens_again():
-    model = model_of(config(*BOTH))
-    kept = np.arange(6) < np.array([[2], [5]])
-    wrong = np.where(kept, IDS[:, :6], 7)
-
-    @jax.jit
-    def logits_after_rewinding(model):
-        model = model.unstacked().with_setup(speculative=True)
-        empty = model.empty_cache(2, 16)
-        cache = model.rewind(empty.length_B, model.decode(wrong, kept | True, empty)[1], kept)
-        return model.logits(model.decode(IDS[[0, 1], [2, 5], None], kept[:, :1], cache)[0])[:, 0]
-
-    np.testing.assert_allclose(logits_after_rewinding(model), np.array(model(IDS))[[0, 1], [2, 5]], atol=1e-5)
+    module = jax.tree.map(lambda x: x[0], model_of(config(*BOTH)).stack["running_mean"])
+    x, kept = np.random.default_rng(0).standard_normal((2, 6, 32), "f4"), np.arange(6) < np.array([[2], [5]])
+    tokens = Tokens(np.ones((2, 6), int), Setup(speculative=True), np.zeros(2, int))
+    _, speculated = module.speculate(np.where(kept[..., None], x, 7), tokens, module.empty_cache(2, 16, "f4"))
+    cache = module.rewind(speculated, Tokens(jax.numpy.int32(kept), Setup(), np.zeros(2, int)))
+    following = Tokens(jax.numpy.ones((2, 1), int), Setup(), kept.sum(1))
+    got = module.decode(x[[0, 1], [2, 5], None], following, cache)[0][:, 0]
+    np.testing.assert_allclose(got, module(x, tokens)[0][[0, 1], [2, 5]], atol=1e-5)
 
 
 def test_a_subclass_never_decodes_by_its_parents_mathematics():
@@ -212,7 +208,7 @@ def test_a_wrong_class_is_named(name, message):
 def test_what_it_cannot_do_is_refused():
     cfg = config(("ForTrainingOnly", [1, 2], "attention"))
     with pytest.raises(InputError, match="ForTrainingOnly cannot generate"):
-        jax.eval_shape(lambda model: model.unstacked().empty_cache(1, 16), model_of(cfg))
+        k3train.generate(model_of(cfg), [[1]])
     with pytest.raises(InputError, match="ForTrainingOnly needs whole rows"):
         model_of(cfg, jax.make_mesh((2,), ("context",), devices=jax.devices()[:2]))
 

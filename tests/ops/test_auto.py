@@ -1,6 +1,7 @@
 """`auto`, with a stand-in for an accelerator's kernel; and the table of `bench --kernels`."""
 
 import functools
+import itertools
 import json
 import math
 
@@ -93,6 +94,43 @@ def test_where_xla_has_no_room_they_are_compared_on_less(choose, kernel, chosen)
     assert choose(kernel, seconds=9, xla_fits=False) == chosen
 
 
+@pytest.mark.parametrize(
+    ("second", "other_host", "chosen"),
+    [
+        ((0, 0.2, 1), None, "triton:2"),
+        ((0, 0.7, 1), None, "triton:3"),
+        ((math.inf,) * 3, None, "triton:3"),
+        ((1, 0.7, 1), None, "xla"),
+        ((0, 0.2, 1), [0.5, 0.6, 0.55], "triton"),
+    ],
+)
+def test_the_tiling_that_is_fastest_on_the_slowest_host_is_chosen_and_remembered(
+    monkeypatch, tmp_path, second, other_host, chosen
+):
+    times = {"triton": (0, 0.5, 1), "triton:2": second, "triton:3": (0, 0.4, 1)}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(auto.FAST, "cpu", "triton")
+    monkeypatch.setattr(auto, "why_not", lambda *_: None)
+    monkeypatch.setattr(auto, "triton_fault", lambda *_: None)
+    monkeypatch.setattr(auto, "_measure", lambda trial, impl, *_: auto.Figures(*times.pop(impl)))
+    theirs = itertools.cycle(other_host or [0])
+    monkeypatch.setattr(auto, "_of_all_hosts", lambda own: np.array([own, (0, next(theirs), 1, 0)]))
+    for _ in range(2):  # The second time, there is nothing left to measure.
+        assert auto.choose.__wrapped__(TRIAL, "float32", jax.devices()[0], bool(other_host)) == chosen
+
+
+def test_related_kernels_are_tried_with_the_chosen_tiling(monkeypatch):
+    tried = {}
+
+    def verdict(trial, *_, only=None):
+        return tried.setdefault(trial.op, only) or "triton:3"
+
+    monkeypatch.setattr(kernels, "choose", verdict)
+    cfg = config()
+    assert kernels.for_loading(cfg.model, cfg.compute, cfg.mesh, None).experts == "triton:3"
+    assert tried["experts_network"] == tried["kda_step"] == "triton:3"
+
+
 def test_kernels_can_be_switched_off(choose, monkeypatch):
     monkeypatch.setenv("K3TRAIN_KERNELS", "off")
     assert choose(looped_matmul) == "xla"
@@ -134,7 +172,7 @@ def test_trials_have_the_sizes_of_the_step(monkeypatch):
     "wrong", [None, "kda_step", "kda_conv", "kda_norm", "restarts", "down", "experts_network"]
 )
 def test_every_call_of_an_op_must_be_right(monkeypatch, wrong):
-    def verdict(trial, *_, timed=True):
+    def verdict(trial, *_, only=None):
         kinds = {trial.op: True, "down": getattr(trial, "width", 0) == 64}
         kinds["restarts"] = trial.op == "kda" and not trial.summary
         return "xla" if kinds.get(wrong) else "triton"

@@ -26,7 +26,7 @@ def accepts(use_kernel):
 
     def run(kernel, dtype="bfloat16", trial=TRIAL):
         use_kernel(kernel)
-        return auto.choose.__wrapped__(trial, dtype, jax.devices()[0], timed=False) != "xla"
+        return auto.choose.__wrapped__(trial, dtype, jax.devices()[0], only="pallas_interpret") != "xla"
 
     return run
 
@@ -105,7 +105,7 @@ def test_a_triton_with_a_known_fault_is_not_used(monkeypatch, version, capabilit
 
 @pytest.mark.parametrize(("wrong_size", "chosen"), [(None, "triton"), (20, "xla")])
 def test_attention_must_be_right_at_the_towers_head_size_too(monkeypatch, wrong_size, chosen):
-    def verdict(trial, *_, timed=True):
+    def verdict(trial, *_, only=None):
         return "xla" if getattr(trial, "key_size", 0) == wrong_size else "triton"
 
     monkeypatch.setattr(kernels, "choose", verdict)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from k3train.model.kda import log_decay
 from k3train.ops import chunk_kda
 from k3train.ops.kda.api import Operands
 from k3train.ops.kda.chunk import block_inverse
+from k3train.ops.kda.gate import decay_gate
 from k3train.ops.kda.xla import chunked_kda
 from tests.plain_model import recurrence
 from tests.toys import segments
@@ -133,14 +133,14 @@ def test_block_inverse_of_identical_keys():
 
 def test_gate_matches_the_reference_vector():
     want = vectors("kda_gate.")
-    got = log_decay(want["f"], want["A_log"], want["dt_bias"].reshape(3, 8), -5.0)
+    got = decay_gate(want["f"], want["A_log"], want["dt_bias"].reshape(3, 8), -5.0).log_decay()
     assert error(got, want["g"]) < 1e-6
 
 
 def test_gate_gradients_are_finite_when_a_huge_rate_meets_a_saturated_sigmoid():
     f = np.broadcast_to(np.float32([-1e4, -1, 0, 1, 1e4]), (2, 4, 5))
     args = f, np.float32([0, 50, 89, 100]), np.zeros((4, 5), np.float32)
-    g, grads = jax.value_and_grad(lambda args: log_decay(*args, -5.0).sum())(args)
+    g, grads = jax.value_and_grad(lambda args: decay_gate(*args, -5.0).log_decay().sum())(args)
     assert all(np.isfinite(x).all() for x in (g, *grads))
 
 

@@ -83,10 +83,12 @@ def test_what_no_query_sees_is_never_read(backend):
         assert error(a, b) < 1e-5
 
 
-@pytest.mark.parametrize("capability", [90, pytest.param(80, marks=pytest.mark.long)])
-def test_the_tiles_that_bfloat16_uses(backend, capability, monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "tiling"), [(90, 0), *(pytest.param(80, x, marks=pytest.mark.long) for x in range(3))]
+)
+def test_the_tiles_that_bfloat16_uses(backend, capability, tiling, monkeypatch):
     with compute_capability(capability):
-        tilings = attention._tilings(jnp.dtype(jnp.bfloat16), 320)
+        tilings = attention._tilings(jnp.dtype(jnp.bfloat16), 320, tiling)
     monkeypatch.setattr(attention, "_tilings", lambda *_: tilings)
     ids = segments([70, 410], length=500)
     assert_matches(on_one_row(backend), *inputs(ids, 500, heads=1), ids)

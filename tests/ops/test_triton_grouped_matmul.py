@@ -47,7 +47,10 @@ def test_the_largest_tile(backend):
     assert_matches(backend, [1, 513, 0], 512, 3, 3)
 
 
-def test_the_blocks_that_bfloat16_uses(backend, monkeypatch):
+@pytest.mark.parametrize("tiling", [0, *(pytest.param(x, marks=pytest.mark.long) for x in (1, 2))])
+def test_the_blocks_that_bfloat16_uses(backend, monkeypatch, tiling):
     blocks = grouped_matmul.blocks_of
-    monkeypatch.setattr(grouped_matmul, "blocks_of", lambda _, *sides: blocks(jnp.bfloat16, *sides))
+    monkeypatch.setattr(
+        grouped_matmul, "blocks_of", lambda _, __, *sides: blocks(jnp.bfloat16, tiling, *sides)
+    )
     assert_matches(backend, [257, 0, 5, 0], 256, 140, 500)

@@ -1,4 +1,4 @@
-"""What `test_backends.py` leaves of the Triton KDA kernels: chunk sizes, pieces, the step, bfloat16."""
+"""What `test_backends.py` leaves of the Triton KDA kernels: chunk sizes, pieces, the gate, bfloat16."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from k3train.ops.kda.api import Operands
+from k3train.ops.kda.gate import decay_gate
 from k3train.ops.kda.reference import recurrent_kda
 from k3train.ops.kda.xla import chunked_kda
 from tests.ops.test_kda import decay_floor_cases
@@ -19,7 +20,7 @@ triton = pytest.importorskip("triton")
 
 from k3train.ops import triton_call  # noqa: E402
 from k3train.ops.kda import triton as kda  # noqa: E402
-from k3train.ops.kda.triton import count_pieces, triton_kda, triton_kda_step  # noqa: E402
+from k3train.ops.kda.triton import count_pieces, triton_kda  # noqa: E402
 
 NAMES = ("q", "k", "v", "g", "beta")
 long = functools.partial(pytest.param, marks=pytest.mark.long)
@@ -132,17 +133,52 @@ def test_the_state_may_be_any_function_of_the_summary(backend):
     )
 
 
-def test_the_decode_step_restarts_a_row():
-    args, _ = inputs(1, 3, 2, decay=1)
-    args = Operands(*(args[name] for name in NAMES), np.array([[False], [True], [False]])), args["state"]
-    for got, want in zip(jax.jit(triton_kda_step)(*args), recurrent_kda(*args), strict=True):
-        assert error(got, want) < 1e-6
+def gate_gradients(op, args, cotangents, a_log):
+    """Of `f`, `A_log` and the bias. `f` reaches both ends of the sigmoid."""
+    rng = np.random.default_rng(0)
+    f = (rng.standard_normal(args["q"].shape) * np.geomspace(0.1, 100, args["q"].shape[-1])).astype(
+        args["q"].dtype
+    )
+
+    def run(*gate):
+        operands = Operands(
+            *(args[x] for x in "qkv"), decay_gate(*gate, -4.0), args["beta"], starts_of([50, 20])
+        )
+        return op(operands, args["state"])
+
+    @jax.jit
+    def both(*gate):
+        outputs, pull_back = jax.vjp(run, *gate)
+        return *outputs, *pull_back(cotangents)
+
+    return both(f, np.float32(a_log), np.float32(rng.standard_normal(f.shape[2:]) - 2))
+
+
+@every_backend
+def test_the_gate_inside_the_kernels_at_any_rate_and_with_padding(backend):
+    args, cotangents = inputs(70, 1, 5, 12, 20)
+    got, want = (
+        gate_gradients(op, args, cotangents, [-100, -1, 0, 1, 100]) for op in (backend, recurrent_kda)
+    )
+    np.testing.assert_array_less(list(map(error, got, want)), 5e-5)
+
+
+@pytest.mark.long
+def test_the_gate_inside_the_kernels_in_bfloat16(bfloat16):
+    args, (do, d_final) = inputs(70, 1, 3, 32, 32)
+    problem = in_bfloat16(args), (do.astype(jnp.bfloat16), d_final), [-1, 0, 1]
+    got, want = (gate_gradients(op, *problem) for op in (triton_kda, recurrent_kda))
+    assert all(a.dtype == b.dtype and error(a, b) < 0.02 for a, b in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("tiling", [long(1), 2])
+def test_narrower_state_passes(tiling):
+    args, cotangents = inputs(40, value_size=128)
+    assert_matches(functools.partial(triton_kda, tiling=tiling), args, starts_of([25, 15]), cotangents)
 
 
 def test_bad_arguments_are_named():
     args = Operands(*(inputs(2)[0][name] for name in NAMES), starts_of([2])), inputs(2)[0]["state"]
-    with pytest.raises(ValueError, match="takes one token a row, got 2"):
-        triton_kda_step(*args)
     with pytest.raises(ValueError, match="chunk must be 16, 32 or 64, got 48"):
         triton_kda(*args, chunk=48)
 

@@ -192,15 +192,14 @@ def test_only_an_outermost_scan_stacks_offloaded_activations(stages):
 
 
 def test_a_run_that_samples_counts_its_caches(capsys):
-    from k3train.inference.cache import empty_cache, for_decoding
+    from k3train.execution.decoding import taken_apart
 
     keys = {"objective": "rl", "rl.environment": "own.py", "rl.rows": 4096, "rl.cache_blocks": 8}
     cfg = load_config("smoke", keys)
 
     def caches(model):
-        model = for_decoding(model)
-        both = empty_cache(model, 4096, cfg.train.seq_len), empty_cache(model, 8, cfg.rl.cache_block)
-        return [x for cache in both for x in jax.tree.leaves(cache) if x.ndim > 1]
+        sizes = (4096, cfg.train.seq_len), (8, cfg.rl.cache_block)
+        return jax.tree.leaves([x.empty_cache(*size) for x in taken_apart(model)[1] for size in sizes])
 
     real = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(caches, Model(cfg.model)))
     found = plan(capsys, "--config", "smoke", *(f"--config.{key}={x}" for key, x in keys.items()))

@@ -22,7 +22,7 @@ def _expand(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Array, Arr
 class Attention(Trial):
     """The last `length` queries of rows with `keys` keys, which are expanded from a latent as MLA's are."""
 
-    op, backends = "attention", BACKENDS
+    op, backends, tilings = "attention", BACKENDS, 3
     rows: int
     length: int
     keys: int

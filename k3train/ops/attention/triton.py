@@ -193,16 +193,20 @@ class _Tiling(NamedTuple):
     """The share of a slab's tiles that are visited, if a row is one document."""
 
 
-def _tilings(dtype: Any, channels: int) -> tuple[_Tiling, ...]:
+def _tilings(dtype: Any, channels: int, tiling: int = 0) -> tuple[_Tiling, ...]:
     """For the three kernels in order, given a key's and a value's channels together."""
     if dtype == jnp.float32 or channels > 320:
         side = 32 if channels * dtype.itemsize <= 1024 else 16
         return (_Tiling(side, side, 4, 1),) * 3
-    # The largest tiles that neither overflow shared memory nor spill registers at 192 + 128 channels.
-    if target_capability() == 90:
-        return _Tiling(128, 128, 8, 2), _Tiling(128, 64, 8, 3), _Tiling(32, 128, 8, 3)
+    # Each list starts with the largest tiles that neither overflow shared memory nor spill registers at
+    # 192 + 128 channels, and ends with some that fit in 99 KiB.
     stages = 2 if (target_capability() or 0) >= 100 else 3
-    return _Tiling(128, 64, 8, stages), _Tiling(128, 16, 8, 4), _Tiling(16, 128, 8, 4)
+    large = _Tiling(128, 64, 8, stages), _Tiling(128, 16, 8, 4), _Tiling(16, 128, 8, 4)
+    small = _Tiling(64, 32, 4, 3), _Tiling(64, 16, 4, 3), _Tiling(16, 64, 4, 3)
+    if target_capability() == 90:
+        largest = _Tiling(128, 128, 8, 2), _Tiling(128, 64, 8, 3), _Tiling(32, 128, 8, 3)
+        return (largest, large, small)[tiling]
+    return (large, (_Tiling(128, 32, 8, 3), _Tiling(128, 16, 8, 2), _Tiling(16, 128, 8, 2)), small)[tiling]
 
 
 def _visits(some: Array, every: Array) -> Array:
@@ -262,12 +266,12 @@ def _backward(tilings: tuple[_Tiling, ...], q: Array, k: Array, v: Array, mask: 
 
 
 def triton_attention(
-    q_BTHK: Array, keys: Any, expand: Partial, mask: Mask, block: int | None = None
+    q_BTHK: Array, keys: Any, expand: Partial, mask: Mask, block: int | None = None, tiling: int = 0
 ) -> tuple[Array, Array]:
     """`attention` for NVIDIA GPUs."""
     k_BSHK, v_BSHV = jax.eval_shape(expand, keys)
-    tilings = _tilings(q_BTHK.dtype, sum(_widths(k_BSHK.shape[-1], v_BSHV.shape[-1]).values()))
+    tilings = _tilings(q_BTHK.dtype, sum(_widths(k_BSHK.shape[-1], v_BSHV.shape[-1]).values()), tiling)
     tilings = tuple(x._replace(seen=0.5 if k_BSHK.shape[1] <= (block or SLAB) else 1) for x in tilings)
-    multiple = max(max(tiling.queries, tiling.keys) for tiling in tilings)
+    multiple = max(max(x.queries, x.keys) for x in tilings)
     kernels = Kernels(functools.partial(_forward, tilings), functools.partial(_backward, tilings), multiple)
     return slab_attention(kernels, q_BTHK, keys, expand, mask, block)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from k3train.ops.attention.api import NO_LOGIT, Mask
-from k3train.ops.blocks import block_loop, join_blocks, split_blocks
+from k3train.ops.blocks import block_at, block_loop, join_blocks, split_blocks
 from k3train.ops.buffers import COSTLY, saved_as, zeros_with
 from k3train.ops.matmul import einsum
 
@@ -39,14 +39,28 @@ class _Blocks(NamedTuple):
         same = self.query_ids_NBT[i][:, :, None] == self.key_ids_NBS[j][:, None, :]
         return (same & (queries[:, None] >= keys))[:, None]
 
-    def for_readers(self, j: Array, update: Callable, carry: Any) -> Any:
-        """Loops over the range of query blocks that can see any of key block `j`."""
+    def _readers(self, j: Array) -> Array:
+        """Which query blocks can see any of key block `j`."""
         count, _, size = self.query_ids_NBT.shape
-        queries, keys, blocks = self.query_ids_NBT, self.key_ids_NBS[j], jnp.arange(count)
+        queries, keys = self.query_ids_NBT, self.key_ids_NBS[j]
         overlap = (queries.min(-1) <= keys.max(-1)) & (keys.min(-1) <= queries.max(-1))
-        needed = overlap.any(-1) & (self.query_offset + (blocks + 1) * size > j * size)
+        return overlap.any(-1) & (self.query_offset + (jnp.arange(count) + 1) * size > j * size)
+
+    def for_readers(self, j: Array, update: Callable, carry: Any) -> Any:
+        """Loops over the range of those."""
+        needed, count = self._readers(j), len(self.query_ids_NBT)
+        blocks = jnp.arange(count)
         start, stop = jnp.where(needed, blocks, count).min(), jnp.where(needed, blocks + 1, 0).max()
         return block_loop(start, stop, update, carry, count * (1 + 1 / len(self.key_ids_NBS)) / 2)
+
+    def for_seen_keys(self, update: Callable, carry: Any) -> Any:
+        """Loops over the key blocks that have a reader."""
+        count = len(self.key_ids_NBS)
+        seen = jax.vmap(self._readers)(jnp.arange(count)).any(-1)
+        (order,) = jnp.nonzero(seen, size=count)
+        return block_loop(
+            0, seen.sum(), lambda step, carry: update(block_at(order, step), carry), carry, count
+        )
 
 
 def _heads_first(expand: Partial, keys: Any) -> tuple[Array, Array]:
@@ -57,8 +71,8 @@ def _heads_first(expand: Partial, keys: Any) -> tuple[Array, Array]:
 def _forward(q_NBHTK: Array, keys: Any, expand: Partial, mask: _Blocks, others: Any) -> Any:
     dtype, scale = q_NBHTK.dtype, q_NBHTK.shape[-1] ** -0.5
 
-    def read_keys(carry: Any, block: tuple[Array, Any]) -> tuple[Any, None]:
-        j, (k_BHSK, v_BHSV) = block[0], _heads_first(expand, block[1])
+    def read_keys(j: Array, carry: Any) -> Any:
+        k_BHSK, v_BHSV = _heads_first(expand, jax.tree.map(lambda x: block_at(x, j), keys))
 
         def update(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             out, peak, mass = (x[i] for x in carry)
@@ -72,14 +86,14 @@ def _forward(q_NBHTK: Array, keys: Any, expand: Partial, mask: _Blocks, others: 
                 jax.lax.dynamic_update_index_in_dim(x, y, i, 0) for x, y in zip(carry, new, strict=True)
             )
 
-        return mask.for_readers(j, update, carry), None
+        return mask.for_readers(j, update, carry)
 
     value_size = jax.eval_shape(expand, jax.tree.map(lambda x: x[0], keys))[1].shape[-1]
     rows = q_NBHTK.shape[:-1]
     q_NBHTK, out = zeros_with(q_NBHTK, (*rows, value_size), jnp.float32)
     # The running peak starts above the mask's value, so that a masked logit always gets weight 0.
     start = out, jnp.full(rows, NO_LOGIT, jnp.float32), jnp.zeros(rows, jnp.float32)
-    (out, peak, mass), _ = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
+    out, peak, mass = mask.for_seen_keys(read_keys, start)
     mass = jnp.maximum(mass, 1)  # Only rows added to fill a block see no key.
     out /= mass[..., None]
     log_mass, joined = peak + jnp.log(mass), None

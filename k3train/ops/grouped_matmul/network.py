@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jax import Array
 
-from k3train.ops.backends import backend
+from k3train.ops.backends import backend, kind_of
 from k3train.ops.grouped_matmul.api import grouped_matmul
 from k3train.ops.grouped_matmul.tiles import Tiles
 from k3train.ops.situ import SituGlu
@@ -37,7 +37,7 @@ def run_network(
     prepare: Prepare = _as_given,
 ) -> Array:
     """Each tile through its expert. Only a `SituGlu` that rounds nothing has fused kernels."""
-    if impl == "triton" and isinstance(network, SituGlu) and not network.narrow:
+    if kind_of(impl) == "triton" and isinstance(network, SituGlu) and not network.narrow:
         ready = tuple(prepare(x_NTL, w)[1] for w in weights)
         return backend(BACKENDS, impl)(network, x_NTL, ready, scales_NT1, tiles)
     return network(x_NTL, weights, lambda x, w: grouped_matmul(*prepare(x, w), tiles, impl=impl), scales_NT1)

@@ -22,6 +22,8 @@ class Tiles:
     """Tiles from this one on are empty."""
     counted: float = dataclasses.field(default=1.0, metadata={"static": True})
     """The share of the tiles that costs count: those of the mean load, with the most padding."""
+    tiling: int = dataclasses.field(default=0, metadata={"static": True})
+    """How Triton's kernels cut a tile into blocks."""
 
     @property
     def token_of_slot_NT(self) -> Array:

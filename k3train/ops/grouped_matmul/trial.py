@@ -16,7 +16,7 @@ from k3train.ops.trials import Draw, Trial
 
 @dataclasses.dataclass(frozen=True)
 class Experts(Trial):
-    op, backends = "experts", api.BACKENDS
+    op, backends, tilings = "experts", api.BACKENDS, 3
     rows: int
     experts: int
     tile: int

@@ -1,5 +1,6 @@
 """The experts' matmul in Triton, and both its gradients. Every program owns its block of the result."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -99,16 +100,23 @@ def _weight_gradient_kernel(
     tl.store(places, total.to(dw.dtype.element_ty), real_rows & real_columns)
 
 
-def blocks_of(dtype: Any, rows: int, columns: int, most_columns: int = 256) -> dict[str, Any]:
+# By tiling, the most rows and columns of a block, and the stages of its loads. With the later ones, several
+# programs share a multiprocessor, and each fits in 99 KiB of shared memory.
+_TILINGS = (128, 256, 4), (128, 128, 3), (64, 128, 3)
+
+
+def blocks_of(dtype: Any, tiling: int, rows: int, columns: int, most_columns: int = 256) -> dict[str, Any]:
     """How to cut a `[rows, columns]` result. Float32 gets no tensor cores, and so small blocks."""
-    most_rows, most_columns, depth = (64, 64, 16) if dtype == jnp.float32 else (128, most_columns, 64)
+    most_rows, widest, stages = _TILINGS[tiling]
+    most_rows, widest, depth = (64, 64, 16) if dtype == jnp.float32 else (most_rows, widest, 64)
+    most_columns = min(most_columns, widest)
     rows = min(triton.next_power_of_2(max(rows, 16)), most_rows)
     # A wide block saves memory traffic, unless much of the last one is past the edge.
     if rows < most_rows or -columns % most_columns > columns // 8:
         most_columns = min(most_columns, 128)
     columns = min(triton.next_power_of_2(max(columns, 16)), most_columns)
     warps = 8 if rows == 128 and columns >= 64 else 4
-    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": 4}
+    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": stages}
 
 
 def over_tiles(
@@ -122,7 +130,7 @@ def over_tiles(
 ) -> Any:
     """A program for each block of the first result. It does `matmuls`, as deep as the first input."""
     (count, tile, width), columns = inputs[0].shape, out[0].shape[2]
-    blocks = blocks_of(inputs[0].dtype, tile, columns, most_columns)
+    blocks = blocks_of(inputs[0].dtype, tiles.tiling, tile, columns, most_columns)
     return launch(
         kernel,
         *(*inputs, tiles.expert_N, tiles.used),
@@ -147,7 +155,7 @@ def product(x_NTI: Array, w: Array, tiles: Tiles, transposed: bool) -> Array:
 def weight_gradient(x_NTI: Array, dy_NTO: Array, w_EIO: Array, tiles: Tiles) -> Array:
     experts, width, out = w_EIO.shape
     earlier = (tiles.expert_N < jnp.arange(experts + 1)[:, None]).sum(-1, dtype=jnp.int32)
-    blocks = blocks_of(x_NTI.dtype, width, out)
+    blocks = blocks_of(x_NTI.dtype, tiles.tiling, width, out)
     return launch(
         _weight_gradient_kernel,
         *(x_NTI, dy_NTO, jnp.minimum(earlier, tiles.used)),
@@ -162,8 +170,7 @@ def weight_gradient(x_NTI: Array, dy_NTO: Array, w_EIO: Array, tiles: Tiles) -> 
 
 
 @jax.custom_vjp
-def triton_grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
-    """`grouped_matmul` for NVIDIA GPUs."""
+def _multiply(x_NTI: Array, w_EIO: Array, tiles: Tiles) -> Array:
     return product(x_NTI, w_EIO, tiles, transposed=False)
 
 
@@ -172,4 +179,9 @@ def _backward(saved: tuple[Array, Array, Tiles], dy_NTO: Array) -> tuple[Array, 
     return product(dy_NTO, w_EIO, tiles, transposed=True), weight_gradient(x_NTI, dy_NTO, w_EIO, tiles), None
 
 
-triton_grouped_matmul.defvjp(lambda *args: (triton_grouped_matmul(*args), args), _backward)
+_multiply.defvjp(lambda *args: (_multiply(*args), args), _backward)
+
+
+def triton_grouped_matmul(x_NTI: Array, w_EIO: Array, tiles: Tiles, tiling: int = 0) -> Array:
+    """`grouped_matmul` for NVIDIA GPUs."""
+    return _multiply(x_NTI, w_EIO, dataclasses.replace(tiles, tiling=tiling))

@@ -1,5 +1,6 @@
 """The experts' network in Triton: `w1` and `w3` in one kernel, and SiTU and its gradient in epilogues."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -155,7 +156,7 @@ def _backward(network: SituGlu, saved: Any, dy_NTL: Array) -> tuple:
     x_NTL, weights, scales_NT1, tiles, inner_NTI, products = saved
     w1, w3, w2 = (w.astype(x_NTL.dtype) for w in weights)
     count, tile, width = inner_NTI.shape
-    across = triton.cdiv(width, blocks_of(x_NTL.dtype, tile, width, _COLUMNS)["COLUMNS"])
+    across = triton.cdiv(width, blocks_of(x_NTL.dtype, tiles.tiling, tile, width, _COLUMNS)["COLUMNS"])
     inputs = dy_NTL, w2, *products, scales_NT1.astype(jnp.float32)
     out = *products, Shape((count, tile, across), jnp.float32)
     d_gate, d_up, d_scales = over_tiles(situ_gradients, inputs, tiles, out, 1, _COLUMNS, **_caps(network))
@@ -166,12 +167,23 @@ def _backward(network: SituGlu, saved: Any, dy_NTL: Array) -> tuple:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def triton_situ_glu(
+def _network(
     network: SituGlu, x_NTL: Array, weights: tuple[Array, ...], scales_NT1: Array, tiles: Tiles
 ) -> Array:
-    """`run_network` for NVIDIA GPUs."""
     return _forward(network, x_NTL, weights, scales_NT1, tiles, save=False)[0]
 
 
 # A pass whose products are recomputed later then does not write them.
-triton_situ_glu.defvjp(lambda *args: _forward(*args), _backward, optimize_remat=True)
+_network.defvjp(lambda *args: _forward(*args), _backward, optimize_remat=True)
+
+
+def triton_situ_glu(
+    network: SituGlu,
+    x_NTL: Array,
+    weights: tuple[Array, ...],
+    scales_NT1: Array,
+    tiles: Tiles,
+    tiling: int = 0,
+) -> Array:
+    """`run_network` for NVIDIA GPUs."""
+    return _network(network, x_NTL, weights, scales_NT1, dataclasses.replace(tiles, tiling=tiling))

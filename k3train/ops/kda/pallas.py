@@ -144,7 +144,7 @@ _run.defvjp(_forward, _backward)
 
 def pallas_kda(operands: Operands, state: State, *, interpret: bool = False) -> tuple[Array, Array]:
     """`kda` as TPU kernels. With `interpret`, they run on any device."""
-    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands
+    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands.arrays()
     (rows, length, heads, key_size), value_size = q_BTHK.shape, v_BTHV.shape[-1]
     options = _Options(key_size**-0.5, interpret)
     # Zero padding, of tokens or of channels, leaves the state alone.

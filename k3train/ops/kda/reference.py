@@ -23,5 +23,5 @@ def recurrent_kda(operands: Operands, state: State) -> tuple[Array, Array]:
         state_BHKV += k[..., None] * error[..., None, :]
         return state_BHKV, einsum("bhk,bhkv->bhv", q, state_BHKV)
 
-    final, o_TBHV = jax.lax.scan(step, state, tuple(jnp.moveaxis(x, 1, 0) for x in operands))
+    final, o_TBHV = jax.lax.scan(step, state, tuple(jnp.moveaxis(x, 1, 0) for x in operands.arrays()))
     return (jnp.moveaxis(o_TBHV, 0, 1) * key_size**-0.5).astype(v_BTHV.dtype), final

@@ -3,6 +3,7 @@
 P counts the pieces of all rows, N the chunks of all pieces, and W the columns of a state.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from jax.typing import DTypeLike
 from k3train.ops.blocks import padded
 from k3train.ops.kda.api import Operands, State
 from k3train.ops.kda.chunk import TILE
+from k3train.ops.kda.gate import NO_DECAY, Gate
 from k3train.ops.kda.triton_chunks import kda_key_gradients, kda_prepare, kda_value_gradients
-from k3train.ops.kda.triton_states import kda_advance, kda_retreat, kda_step
+from k3train.ops.kda.triton_states import kda_advance, kda_retreat
 from k3train.ops.matmul import einsum
 from k3train.ops.triton_call import launch, target_capability
 
@@ -26,12 +28,20 @@ PROCESSORS = 132
 CHUNKS = (TILE, 2 * TILE, 4 * TILE)
 
 
-class Inputs(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """With a `floor`, `g` is a `Gate`'s `f`, and `gate` holds its rates and biases."""
+
     q_NCHK: Array
     k_NCHK: Array
     v_NCHV: Array
     g_NCHK: Array
+    gate_H2K: Array
     beta_NHC: Array
+    floor: float = dataclasses.field(metadata={"static": True})
+    tiling: int = dataclasses.field(metadata={"static": True})
+    """Each next one gives a program of a state pass half as many columns."""
 
 
 class Chunks(NamedTuple):
@@ -87,6 +97,7 @@ def _launch(kernel: Any, x: Inputs, inputs: tuple[Array, ...], **settings: Any) 
         "H": heads,
         "K": key_size,
         "V": x.v_NCHV.shape[-1],
+        "FLOOR": x.floor,
         "LEVELS": CHUNKS.index(chunk) + 1,
     }
     named = {name: size for name, size in sizes.items() if name in kernel.arg_names}
@@ -105,7 +116,7 @@ def _prepare(x: Inputs, first_NC: Array, spans_N5CC: Array, scale: float) -> Chu
         Shape((count, heads, chunk, chunk), dtype),
         Shape((count, heads, 2, chunk, chunk), dtype),
     )
-    inputs = x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC
+    inputs = x.q_NCHK, x.k_NCHK, x.g_NCHK, x.gate_H2K, x.beta_NHC, first_NC, spans_N5CC
     return Chunks(*_launch(kda_prepare, x, inputs, out_shape=outputs, SCALE=scale, BLOCK_K=min(key_size, 32)))
 
 
@@ -119,7 +130,7 @@ def _state_pass(kernel: Any, x: Inputs, inputs: tuple[Array, ...], kept: list[st
     (count, chunk, heads, key_size), (pieces, *_, width) = x.q_NCHK.shape, inputs[-1].shape
     sizes, dtype = {"N": count, "C": chunk, "H": heads, "K": key_size, "W": width}, x.v_NCHV.dtype
     outputs = inputs[-1], *(Shape([sizes[axis] for axis in axes] or [1], dtype) for axes in kept)
-    block = _block(width, 128 if key_size * dtype.itemsize <= 256 else 64)
+    block = _block(width, (128 if key_size * dtype.itemsize <= 256 else 64) >> x.tiling)
     programs = {"grid": pieces * heads * width // block, "num_warps": max(4, block // 16), "BLOCK_W": block}
     return _launch(kernel, x, inputs, out_shape=outputs, N=count // pieces, W=width, **programs, **flags)
 
@@ -193,21 +204,24 @@ def _gradients(
     inputs = x.v_NCHV, x.beta_NHC, first_NC, written, d_errors_NCHW, do_NCHW
     like = x.v_NCHV, x.beta_NHC, chunks.inverse_NH2CC
     dv, d_beta, da = _launch(kda_value_gradients, x, inputs, out_shape=like, **shared)
-    of_tokens = x.q_NCHK, x.k_NCHK, x.g_NCHK, x.beta_NHC, first_NC, spans_N5CC
-    dq, dk, dg, d_betas = _launch(
+    of_tokens = x.q_NCHK, x.k_NCHK, x.g_NCHK, x.gate_H2K, x.beta_NHC, first_NC, spans_N5CC
+    dq, dk, dg, d_gates, d_betas = _launch(
         kda_key_gradients,
         x,
         (*of_tokens, states, d_states, written, d_errors_NCHW, do_NCHW, da),
         out_shape=(
             x.q_NCHK if outputs else Shape((1,), jnp.float32),
-            *(x.k_NCHK, x.g_NCHK, Shape((count, heads, key_size // block, chunk), jnp.float32)),
+            *(x.k_NCHK, x.g_NCHK, Shape((count, heads, 2, key_size) if x.floor else (1,), jnp.float32)),
+            Shape((count, heads, key_size // block, chunk), jnp.float32),
         ),
         grid=count * heads * key_size // block,
         SCALE=scale,
         BLOCK_K=block,
         **shared,
     )
-    dx = Inputs(dq if outputs else jnp.zeros_like(x.q_NCHK), dk, dv, dg, d_beta + d_betas.sum(2))
+    dq = dq if outputs else jnp.zeros_like(x.q_NCHK)
+    d_gate = d_gates.sum(0) if x.floor else jnp.zeros_like(x.gate_H2K)
+    dx = Inputs(dq, dk, dv, dg, d_gate, d_beta + d_betas.sum(2), x.floor, x.tiling)
     return dx, d_entering_PHKW[:: len(d_entering_PHKW) // rows]
 
 
@@ -257,14 +271,14 @@ def count_pieces(lanes: int, chunks: int) -> int:
 
 
 def triton_kda(
-    operands: Operands, state: State, chunk: int | None = None, pieces: int | None = None
+    operands: Operands, state: State, chunk: int | None = None, pieces: int | None = None, tiling: int = 0
 ) -> tuple[Array, Array]:
     """`kda`, by Triton kernels.
 
     `chunk` is 16, 32 or 64 tokens. A row is cut into `pieces` that run side by side, each from the state
     that the summaries of the earlier ones give. The shapes choose both by default.
     """
-    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands
+    q_BTHK, k_BTHK, v_BTHV, g, beta_BTH, starts_BT = operands
     (rows, length, heads, key_size), value_size = q_BTHK.shape, v_BTHV.shape[-1]
     keys, values, scale = _padded_size(key_size), _padded_size(value_size), key_size**-0.5
     chunk = chunk or min(_largest_chunk(keys * v_BTHV.dtype.itemsize), _padded_size(length))
@@ -278,12 +292,21 @@ def triton_kda(
         # Zero padding has g = 0 and beta = 0, which leaves the state alone.
         return padded(x, rows, pieces * piece_length, *sizes).reshape(-1, chunk, *sizes)
 
+    if isinstance(g, Gate):
+        later = [(0, 0), (0, pieces * piece_length - length), (0, 0), (0, 0)]
+        g_BTHK, floor = jnp.pad(g.f_BTHK, later, constant_values=NO_DECAY), float(g.floor)
+        gate_H2K = padded(jnp.stack([g.rate_HK, g.bias_HK], axis=1), heads, 2, keys)
+    else:
+        g_BTHK, floor, gate_H2K = g.astype(jnp.float32), 0.0, jnp.zeros((heads, 2, keys))
     x = Inputs(
         q_NCHK=in_chunks(q_BTHK, heads, keys),
         k_NCHK=in_chunks(k_BTHK, heads, keys),
         v_NCHV=in_chunks(v_BTHV, heads, values),
-        g_NCHK=in_chunks(g_BTHK, heads, keys).astype(jnp.float32),
+        g_NCHK=in_chunks(g_BTHK, heads, keys),
+        gate_H2K=gate_H2K,
         beta_NHC=in_chunks(beta_BTH, heads).astype(jnp.float32).mT,
+        floor=floor,
+        tiling=tiling,
     )
     fixed, documents = jax.lax.stop_gradient(x), _documents(in_chunks(starts_BT), v_BTHV.dtype)
     chunks, summaries_PHKW = _prepare(fixed, *documents, scale), None
@@ -296,23 +319,3 @@ def triton_kda(
     o_NCHV, final = _outputs(scale, x, prepared, padded(state, rows, heads, keys, values).astype(jnp.float32))
     o_BTHV = o_NCHV.reshape(rows, -1, heads, values)[:, :length, :, :value_size]
     return o_BTHV, final[..., :key_size, :value_size]
-
-
-def triton_kda_step(operands: Operands, state: Array) -> tuple[Array, Array]:
-    """`kda_step`, by one Triton kernel."""
-    (rows, length, heads, key_size), value_size = operands.q_BTHK.shape, operands.v_BTHV.shape[-1]
-    if length != 1:
-        raise ValueError(f"the decode step takes one token a row, got {length}")
-    state, block = state.astype(jnp.float32), min(_padded_size(value_size), 32)
-    return launch(
-        kda_step,
-        *(*operands[:-1], operands.starts_BT.astype(jnp.int32), state),
-        out_shape=(operands.v_BTHV, state),
-        grid=(rows * heads, -(-value_size // block)),
-        aliases={6: 1},
-        H=heads,
-        K=key_size,
-        V=value_size,
-        BLOCK_K=_padded_size(key_size),
-        BLOCK_V=block,
-    )

@@ -9,6 +9,8 @@ With `G` the sum of `g` from the chunk's start, a chunk that is given the state 
 `A` is a matmul once each exponent is cut in two at a pivot. The chunk is halved down to tiles of 16 tokens,
 and a pair's pivot is the middle of the smallest span that holds both. Across halves both factors are at most
 1; within a tile they stay within e**40. `first` and `spans` are from `triton._documents`.
+
+With a `FLOOR`, what is given as `g` is a `Gate`'s `f`, and `gate` has each head's rate and then its bias.
 """
 
 import math
@@ -18,11 +20,38 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 import k3train.ops.kda.chunk
-from k3train.ops.kda.triton_tiles import dot, dot_precise, dot_split, in_tiles, in_tokens, rounded, split
+from k3train.ops.kda.triton_tiles import (
+    dot,
+    dot_precise,
+    dot_split,
+    in_tiles,
+    in_tokens,
+    opening,
+    rounded,
+    split,
+)
 
 TILE = tl.constexpr(k3train.ops.kda.chunk.TILE)
 SPANS = tl.constexpr(5)  # Matrices for each chunk: two edges and three levels.
 LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _gate(f: tensor, gate_in: tensor, head: tensor, channel: tensor, K: constexpr) -> tuple[tensor, tensor]:
+    """The rate, and `f` with its bias."""
+    rate = tl.load(in_tiles(gate_in, head, 0, channel, 2, K))
+    return rate, f.to(tl.float32) + tl.load(in_tiles(gate_in, head, 1, channel, 2, K))
+
+
+@triton.jit
+def _log_decay(
+    g: tensor, gate_in: tensor, head: tensor, channel: tensor, K: constexpr, FLOOR: constexpr
+) -> tensor:
+    if FLOOR != 0:
+        rate, f = _gate(g, gate_in, head, channel, K)
+        return FLOOR * opening(rate * f)
+    else:
+        return g
 
 
 @triton.jit
@@ -84,10 +113,12 @@ def _inverse(a: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def kda_prepare(
-    q_in: tensor, k_in: tensor, g_in: tensor, beta_in: tensor, first_in: tensor, spans_in: tensor,
+    q_in: tensor, k_in: tensor, g_in: tensor, gate_in: tensor, beta_in: tensor,
+    first_in: tensor, spans_in: tensor,
     queries_out: tensor, readers_out: tensor, writers_out: tensor, decay_out: tensor, scores_out: tensor,
     inverse_out: tensor,
-    SCALE: constexpr, LEVELS: constexpr, C: constexpr, H: constexpr, K: constexpr, BLOCK_K: constexpr,
+    SCALE: constexpr, FLOOR: constexpr, LEVELS: constexpr, C: constexpr, H: constexpr, K: constexpr,
+    BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
     """One head of one chunk: its `triton.Chunks`."""
     dtype: tl.constexpr = scores_out.dtype.element_ty
@@ -103,6 +134,7 @@ def kda_prepare(
         q = tl.load(in_tokens(q_in, chunk, head, row, channel, C, H, K)).to(tl.float32) * SCALE
         k = tl.load(in_tokens(k_in, chunk, head, row, channel, C, H, K)).to(tl.float32)
         g = tl.load(in_tokens(g_in, chunk, head, row, channel, C, H, K))
+        g = _log_decay(g, gate_in, head, channel, K, FLOOR)
         high, low = split(g * LOG2_E, dtype)
         from_start, to_end = _edge_factors(spans_in, first_in, chunk, high, low)
         tl.store(in_tiles(queries_out, tile, row, channel, C, K), (q * from_start).to(dtype))
@@ -172,14 +204,15 @@ def kda_value_gradients(
 
 @triton.jit
 def kda_key_gradients(
-    q_in: tensor, k_in: tensor, g_in: tensor, beta_in: tensor, first_in: tensor, spans_in: tensor,
+    q_in: tensor, k_in: tensor, g_in: tensor, gate_in: tensor, beta_in: tensor,
+    first_in: tensor, spans_in: tensor,
     states_in: tensor, d_states_in: tensor, written_in: tensor, d_errors_in: tensor, do_in: tensor,
     da_in: tensor,
-    dq_out: tensor, dk_out: tensor, dg_out: tensor, d_beta_out: tensor,
+    dq_out: tensor, dk_out: tensor, dg_out: tensor, d_gate_out: tensor, d_beta_out: tensor,
     OUTPUTS: constexpr, SCALE: constexpr, LEVELS: constexpr, C: constexpr, H: constexpr, K: constexpr,
-    W: constexpr, BLOCK_K: constexpr, BLOCK_W: constexpr,
+    W: constexpr, FLOOR: constexpr, BLOCK_K: constexpr, BLOCK_W: constexpr,
 ) -> None:  # fmt: skip
-    """Some key channels of one head of one chunk: the gradients of q, k and g, and their share of beta's."""
+    """Some key channels of one head of one chunk: the gradients of q, k and g, and shares of the others'."""
     dtype: tl.constexpr = written_in.dtype.element_ty
     tile = tl.program_id(0) // (K // BLOCK_K)
     chunk, head = tile // H, tile % H
@@ -187,7 +220,8 @@ def kda_key_gradients(
     channel = tl.program_id(0) % (K // BLOCK_K) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     q = tl.load(in_tokens(q_in, chunk, head, row, channel, C, H, K))
     k = tl.load(in_tokens(k_in, chunk, head, row, channel, C, H, K))
-    high, low = split(tl.load(in_tokens(g_in, chunk, head, row, channel, C, H, K)) * LOG2_E, dtype)
+    g = tl.load(in_tokens(g_in, chunk, head, row, channel, C, H, K))
+    high, low = split(_log_decay(g, gate_in, head, channel, K, FLOOR) * LOG2_E, dtype)
     beta = tl.load(in_tiles(beta_in, tile, row, 0, C, 1))
 
     # A key is used twice: to read, as a row of `A`, and to write. `d_reader` is for `beta * k`.
@@ -240,4 +274,12 @@ def kda_key_gradients(
     tl.store(in_tiles(d_beta_out, tl.program_id(0), tl.arange(0, C), 0, C, 1), d_beta)
     high, low = split(d_total, dtype)
     dg = dot_split(tl.trans(_spans(spans_in, chunk, 0, C)), high, low)
+    if FLOOR != 0:  # `f` is read again, as there are no registers to keep it in.
+        f = tl.load(in_tokens(g_in, chunk, head, row, channel, C, H, K), volatile=True)
+        rate, f = _gate(f, gate_in, head, channel, K)
+        share = opening(rate * f)
+        dg = tl.where(rate * f < -80, 0.0, dg * (FLOOR * share * (1 - share)))
+        tl.store(in_tiles(d_gate_out, tile, 0, channel, 2, K), tl.sum(dg * f, 0)[None, :])
+        dg *= rate
+        tl.store(in_tiles(d_gate_out, tile, 1, channel, 2, K), tl.sum(dg, 0)[None, :])
     tl.store(in_tokens(dg_out, chunk, head, row, channel, C, H, K), dg)

@@ -1,4 +1,4 @@
-"""KDA's serial kernels: the state carried through the chunks, its gradient carried back, and one token.
+"""KDA's serial kernels: the state carried through the chunks, and its gradient carried back.
 
 A program owns some value columns of one head of one piece of a row. It holds the state transposed, so that
 what it computes is always a matmul's left operand, which stays in registers, and what it loads is the right.
@@ -87,26 +87,3 @@ def kda_retreat(
         d_read = (-d_error * tl.load(in_tiles(beta_in, tile, 0, column, 1, C))).to(dtype)
         d_state = dot(d_read, tl.load(in_tiles(readers_in, tile, row, channel, C, K)), d_state)
     tl.store(in_tiles(d_initial_out, lane, channel, value, K, W), d_state)
-
-
-@triton.jit
-def kda_step(
-    q_in: tensor, k_in: tensor, v_in: tensor, g_in: tensor, beta_in: tensor, starts_in: tensor,
-    state_in: tensor,
-    o_out: tensor, state_out: tensor,
-    H: constexpr, K: constexpr, V: constexpr, BLOCK_K: constexpr, BLOCK_V: constexpr,
-) -> None:  # fmt: skip
-    """One token for some value columns of one head, in float32. The state is read once and written once."""
-    lane = tl.program_id(0)
-    channel, value = tl.arange(0, BLOCK_K)[:, None], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
-    inside = (channel < K) & (value[None, :] < V)
-    q = tl.load(in_tiles(q_in, lane, channel, 0, K, 1), channel < K, 0.0).to(tl.float32)
-    k = tl.load(in_tiles(k_in, lane, channel, 0, K, 1), channel < K, 0.0).to(tl.float32)
-    g = tl.load(in_tiles(g_in, lane, channel, 0, K, 1), channel < K, 0.0).to(tl.float32)
-    v = tl.load(in_tiles(v_in, lane, 0, value, 1, V), value < V, 0.0).to(tl.float32)
-    continues = tl.load(starts_in + lane // H) == 0
-    state = tl.load(in_tiles(state_in, lane, channel, value[None, :], K, V), inside & continues, 0.0)
-    state *= tl.exp(g)
-    state += k * (tl.load(beta_in + lane).to(tl.float32) * (v - tl.sum(k * state, 0)))[None, :]
-    tl.store(in_tiles(o_out, lane, 0, value, 1, V), tl.sum(q * state, 0) * K**-0.5, value < V)
-    tl.store(in_tiles(state_out, lane, channel, value[None, :], K, V), state, inside)

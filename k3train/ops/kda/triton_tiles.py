@@ -1,4 +1,4 @@
-"""What the KDA kernels share: where a tile lies in memory, and matmuls of each precision.
+"""What the KDA kernels share: where a tile lies in memory, the gate, and matmuls of each precision.
 
 A kernel sees the batch as one list of chunks of C tokens. The op's own arrays are `[chunks, C, H, width]`,
 which is how `[B, T, H, width]` already lies. What the kernels hand each other is `[chunks, H, rows, width]`.
@@ -32,6 +32,12 @@ def in_tiles(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     return array + tile.to(tl.int64) * (ROWS * WIDTH) + (row * WIDTH + column)
+
+
+@triton.jit
+def opening(z: tl.tensor) -> tl.tensor:
+    """The sigmoid, which does not overflow on the way."""
+    return tl.sigmoid(tl.where(z < -80, -80.0, z))
 
 
 @triton.jit

@@ -87,7 +87,7 @@ _in_runs.defvjp(_forward, _backward)
 
 def chunked_kda(operands: Operands, state: State, chunk: int | None = None) -> tuple[Array, Array]:
     """`kda`, `chunk` tokens at a time."""
-    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands
+    q_BTHK, k_BTHK, v_BTHV, g_BTHK, beta_BTH, starts_BT = operands.arrays()
     dtype, (rows, length, heads, key_size) = v_BTHV.dtype, q_BTHK.shape
     chunk = chunk or (TILE if key_size <= 64 else 4 * TILE)
     chunks = -(-length // chunk)

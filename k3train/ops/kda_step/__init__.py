@@ -1,0 +1,1 @@
+"""All that KDA does to one token between its projections."""
