@@ -131,7 +131,9 @@ def _state_pass(kernel: Any, x: Inputs, inputs: tuple[Array, ...], kept: list[st
     sizes, dtype = {"N": count, "C": chunk, "H": heads, "K": key_size, "W": width}, x.v_NCHV.dtype
     outputs = inputs[-1], *(Shape([sizes[axis] for axis in axes] or [1], dtype) for axes in kept)
     block = _block(width, (128 if key_size * dtype.itemsize <= 256 else 64) >> x.tiling)
-    programs = {"grid": pieces * heads * width // block, "num_warps": max(4, block // 16), "BLOCK_W": block}
+    # On Blackwell, four warps spill 64 columns.
+    warps = 8 if block >= (64 if (target_capability() or 0) >= 100 else 128) else 4
+    programs = {"grid": pieces * heads * width // block, "num_warps": warps, "BLOCK_W": block}
     return _launch(kernel, x, inputs, out_shape=outputs, N=count // pieces, W=width, **programs, **flags)
 
 
