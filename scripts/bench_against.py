@@ -4,8 +4,8 @@
     python scripts/bench_against.py main --parts decode --rounds 5 --config tiny
 
 `train` is `k3train bench`, from an empty compile cache and again from the one that it left. `decode` is one
-row of 512 tokens from fresh weights. `demo` trains `tiny` from an empty cache, as scripts/demo.sh does. Both
-checkouts use this Python, and get any `--config.KEY=VALUE`.
+row of 512 tokens, after one training step. `demo` trains `tiny` from an empty cache, as scripts/demo.sh does.
+Both checkouts use this Python, and get any `--config.KEY=VALUE`.
 """
 
 import argparse
@@ -24,16 +24,8 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 # Runs Python in one of the checkouts, and gives its output.
 Run = Callable[..., str]
 
-_SAVE = """
-import sys, k3train
-from k3train.cli.main import split_overrides
-from k3train.config.files import load_config
-k3train.save(k3train.build(load_config(sys.argv[1], split_overrides(sys.argv[2:])[1])), "../model")
-"""
 _DECODE = """
 import time, k3train
-from k3train.runtime.devices import configure_runtime
-configure_runtime()
 model, seconds = k3train.load("../model"), []
 for _ in range(4):
     start = time.perf_counter()
@@ -111,8 +103,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         (other := (folder := pathlib.Path(name)) / "other").mkdir()
         subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
-        if "decode" in args.parts:
-            runner(ROOT, folder)("-c", _SAVE, config, *flags)
+        if "decode" in args.parts:  # This checkout opens what an older one wrote, but not the reverse.
+            one_step = (f"--config={config}", "--workdir=../model", *flags, "--config.train.steps=1")
+            runner(other, folder)("-m", "k3train", "train", *one_step)
         for number in range(args.rounds):
             for part in args.parts:
                 for side in (number % 2, 1 - number % 2):  # Each goes first as often.
