@@ -151,3 +151,9 @@ def with_all_axes(mesh: Mesh) -> Mesh:
     grid = mesh.devices.transpose([mesh.axis_names.index(axis) for axis in AXES if axis in mesh.axis_names])
     shape = [mesh.shape.get(axis, 1) for axis in AXES]
     return _explicit(grid.reshape(shape))
+
+
+def in_turn(mesh: Mesh | None, results: Any) -> Any:
+    """Waits for a program on CPU devices, which deadlock when very many with collectives are queued."""
+    on_cpus = mesh is not None and mesh.devices.flat[0].platform == "cpu"
+    return jax.block_until_ready(results) if on_cpus else results

@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
+from k3train.core.mesh import in_turn
 from k3train.core.params import map_params
 from k3train.execution.model import Model, on_shards, stored_specs
 from k3train.execution.scans import Block
@@ -49,13 +50,16 @@ class Layer:
         return [x.rewind(pair, kept) for x, *pair in zip(modules, notes, caches, strict=True)]
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _prepared(part: Any, places: tuple[Array, ...], stacked: bool) -> Any:
-    """A copy with all done that need not be done for each token: unstacking, quantising and casting."""
+@jax.jit
+def _prepared(part: Any, places: tuple[Array, ...] = ()) -> Any:
+    """A copy with all done that need not be done for each token: unstacking, quantising and casting.
+
+    For a `Layer` of stacks, `places` says where in each stack its own weights are.
+    """
     setup = part.setup
 
     def pick(part: Any, places: tuple[Array, ...]) -> Any:
-        if not stacked:
+        if not places:
             return part
         pairs = zip(part.modules, places, strict=True)
         own = [jax.tree.map(functools.partial(block_at, index=at), module) for module, at in pairs]
@@ -77,7 +81,6 @@ def taken_apart(model: Model) -> tuple[Model, list[Layer]]:
     ends.stack, layers = nnx.data({}), []
     for number, kinds in enumerate(model.cfg.layers):
         stacks = Layer([model.stack[kind] for kind in kinds], kinds, ends.setup, model.mesh)
-        layers.append(_prepared(stacks, tuple(model.cfg.layers_of(x).index(number) for x in kinds), True))
-        if model.mesh is not None:  # CPU devices deadlock when many programs with collectives are queued.
-            jax.block_until_ready(layers[-1])
-    return _prepared(ends, (), False), layers
+        places = tuple(model.cfg.layers_of(kind).index(number) for kind in kinds)
+        layers.append(in_turn(model.mesh, _prepared(stacks, places)))
+    return _prepared(ends), layers

@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from k3train.core.mesh import AXES
+from k3train.core.mesh import AXES, in_turn
 from k3train.inference.draft import DraftCache
 from k3train.model.sublayer import Cache
 
@@ -29,12 +29,6 @@ class RowCache(NamedTuple):
 
 def place(mesh: Mesh | None, arrays: Any, spec: PartitionSpec) -> Any:
     return arrays if mesh is None else jax.reshard(arrays, NamedSharding(mesh, spec))
-
-
-def in_turn(mesh: Mesh | None, results: Any) -> Any:
-    """Waits for a program on CPU devices, which deadlock when very many with collectives are queued."""
-    on_cpus = mesh is not None and mesh.devices.flat[0].platform == "cpu"
-    return jax.block_until_ready(results) if on_cpus else results
 
 
 def take(x: Array, index: Array) -> Array:

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from k3train.core.mesh import device_count
+from k3train.core.mesh import device_count, in_turn
 from k3train.execution.decoding import taken_apart
 from k3train.execution.model import Model, on_shards
 from k3train.inference import steps
-from k3train.inference.cache import ROWS, WHOLE, RowCache, in_turn, place
+from k3train.inference.cache import ROWS, WHOLE, RowCache, place
 from k3train.inference.draft import empty_draft_cache
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax import Array
 
 from k3train.ops.backends import backend
-from k3train.ops.kda.gate import Gate, log_decay
+from k3train.ops.kda.gate import Gate
 
 BACKENDS = {
     "reference": "k3train.ops.kda.reference:recurrent_kda",
@@ -30,7 +30,8 @@ class Operands(NamedTuple):
 
     def arrays(self) -> tuple[Array, ...]:
         """All six, with `g` worked out if it is given as a `Gate`."""
-        return *self[:3], log_decay(self.g_BTHK), *self[4:]
+        g = self.g_BTHK
+        return *self[:3], g.log_decay() if isinstance(g, Gate) else g, *self[4:]
 
 
 def kda(operands: Operands, state: State, *, impl: str) -> tuple[Array, Array]:

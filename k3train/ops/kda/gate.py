@@ -29,7 +29,3 @@ def decay_gate(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: fl
     # Beyond these the sigmoid is flat or a step, and an infinite rate would make its zero slope NaN.
     rate_H = jnp.exp(jnp.clip(a_log_H, -30, 30))
     return Gate(f_BTHK, jnp.broadcast_to(rate_H[:, None], dt_bias_HK.shape), dt_bias_HK, lower_bound)
-
-
-def log_decay(g: Array | Gate) -> Array:
-    return g.log_decay() if isinstance(g, Gate) else g
