@@ -4,6 +4,7 @@ A CPU has no kernels, so there the XLA path takes their place.
 """
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from typing import cast
@@ -17,7 +18,7 @@ from k3train.execution.kernels import trials_of
 from k3train.ops import auto
 from k3train.ops.backends import FAST, why_not, with_tilings
 from k3train.ops.kda.trial import Kda
-from k3train.ops.trials import Trial, run_trial, worst_error
+from k3train.ops.trials import Outcome, Trial, run_trial, worst_error
 from k3train.runtime.devices import configure_runtime
 
 DTYPE = "bfloat16"
@@ -52,11 +53,14 @@ def reference(trial: Trial) -> str:
     return "reference" if type(trial) is Kda and not trial.summary else "xla"
 
 
+@functools.lru_cache(1)
+def _wanted(trial: Trial) -> Outcome:
+    """A case's tilings are tried in a row, and share one run of the reference."""
+    return run_trial(trial, reference(trial), "float32", 1)
+
+
 def check(name: str, trial: Trial, impl: str, row: Figures) -> Iterator[str]:
-    want, got = (
-        run_trial(trial, reference(trial), "float32", 1),
-        run_trial(trial, impl, DTYPE, 5, auto.RERUNS),
-    )
+    want, got = _wanted(trial), run_trial(trial, impl, DTYPE, 5, auto.RERUNS)
     row.update(error=worst_error(got.results, want.results), repeatable=got.repeatable, seconds=got.seconds)
     if not got.repeatable:
         yield f"{name}: {impl} gave different results for the same inputs."
