@@ -51,6 +51,15 @@ def test_a_state_is_rewound_by_reading_the_kept_tokens_again():
     np.testing.assert_allclose(got, module(x, tokens)[0][[0, 1], [2, 5]], atol=1e-5)
 
 
+@pytest.mark.long
+def test_a_model_of_such_sublayers_gives_the_same_text_with_guesses():
+    model, prompts = model_of(config(*BOTH, model__mtp_layers=1)), [IDS[0, :2].tolist(), IDS[1, :5].tolist()]
+    plain, guessed = (
+        k3train.generate(model, prompts, max_tokens=8, temperature=0, draft_tokens=n) for n in (None, 3)
+    )
+    assert plain == guessed and len(plain[0]) == 8
+
+
 def test_a_subclass_never_decodes_by_its_parents_mathematics():
     x, tokens = (
         np.ones((1, 2, 32), "f4"),
