@@ -37,7 +37,7 @@ FAULTS = {
     # The convolution reads the end of the previous document.
     "mask": Fault(
         "k3train/ops/convolution/xla.py",
-        {"ids_BS[at] == ids_BS[places[reader]]": "ids_BS[at] >= 0"},
+        {"own == ids[reader]": "own >= 0"},
         ["tests/model/test_reference.py::test_packed_rows"],
     ),
     # Busy experts get the higher biases.

@@ -53,7 +53,7 @@ def run_steps(program: Program, state: TrainState, batches: Sequence[Batch]) -> 
     reports, gradients = [], {}
     for step, batch in enumerate(batches, 1):
         rate = np.float32(learning_rate(config, min(step, config.steps)))
-        state, report = program.train_step(state, program.put(batch), rate)
+        state, report = program.start_compiling().result()(state, program.put(batch), rate)
         reports.append(_on_host(report))
         if step == 1 and isinstance(state.optimizer, MuonState):
             unclip = max(1, reports[0]["grad_norm"] / cfg.clip_norm) if cfg.clip_norm else 1

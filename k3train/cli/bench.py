@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     from k3train.checks.throughput import measure_throughput
     from k3train.runtime.devices import configure_runtime, split_cpu
 
-    configure_runtime(args.cpu_devices)
+    configure_runtime(args.cpu_devices, config)
     split_cpu(config)
     result = measure_throughput(config, args.steps, started)
     if args.json:

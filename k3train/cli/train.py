@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
         from k3train.trainer.devices import start_for
         from k3train.trainer.run import run_request
 
-        configure_runtime(args.cpu_devices)
+        configure_runtime(args.cpu_devices, request.config)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         place = args.coordinator, args.num_processes, args.process_id

@@ -69,6 +69,9 @@ def call(module: Sublayer, x_BTD: Array, tokens: Tokens, cache: Cache | None) ->
     x_BTD = module.read.normalize(x_BTD)
     if cache is None:
         y_BTD, stats = _checked(module, x_BTD, module(x_BTD, tokens), dict)
+        size_BTD = jnp.abs(jax.lax.stop_gradient(y_BTD))
+        size_BT = jnp.where(jnp.isnan(size_BTD), jnp.inf, size_BTD).max(-1).astype(jnp.float32)
+        stats = stats | {OUTPUT_PEAK: Max(jnp.where(tokens.real_BT, size_BT, 0).max())}
         return y_BTD, _summed(module, stats, tokens), None
     decode, kind = (module.speculate, tuple) if tokens.setup.speculative else (module.decode, Cache)
     y_BTD, after = _checked(module, x_BTD, decode(x_BTD, tokens, cache), kind)
@@ -108,13 +111,7 @@ def run_sublayer(
 
     weights_M = (weights_MBT * tokens.real_BT).sum((1, 2))
     closed = jnp.pad(weights_M[:-1], (0, cfg.num_blocks - len(bank)))
-    size_BT = jnp.where(jnp.isnan(y_BTD), jnp.inf, jnp.abs(y_BTD)).max(-1).astype(jnp.float32)
-    stats |= jax.lax.stop_gradient(
-        {
-            DEPTH_WEIGHTS: Sum(jnp.append(closed, weights_M[-1])),
-            OUTPUT_PEAK: Max(jnp.where(tokens.real_BT, size_BT, 0).max()),
-        }
-    )
+    stats[DEPTH_WEIGHTS] = Sum(jax.lax.stop_gradient(jnp.append(closed, weights_M[-1])))
     if setup.hidden_states and is_attention:
         stats[HIDDEN_STATE] = Sum(x_BTD)
     return y_BTD, stats, None

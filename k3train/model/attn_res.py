@@ -8,6 +8,7 @@ from jax import Array
 
 from k3train.config.model import ModelConfig
 from k3train.core.params import vector
+from k3train.ops.blocks import block_at, with_block
 from k3train.ops.buffers import choose
 from k3train.ops.depth_mix.api import depth_mix
 from k3train.ops.elementwise import rms_norm
@@ -25,9 +26,9 @@ class Depth(NamedTuple):
 
     def closed(self, slot: Array, wanted: Array) -> "Depth":
         """If `wanted`, the open block takes this slot of the bank, and a new one starts from 0."""
-        slot_N = wanted & (jnp.arange(len(self.bank_NBTD)) == slot)
-        bank = choose(slot_N[:, None, None, None], self.partial_BTD, self.bank_NBTD)
-        return Depth(bank, choose(~wanted, self.partial_BTD, 0))
+        bank, partial = self
+        bank = with_block(bank, slot, choose(wanted, partial, block_at(bank, slot)))
+        return Depth(bank, choose(~wanted, partial, 0))
 
 
 class DepthMix(nnx.Module):

@@ -1,5 +1,6 @@
 """Log-probabilities of targets, without ever holding the logits of a long batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -75,6 +76,7 @@ def _by_chunk(hidden_CSD: Array, head_DV: Array, targets_CS: Array) -> Array:
 _by_chunk.defvjp(_forward, _backward)
 
 
+@functools.partial(jax.jit, static_argnames="chunk")
 def target_log_probs(hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None) -> Array:
     """`log softmax(hidden @ head)[target]` for each token, in float32."""
     tokens, chunk = len(hidden_SD), chunk or _chunk(head_DV)

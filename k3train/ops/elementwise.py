@@ -1,5 +1,6 @@
 """The norms and gates that layers and ops share. Each computes in float32."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,19 +10,53 @@ from jax import Array
 L2_EPS = 1e-6
 
 
-def rms_norm(x: Array, gain: Array, eps: float) -> Array:
-    """`gain ⊙ x / sqrt(mean(x²) + eps)` over the last axis, in float32."""
+def inner_products(a: Array, b: Array) -> Array:
+    """Over the last axis, which is kept."""
+    # It rounds nothing. Without it, XLA:CPU gives what follows to a library that is three times slower at it.
+    return jax.lax.reduce_precision((a * b).sum(-1, keepdims=True), 8, 23)
+
+
+def _normalize(x: Array, gain_D: Array, eps: float) -> tuple[Array, tuple[Array, ...]]:
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * gain).astype(x.dtype)
+    scale = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
+    return (wide * scale * gain_D).astype(x.dtype), (x, scale, gain_D)
+
+
+def _norm_gradients(eps: float, saved: tuple[Array, ...], dy: Array) -> tuple[Array, Array]:
+    (x, scale, gain_D), dy = saved, dy.astype(jnp.float32)
+    product_SD, scale_S1 = (dy * x).reshape(-1, len(gain_D)), scale.reshape(-1, 1)
+    along = inner_products(product_SD, gain_D).reshape(scale.shape) * (scale * scale / len(gain_D))
+    d_gain_D = (product_SD * scale_S1).sum(0)
+    return (scale * (dy * gain_D - along * x)).astype(x.dtype), d_gain_D.astype(gain_D.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def rms_norm(x: Array, gain_D: Array, eps: float) -> Array:
+    """`gain ⊙ x / sqrt(mean(x²) + eps)` over the last axis, in float32. Its gradient saves no copy of `x`."""
+    return _normalize(x, gain_D, eps)[0]
+
+
+rms_norm.defvjp(_normalize, _norm_gradients)
 
 
 def l2_norm(x: Array) -> Array:
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + L2_EPS)
 
 
+@jax.custom_vjp
 def gated(x: Array, gate: Array) -> Array:
     """`x * sigmoid(gate)` in float32, returned in the gate's type."""
-    return (x * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(gate.dtype)
+    # Given `x * sigmoid(gate)`, XLA:CPU stores the sigmoid.
+    return (x / (1 + jnp.exp(-gate.astype(jnp.float32)))).astype(gate.dtype)
+
+
+def _gate_gradients(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, gate = saved
+    share = jax.nn.sigmoid(gate.astype(jnp.float32))
+    return (dy * share).astype(x.dtype), (dy * share * (1 - share) * x).astype(gate.dtype)
+
+
+gated.defvjp(lambda *inputs: (gated(*inputs), inputs), _gate_gradients)
 
 
 def cheap(function: Callable) -> Callable:

@@ -19,12 +19,32 @@ def einsum(equation: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) ->
     return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def _transposed(a: Array) -> Array:
+    # XLA would fold the transpose into the matmul, which on CPU then takes a path five times slower.
+    return jax.lax.platform_dependent(a.mT, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+def _flat_product(x: Array, w_IO: Array) -> Array:
+    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.dot(x.reshape(-1, len(w_IO)), w_IO, precision=precision).reshape(*x.shape[:-1], w_IO.shape[1])
+
+
+def _product_gradients(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, w_IO = saved
+    x_IS, dy_SO = _transposed(x.reshape(-1, len(w_IO))), dy.reshape(-1, w_IO.shape[1])
+    return _flat_product(dy, w_IO.T), _flat_product(x_IS, dy_SO)
+
+
+# JAX's own gradient would save a reshaped `x` for each matrix that reads it.
+_product = jax.custom_vjp(_flat_product)
+_product.defvjp(lambda *inputs: (_flat_product(*inputs), inputs), _product_gradients)
+
+
 def project(x: Array, weight: Array) -> Array:
     """`x [..., in]` times `weight [in, ...]`, in the type of `x`."""
-    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    flat = weight.reshape(weight.shape[0], -1).astype(x.dtype)
-    y = jnp.dot(x.reshape(-1, x.shape[-1]), flat, precision=precision)
-    return y.reshape(*x.shape[:-1], *weight.shape[1:])
+    return _product(x, weight.reshape(len(weight), -1).astype(x.dtype)).reshape(
+        *x.shape[:-1], *weight.shape[1:]
+    )
 
 
 def project_together(x: Array, weights: Sequence[Array]) -> Array:
@@ -32,11 +52,6 @@ def project_together(x: Array, weights: Sequence[Array]) -> Array:
     if x.size < len(weights[0]) ** 2:  # With few rows, copying the weights would cost more than it saves.
         return jnp.concatenate([project(x, weight) for weight in weights], axis=x.ndim - 1)
     return project(x, jnp.concatenate([weight.astype(x.dtype) for weight in weights], axis=1))
-
-
-def _transposed(a: Array) -> Array:
-    # XLA would fold the transpose into the matmul, which on CPU then takes a path five times slower.
-    return jax.lax.platform_dependent(a.mT, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

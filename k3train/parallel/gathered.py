@@ -18,7 +18,7 @@ from k3train.config.execution import MeshConfig
 from k3train.core.mesh import near_sizes
 from k3train.ops.blocks import block_loop
 from k3train.ops.buffers import ALWAYS_SAVED, gradients_together, saved_as
-from k3train.ops.grouped_matmul.network import Network, run_network
+from k3train.ops.grouped_matmul.network import run_network
 from k3train.ops.grouped_matmul.sums import sum_by_token
 from k3train.ops.grouped_matmul.tiles import (
     Tiles,
@@ -29,6 +29,7 @@ from k3train.ops.grouped_matmul.tiles import (
     tile_size,
 )
 from k3train.ops.routing import count_by_expert
+from k3train.ops.situ import SituGlu
 from k3train.parallel.links import Hop, hops
 from k3train.parallel.weights import wire_type
 
@@ -98,7 +99,7 @@ _with_loans.defvjp(lambda mesh, dtype, w, lent: (_with_loans(mesh, dtype, w, len
 class _Passes(NamedTuple):
     """Cuts a rank's tiles into a first pass, and later ones that most batches do not need."""
 
-    network: Network
+    network: SituGlu
     impl: str
     first: int
     counted: float
@@ -191,7 +192,7 @@ def run_gathered(
     experts_SK: Array,
     real_S: Array,
     weights: tuple[Array, ...],
-    network: Network,
+    network: SituGlu,
     mesh: MeshConfig,
     impl: str,
 ) -> Array:

@@ -29,7 +29,14 @@ def split_cpu(config: Config) -> None:
             jax.config.update("jax_num_cpu_devices", devices)
 
 
-def configure_runtime(cpu_devices: int | None = None) -> None:
+def in_pieces(config: Config) -> bool:
+    """Whether one CPU process runs the step a sub-layer at a time: it is unrolled, and keeps everything."""
+    compute, stages = config.compute, [config.stage(index) for index in range(len(config.spans))]
+    plain = all(stage.train.microbatches == stage.mesh.stage == 1 for stage in stages)
+    return plain and not compute.scan_layers and compute.remat == "none"
+
+
+def configure_runtime(cpu_devices: int | None = None, training: Config | None = None) -> None:
     """Call it before JAX touches a device. What the user has set in the environment is left alone."""
     if cpu_devices:
         # With fewer threads than devices, queued collectives can deadlock.
@@ -39,7 +46,9 @@ def configure_runtime(cpu_devices: int | None = None) -> None:
     if jax.config.values["jax_platforms"] == "cpu" or not any(
         map(importlib.util.find_spec, ("libtpu", "jax_plugins"))
     ):
-        keep_freed_memory()
+        keep_freed_memory(one_heap=not (training and in_pieces(training)))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # A step's pieces are small.
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     for flag, value in COMPILER_OPTIONS.items() if importlib.util.find_spec("libtpu") else ():
         # For every program: trials, evaluation and decoding need it as much as the step.
         if flag not in (given := os.environ.get("LIBTPU_INIT_ARGS", "")):

@@ -55,7 +55,13 @@ def _for_cpu(devices: int) -> dict[str, Any]:
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if devices >= (os.cpu_count() or 1):
         options["xla_cpu_multi_thread_eigen"] = False
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options
+
+
+def quick_cpu_options() -> dict[str, Any]:
+    """For a CPU program of many plain kernels. The older emitters, while they last, take half the time."""
+    return {"xla_cpu_use_fusion_emitters": False} if jaxlib.version.__version_info__ < (0, 11) else {}
 
 
 def _not_given(options: dict[str, Any]) -> dict[str, Any]:

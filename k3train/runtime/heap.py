@@ -1,12 +1,14 @@
 """Tunes glibc's allocator for CPU steps, in which each device asks for one huge buffer of temporaries.
 
-By default that buffer is mapped and faulted in at every step, which makes a step a quarter slower.
+By default that buffer is mapped and faulted in at every step, which makes a step a quarter slower. A step in
+pieces has smaller ones, which fit the threads' own heaps.
 """
 
 import ctypes
 import os
 import pathlib
 import platform
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +16,8 @@ import jax
 # Each is needed. A large block is mapped unless mapping is off, and even then if a thread has its own arena;
 # and a block at the top of the heap is given back when it is freed.
 _M_MMAP_MAX, _M_ARENA_MAX, _M_TRIM_THRESHOLD = -4, -8, -1
+# A thread's own heap has 64 MiB, and is kept while it is empty only if so much is asked for as spare room.
+_M_TOP_PAD, _THREADS_HEAP = -2, 2**26
 
 
 def _may_tune() -> bool:
@@ -21,10 +25,11 @@ def _may_tune() -> bool:
     return platform.libc_ver()[0] == "glibc" and not chosen
 
 
-def keep_freed_memory() -> None:
-    """Makes all threads use the one heap, which never shrinks; unless the user has tuned the allocator."""
+def keep_freed_memory(one_heap: bool) -> None:
+    """Keeps heaps from shrinking, unless the user has tuned the allocator. One heap slows the compiler."""
     if _may_tune():
-        for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, -1)):
+        sharing = (_M_ARENA_MAX, 1) if one_heap else (_M_TOP_PAD, _THREADS_HEAP)
+        for option, value in ((_M_MMAP_MAX, 0), sharing, (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
@@ -39,9 +44,9 @@ class CpuStep:
     before the first step, and whenever the process has grown by most of a buffer.
     """
 
-    def __init__(self, step: jax.stages.Compiled) -> None:
-        memory: Any = step.memory_analysis()
-        self._step, self._slack = step, max(memory.temp_size_in_bytes * 3 // 4, 2**29)
+    def __init__(self, step: Callable, programs: Sequence[Any]) -> None:
+        largest = max(program.memory_analysis().temp_size_in_bytes for program in programs)
+        self._step, self._slack = step, max(largest * 3 // 4, 2**28)
         self._limit = 0 if _may_tune() else None
 
     def __call__(self, *inputs: Any) -> Any:

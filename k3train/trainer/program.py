@@ -27,10 +27,17 @@ from k3train.ops.backends import FAST
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.optim.state import state_specs
 from k3train.planning.choices import for_devices
-from k3train.runtime.flags import step_options
+from k3train.runtime.cpu_step import PlannedStep
+from k3train.runtime.devices import in_pieces
+from k3train.runtime.flags import quick_cpu_options, step_options
 from k3train.runtime.heap import CpuStep
+from k3train.runtime.pieces import Plan, cut
+from k3train.runtime.trace_cache import remembered
 from k3train.trainer.state import TrainState
 from k3train.trainer.step import train_step
+
+# The jitted functions whose passes are pieces of their own: a sub-layer, and the head.
+_SHARED = "call", "target_log_probs"
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -122,8 +129,10 @@ class Program:
 
         with jax.set_mesh(self.mesh):
             seed = np.uint32(self.config.train.seed)
-            # It runs once, so on CPU optimising it would take longer than it saves.
-            options = {"xla_backend_optimization_level": 0} if self.setup.platform == "cpu" else None
+            # It runs once, so on CPU optimising it takes longer than it saves, unless the model is large.
+            level = int(sum(x.size for x in self.abstract_state.params.values()) > 2**23)
+            options = quick_cpu_options() | {"xla_backend_optimization_level": level}
+            options = options if self.setup.platform == "cpu" else {}
             return jax.jit(
                 start, out_shardings=self.state_shardings, donate_argnums=1, compiler_options=options
             )(seed, weights)
@@ -148,15 +157,34 @@ class Program:
         )
         return step_options(platform, devices or len(self.mesh.local_devices), ragged)
 
+    def plan(self) -> Plan:
+        """The programs that make the step in one CPU process."""
+        shared = _SHARED if in_pieces(self.config) else ()
+        return cut(self.trace(), self.mesh, (self.state_shardings, self.everywhere), shared)
+
+    def _in_one_cpu_process(self) -> CpuStep:
+        # A user's code may read anything, and an interpreted kernel calls back into this process.
+        backends = {getattr(self.setup.compute, op) for op in ("kda", "attention", "experts", "attn_res")}
+        is_plain = not self.config.user_code and backends <= {"auto", "xla", "reference"}
+        with remembered((self.config, self.setup) if is_plain else None, self.mesh, self.plan) as plan:
+            step = PlannedStep(plan, self.compiler_options())
+        return CpuStep(step, step.programs)
+
+    def _compile(self) -> Callable:
+        compute, on_cpus = self.setup.compute, self.setup.platform == "cpu"
+        if (
+            on_cpus
+            and jax.process_count() == 1
+            and not (compute.offload_activations or compute.offload_optimizer)
+        ):
+            return self._in_one_cpu_process()
+        step = self.lower().compile(self.compiler_options())
+        return CpuStep(step, [step]) if on_cpus else step
+
     def start_compiling(self) -> concurrent.futures.Future:
         """Compiles the training step once, in the background, so that the state can be made meanwhile."""
-
-        def build() -> Callable:
-            step = self.lower().compile(self.compiler_options())
-            return CpuStep(step) if self.setup.platform == "cpu" else step
-
         if self._compiling is None:
-            self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(build)
+            self._compiling = concurrent.futures.ThreadPoolExecutor(1, "compile").submit(self._compile)
         return self._compiling
 
     def put(self, batch: Any) -> Any:

@@ -64,7 +64,7 @@ def train(
     request = Request(
         load_config(config, overrides), workdir, init_from, branch_from, with_implied(overrides)
     )
-    configure_runtime()
+    configure_runtime(training=request.config)
     with catching_signals(), trusting(trust_code, request.config.user_code):
         if devices is None:
             start_for(request.config, init_from)

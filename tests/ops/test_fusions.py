@@ -26,10 +26,11 @@ def with_gradients(function, inputs, *fixed):
 
 
 @pytest.mark.parametrize("impl", ["xla", "triton"])
-def test_the_convolution_stays_within_documents_of_any_length(impl):
-    trial = Convolution(2, 270, 1, 16, 4)
+@pytest.mark.parametrize("length", [270, 48])
+def test_the_convolution_stays_within_documents_of_any_length(impl, length):
+    trial = Convolution(2, length, 1, 16, 4)
     inputs, _ = make_inputs(trial, "float32")
-    ids = np.int32(np.cumsum(np.random.default_rng(0).random((2, 273)) < 0.3, axis=1))
+    ids = np.int32(np.cumsum(np.random.default_rng(0).random((2, length + 3)) < 0.3, axis=1))
     ids[0, :3], ids[1, :6], ids[:, -5:] = 0, 1, 0
     got, want = (with_gradients(backend(trial.backends, name), inputs, ids) for name in (impl, "reference"))
     assert_close(got, want, 1e-5)

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from k3train.config.execution import MeshConfig
 from k3train.ops.backends import why_not
+from k3train.ops.situ import SituGlu
 from k3train.parallel import exchange, expert, gathered, moonep
 from k3train.parallel.exchange import emulated_ragged_all_to_all
 from tests.vectors import error, vectors
@@ -68,11 +69,6 @@ def test_loans_level_a_domain_as_far_as_any_dealing_could(counts, loans):
     assert (fixed + np.diff(edges)).max() == max(fixed.max(), -(-counts.sum() // len(counts)))
 
 
-def network(x, weights, multiply, scales):
-    inner = jnp.tanh(multiply(x, weights[0]))
-    return multiply(inner if scales is None else (inner * scales).astype(x.dtype), weights[1])
-
-
 def with_gradients(function, x, scales, experts, weights, cotangent):
     y, pull_back = jax.vjp(lambda x, scales, w: function(x, scales, experts, w), x, scales, weights)
     return y, pull_back(cotangent)
@@ -81,13 +77,15 @@ def with_gradients(function, x, scales, experts, weights, cotangent):
 @functools.cache
 def program(dispatch, impl="xla", domain=None, loans=1):
     def dense(x, scales, experts, weights):
-        y = network(x[:, None], weights, lambda x, w: (x[:, :, None] @ w[experts])[:, :, 0], None)
+        gate, up = (jnp.einsum("sl,skli->ski", x, w[experts]) for w in weights[:2])
+        inner = 2 * jnp.tanh(gate / 2) * jax.nn.sigmoid(gate) * 3 * jnp.tanh(up / 3)
+        y = jnp.einsum("ski,skil->skl", inner, weights[2][experts])
         return (scales[..., None] * y).sum(1)
 
     def ours(x, scales, experts, weights):
         mesh = MeshConfig(expert=RANKS, dispatch=dispatch, domain=domain, loans=loans)
         mesh, real = MeshConfig() if dispatch == "local" else mesh, jnp.ones(len(x), bool)
-        return expert.run_experts(x, scales, experts, real, weights, network, mesh, "cpu", impl)
+        return expert.run_experts(x, scales, experts, real, weights, SituGlu(2.0, 3.0), mesh, "cpu", impl)
 
     function = functools.partial(with_gradients, dense if dispatch == "dense" else ours)
     return jax.jit(function) if dispatch in ("dense", "local") else on_ranks(function)
@@ -125,10 +123,12 @@ def test_dispatch_equals_a_dense_reference(dispatch, routing, monkeypatch):
 
     monkeypatch.setattr(exchange, "zeros_with", garbage)
     rng = np.random.default_rng(0)
-    shapes = (RANKS * TOKENS, 5), (EXPERTS, 5, 6), (EXPERTS, 6, 5), (RANKS * TOKENS, K)
-    x, up, down, scales = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    shapes = (RANKS * TOKENS, 5), (RANKS * TOKENS, K), (EXPERTS, 5, 6), (EXPERTS, 5, 6), (EXPERTS, 6, 5)
+    x, scales, *weights = (rng.standard_normal(shape, np.float32) for shape in shapes)
     experts = np.int32(ROUTINGS[routing](rng))
-    got, want = (program(*name)(x, scales, experts, (up, down), x[::-1]) for name in (dispatch, ["dense"]))
+    got, want = (
+        program(*name)(x, scales, experts, tuple(weights), x[::-1]) for name in (dispatch, ["dense"])
+    )
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert error(a, b) < 1e-5
     idle = np.setdiff1d(np.arange(EXPERTS), experts)

@@ -113,26 +113,27 @@ def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
     def read_keys(carry: tuple[Array, Any], block: tuple[Array, Any]) -> tuple[tuple[Array, Any], Any]:
         j = block[0]
         (k_BHSK, v_BHSV), pull_back = jax.vjp(_heads_first, expand, block[1])
+        k_BHKS = k_BHSK.mT
 
         def update(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             dq, dk, dv = carry
-            # Keys by queries: two of the three gradients then need no transposed operand.
+            # Keys by queries, and so too the queries' gradient: no product then needs a block transposed.
             logits = einsum("bhsk,bhtk->bhst", k_BHSK, q_NBHTK[i], dtype) * scale
             logits = jnp.where(mask.visible(i, j).swapaxes(-1, -2), logits, _MASKED)
             p_BHST = jnp.exp(logits - log_mass[i][:, :, None])
             dp_BHST = einsum("bhsv,bhtv->bhst", v_BHSV, d_out[i], dtype)
             d_logits = p_BHST * (dp_BHST - shift[i][:, :, None]) * scale
-            dq_BHTK = dq[i] + einsum("bhst,bhsk->bhtk", d_logits, k_BHSK, dtype)
+            dq_BHKT = dq[i] + einsum("bhks,bhst->bhkt", k_BHKS, d_logits, dtype)
             dk += einsum("bhst,bhtk->bhsk", d_logits, q_NBHTK[i], dtype)
             dv += einsum("bhst,bhtv->bhsv", p_BHST, d_out[i], dtype)
-            return jax.lax.dynamic_update_index_in_dim(dq, dq_BHTK, i, 0), dk, dv
+            return jax.lax.dynamic_update_index_in_dim(dq, dq_BHKT, i, 0), dk, dv
 
         start = carry[0], jnp.zeros(k_BHSK.shape, jnp.float32), jnp.zeros(v_BHSV.shape, jnp.float32)
         dq, dk, dv = mask.for_readers(j, update, start)
         d_expand, d_keys = pull_back((dk.astype(k_BHSK.dtype), dv.astype(v_BHSV.dtype)))
         return (dq, jax.tree.map(jnp.add, carry[1], d_expand)), d_keys
 
-    d_out, dq = zeros_with(d_out, q_NBHTK.shape, jnp.float32)
+    d_out, dq = zeros_with(d_out, q_NBHTK.mT.shape, jnp.float32)
     start = dq, jax.tree.map(jnp.zeros_like, expand)
     (dq, d_expand), d_keys = jax.lax.scan(read_keys, start, (jnp.arange(len(mask.key_ids_NBS)), keys))
     d_others = None
@@ -140,7 +141,7 @@ def _backward(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
         share, pull = joined
         d_theirs = share * cotangents[0]
         d_others = Others(d_theirs, (d_theirs * pull).sum(-1))
-    return dq.astype(dtype), d_keys, d_expand, None, d_others
+    return dq.mT.astype(dtype), d_keys, d_expand, None, d_others
 
 
 @jax.custom_vjp

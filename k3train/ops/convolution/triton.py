@@ -14,7 +14,7 @@ from jax import ShapeDtypeStruct as Shape
 from triton.language import constexpr, tensor
 
 from k3train.ops import elementwise
-from k3train.ops.convolution.xla import input_gradient
+from k3train.ops.convolution.xla import input_gradients
 from k3train.ops.triton_call import launch
 
 EPS = tl.constexpr(elementwise.L2_EPS)
@@ -142,8 +142,7 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[
     x_BTHK, _, taps_WHK, ids_BS = saved
     out = x_BTHK, Shape((_spans(x_BTHK), *taps_WHK.shape), jnp.float32)
     dz_BTHK, d_taps = _launch(convolve_qkv_gradients, *saved, *cotangents, out=out)
-    dx_BSHK = input_gradient(dz_BTHK, taps_WHK, ids_BS).astype(x_BTHK.dtype)
-    d_halo, dx = jnp.split(dx_BSHK, [len(taps_WHK) - 1], axis=1)
+    dx, d_halo = (x.astype(x_BTHK.dtype) for x in input_gradients(dz_BTHK, taps_WHK, ids_BS))
     return dx, d_halo, d_taps.sum(0).astype(taps_WHK.dtype), None
 
 

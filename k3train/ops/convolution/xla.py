@@ -1,57 +1,95 @@
-"""The convolution in plain JAX. Its gradient saves only the input."""
+"""The convolution in plain JAX. Its gradient saves only the input, and q and k, which KDA saves anyway."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from k3train.ops.elementwise import l2_norm
+from k3train.ops.elementwise import L2_EPS, gated, inner_products
+from k3train.ops.matmul import einsum
+
+# The gradient makes a dozen passes, so a CPU takes it this many tokens at a time.
+_IN_CACHE = 16
 
 
-def _windows(x_BSHK: Array, ids_BS: Array, width: int, reader: int = -1) -> list[Array]:
-    """`x` at each place of a sliding window; zero outside the document of the token at place `reader`."""
-    places = [np.s_[:, tap : tap + x_BSHK.shape[1] - width + 1] for tap in range(width)]
-    return [
-        jnp.where((ids_BS[at] == ids_BS[places[reader]])[..., None, None], x_BSHK[at], 0) for at in places
-    ]
+def _windows(x_BS: Array, width: int) -> list[Array]:
+    """`x` at each place of a sliding window."""
+    return [x_BS[:, tap : tap + x_BS.shape[1] - width + 1] for tap in range(width)]
 
 
-def _weighted(windows: list[Array], taps_WHK: Array) -> Array:
-    return functools.reduce(jnp.add, (x.astype(jnp.float32) * taps_WHK[tap] for tap, x in enumerate(windows)))
+def _convolved(x_BSHK: Array, taps_WHK: Array, ids_BS: Array, reader: int = -1) -> Array:
+    """Each window's sum, within the document of its token at place `reader`."""
+    windows, ids = (_windows(x, len(taps_WHK)) for x in (x_BSHK, ids_BS[..., None, None]))
+    masked = (jnp.where(own == ids[reader], x, 0) for own, x in zip(ids, windows, strict=True))
+    return functools.reduce(jnp.add, (x.astype(jnp.float32) * taps_WHK[tap] for tap, x in enumerate(masked)))
 
 
-def input_gradient(dz_BTHK: Array, taps_WHK: Array, ids_BS: Array) -> Array:
-    """A token is read by those that follow it: the same convolution, backwards in time."""
-    width = len(taps_WHK)
-    dz = jnp.pad(dz_BTHK, [(0, 0), (width - 1, width - 1), (0, 0), (0, 0)])
-    later = _windows(dz, jnp.pad(ids_BS, [(0, 0), (0, width - 1)]), width, reader=0)
-    return _weighted(later, taps_WHK[::-1])
+def input_gradients(dz_BTHK: Array, taps_WHK: Array, ids_BS: Array) -> tuple[Array, Array]:
+    """Those of `x` and of its halo: the same convolution, backwards in time."""
+    reach = len(taps_WHK) - 1
+    dz = jnp.pad(dz_BTHK, [(0, 0), (reach, reach), (0, 0), (0, 0)])
+    ids = jnp.pad(ids_BS, [(0, 0), (0, reach)])
+    dx, d_halo = (
+        _convolved(dz[at], taps_WHK[::-1], ids[at], 0) for at in (np.s_[:, reach:], np.s_[:, : 2 * reach])
+    )
+    return dx, d_halo
+
+
+def _forward(x_BTHK: Array, halo_BWHK: Array, taps_WHK: Array, ids_BS: Array) -> tuple[tuple, tuple]:
+    x_BSHK, heads = jnp.concatenate([halo_BWHK, x_BTHK], axis=1), x_BTHK.shape[2] // 3
+    parts = [np.s_[..., at * heads : (at + 1) * heads, :] for at in range(3)]
+    q, k, v = (gated(z, z) for z in (_convolved(x_BSHK[part], taps_WHK[part], ids_BS) for part in parts))
+    scales = [jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + L2_EPS) for y in (q, k)]
+    q, k, v = (y.astype(x_BTHK.dtype) for y in (q * scales[0], k * scales[1], v))
+    return (q, k, v), (taps_WHK, x_BSHK, ids_BS, (q, k), scales)
+
+
+def _gradients(
+    taps_WHK: Array, x_BSHK: Array, ids_BS: Array, units: Any, scales: Any, cotangents: Any
+) -> tuple[Array, Array, Array]:
+    dy = [each.astype(jnp.float32) for each in cotangents]
+    for at, (unit, scale) in enumerate(zip(units, scales, strict=True)):
+        dy[at] = scale * (dy[at] - unit * inner_products(dy[at], unit))
+    z_BTHK = _convolved(x_BSHK, taps_WHK, ids_BS)
+    gate = jax.nn.sigmoid(z_BTHK)
+    dz_BTHK = jnp.concatenate(dy, axis=2) * gate * (1 + z_BTHK * (1 - gate))
+    windows, ids = (_windows(x, len(taps_WHK)) for x in (x_BSHK, ids_BS))
+    d_taps = [einsum("bt,bthk->hk", own == ids[-1], x * dz_BTHK) for own, x in zip(ids, windows, strict=True)]
+    return *input_gradients(dz_BTHK, taps_WHK, ids_BS), jnp.stack(d_taps)
+
+
+def _backward(saved: tuple, cotangents: tuple[Array, ...]) -> tuple[Array, Array, Array, None]:
+    # Else XLA recomputes during the forward pass, and keeps the result.
+    (taps_WHK, *with_halo, units, scales), cotangents = jax.lax.optimization_barrier((saved, cotangents))
+    (rows, length, *_), reach, dtype = cotangents[0].shape, len(taps_WHK) - 1, with_halo[0].dtype
+    on_cpu = jax.default_backend() == "cpu"
+    size = _IN_CACHE if on_cpu and length % _IN_CACHE == 0 and reach <= _IN_CACHE else length
+
+    def step(carry: tuple[Array, ...], start: Array) -> tuple[tuple[Array, ...], None]:
+        def take(count: int, arrays: Any) -> Any:
+            cut = functools.partial(jax.lax.dynamic_slice_in_dim, axis=1, allow_negative_indices=False)
+            return jax.tree.map(lambda x: cut(x, start, count), arrays)
+
+        inputs = *take(reach + size, with_halo), *take(size, (units, scales, cotangents))
+        dx, d_halo, d_taps = _gradients(taps_WHK, *inputs)
+        dx += jax.lax.pad(carry[1], 0.0, [(0, 0, 0), (size - reach, 0, 0), (0, 0, 0), (0, 0, 0)])
+        dx = jax.lax.dynamic_update_slice_in_dim(
+            carry[0], dx.astype(dtype), start, 1, allow_negative_indices=False
+        )
+        return (dx, d_halo, carry[2] + d_taps), None
+
+    zeros = (jnp.zeros((rows, n, *taps_WHK.shape[1:]), kind) for n, kind in ((length, dtype), (reach, "f4")))
+    start = *zeros, jnp.zeros(taps_WHK.shape, jnp.float32)
+    (dx, d_halo, d_taps), _ = jax.lax.scan(step, start, jnp.arange(0, length, size), reverse=True)
+    return dx, d_halo.astype(dtype), d_taps.astype(taps_WHK.dtype), None
 
 
 @jax.custom_vjp
-def short_conv(x_BSHK: Array, taps_WHK: Array, ids_BS: Array) -> Array:
-    """A causal depthwise convolution within documents, then SiLU. The first `W - 1` tokens are the halo."""
-    z_BTHK = _weighted(_windows(x_BSHK, ids_BS, len(taps_WHK)), taps_WHK)
-    # Given `z * sigmoid(z)`, XLA:CPU stores the sigmoid and convolves again for each reader.
-    return z_BTHK / (1 + jnp.exp(-z_BTHK))
-
-
-def _backward(saved: tuple[Array, Array, Array], dy_BTHK: Array) -> tuple[Array, Array, None]:
-    # Else XLA recomputes during the forward pass, and keeps the result.
-    (x_BSHK, taps_WHK, ids_BS), dy_BTHK = jax.lax.optimization_barrier((saved, dy_BTHK))
-    windows = _windows(x_BSHK, ids_BS, len(taps_WHK))
-    z_BTHK = _weighted(windows, taps_WHK)
-    gate = jax.nn.sigmoid(z_BTHK)
-    dz_BTHK = dy_BTHK * gate * (1 + z_BTHK * (1 - gate))
-    d_taps = jnp.stack([(x * dz_BTHK).sum((0, 1)) for x in windows])
-    return input_gradient(dz_BTHK, taps_WHK, ids_BS).astype(x_BSHK.dtype), d_taps, None
-
-
-short_conv.defvjp(lambda *args: (short_conv(*args), args), _backward)
-
-
 def xla_qkv(x_BTHK: Array, halo_BWHK: Array, taps_WHK: Array, ids_BS: Array) -> tuple[Array, ...]:
-    q, k, v = jnp.split(short_conv(jnp.concatenate([halo_BWHK, x_BTHK], axis=1), taps_WHK, ids_BS), 3, axis=2)
-    return tuple(x.astype(x_BTHK.dtype) for x in (l2_norm(q), l2_norm(k), v))
+    return _forward(x_BTHK, halo_BWHK, taps_WHK, ids_BS)[0]
+
+
+xla_qkv.defvjp(_forward, _backward)

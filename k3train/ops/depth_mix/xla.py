@@ -21,7 +21,9 @@ def _weights(logits_MBT: Array, filled_M: Array) -> Array:
 
 
 def _of_each(function: Callable[[Array], Array], bank_NBTD: Array, partial_BTD: Array) -> Array:
-    return jnp.concatenate([function(x.astype(jnp.float32)) for x in (bank_NBTD, partial_BTD[None])])
+    """`[M, B, T]`. It is given matrices: on CPU, a sum of products over more axes can be ten times slower."""
+    found = (function(x.reshape(-1, x.shape[-1]).astype(jnp.float32)) for x in (bank_NBTD, partial_BTD))
+    return jnp.concatenate([*found]).reshape(-1, *partial_BTD.shape[:2])
 
 
 def _mix(
@@ -29,8 +31,8 @@ def _mix(
 ) -> tuple[Array, Array, Array]:
     scales_MBT = jax.lax.rsqrt(_of_each(lambda x: (x * x).mean(-1), bank, partial) + eps)
     logits_MBT = _of_each(lambda x: (x * query_D).sum(-1), bank, partial) * scales_MBT
-    weights_MBT = _weights(logits_MBT, filled_M)
-    mixed = einsum("nbt,nbtd->btd", weights_MBT[:-1], bank) + weights_MBT[-1, ..., None] * partial
+    terms = zip(_weights(logits_MBT, filled_M), (*bank, partial), strict=True)
+    mixed = functools.reduce(jnp.add, (weight_BT[..., None] * x for weight_BT, x in terms))
     return mixed.astype(partial.dtype), logits_MBT, scales_MBT
 
 
@@ -46,7 +48,7 @@ def _backward(forward: Forward, eps: float, saved: Any, cotangents: tuple[Array,
     bank, partial, query_D, weights_MBT, logits_MBT, scales_MBT = saved
     # Else XLA skips the rounding of the cotangent, and stores it in float32.
     dy_BTD = jax.lax.optimization_barrier(cotangents[0]).astype(jnp.float32)
-    d_weights = _of_each(lambda x: (x * dy_BTD).sum(-1), bank, partial) + cotangents[1]
+    d_weights = jnp.stack([(x * dy_BTD).sum(-1) for x in (*bank, partial)]) + cotangents[1]
     by_query = weights_MBT * (d_weights - (weights_MBT * d_weights).sum(0)) * scales_MBT
     by_itself = by_query * logits_MBT * scales_MBT / len(query_D)
 

@@ -10,8 +10,6 @@ from k3train.ops.grouped_matmul.api import grouped_matmul
 from k3train.ops.grouped_matmul.tiles import Tiles
 from k3train.ops.situ import SituGlu
 
-# (rows, the experts' matrices, a function that multiplies rows by one of those, each row's scale) -> results
-Network = Callable[..., Array]
 # (a matrix's input, the matrix as it is given) -> the two as they are multiplied
 Prepare = Callable[[Array, Array], tuple[Array, Array]]
 
@@ -27,7 +25,7 @@ def _as_given(x: Array, w: Array) -> tuple[Array, Array]:
 
 
 def run_network(
-    network: Network,
+    network: SituGlu,
     x_NTL: Array,
     weights: tuple[Array, ...],
     scales_NT1: Array,
@@ -36,8 +34,8 @@ def run_network(
     impl: str,
     prepare: Prepare = _as_given,
 ) -> Array:
-    """Each tile through its expert. Only a `SituGlu` that rounds nothing has fused kernels."""
-    if kind_of(impl) == "triton" and isinstance(network, SituGlu) and not network.narrow:
+    """Each tile through its expert. Only a network that rounds nothing has fused kernels."""
+    if kind_of(impl) == "triton" and not network.narrow:
         ready = tuple(prepare(x_NTL, w)[1] for w in weights)
         return backend(BACKENDS, impl)(network, x_NTL, ready, scales_NT1, tiles)
     return network(x_NTL, weights, lambda x, w: grouped_matmul(*prepare(x, w), tiles, impl=impl), scales_NT1)

@@ -12,24 +12,7 @@ from k3train.ops.blocks import block_at, block_loop, with_block
 from k3train.ops.buffers import zeros_with
 from k3train.ops.grouped_matmul.tiles import Tiles, take_rows
 from k3train.ops.matmul import matmul
-
-# (rows, the experts' matrices, a function that multiplies rows by one of those) -> its last product
-Network = Callable[[Array, tuple[Array, ...], Callable[[Array, Array], Array]], Array]
-
-
-@jax.custom_vjp
-def _known_product(x_TI: Array, w_IO: Array, y_TO: Array) -> Array:
-    """`y`, with the gradient of `x w`."""
-    return y_TO
-
-
-def _product_gradients(saved: tuple[Array, Array], dy_TO: Array) -> tuple[Array, Array, None]:
-    x_TI, w_IO = saved
-    dtype = x_TI.dtype
-    return matmul(dy_TO, w_IO, dtype, "nt").astype(dtype), matmul(x_TI, dy_TO, dtype, "tn"), None
-
-
-_known_product.defvjp(lambda x, w, y: (y, (x, w)), _product_gradients)
+from k3train.ops.situ import SituGlu
 
 
 def _for_busy_experts(tiles: Tiles, experts: int, visit: Callable, carry: Any) -> Any:
@@ -46,73 +29,90 @@ def _for_busy_experts(tiles: Tiles, experts: int, visit: Callable, carry: Any) -
     return block_loop(0, first_N.sum(), step, carry, most)
 
 
-def _tokens(x_SL: Array, tiles: Tiles, n: Array) -> Array:
-    return take_rows(x_SL, block_at(tiles.row_of_slot_NT, n) // tiles.slot_SK.shape[1])
+def _matrices(weights: tuple[Array, ...], expert: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """W_1 beside W_3, and W_2."""
+    w1, w3, w2 = (block_at(w, expert).astype(dtype) for w in weights)
+    return jnp.concatenate([w1, w3], axis=1), w2
 
 
-def _by_token(y_NTL: Array, tiles: Tiles) -> Array:
-    return y_NTL.reshape(-1, y_NTL.shape[-1]).at[tiles.slot_SK].get(mode="clip", wrap_negative_indices=False)
+def _of_tile(tiles: Tiles, n: Array) -> tuple[Array, Array]:
+    """Its pairs, and their tokens."""
+    pairs_T = block_at(tiles.row_of_slot_NT, n)
+    return pairs_T, jax.lax.div(pairs_T, tiles.slot_SK.shape[1])
 
 
-def _forward(network: Network, x_SL: Array, weights: tuple[Array, ...], tiles: Tiles) -> Any:
-    def products(n: Array, own: tuple[Array, ...]) -> list[Array]:
-        found: list[Array] = []
+def _added(total_SL: Array, tokens_T: Array, rows_TL: Array) -> Array:
+    return total_SL.at[tokens_T].add(rows_TL.astype(total_SL.dtype), mode="drop", wrap_negative_indices=False)
 
-        def record(x: Array, w: Array) -> Array:
-            found.append(matmul(x, w, x.dtype).astype(x.dtype))
-            return found[-1]
 
-        network(_tokens(x_SL, tiles, n), own, record)
-        return found
+def _forward(
+    network: SituGlu, x_SL: Array, scales_SK: Array, weights: tuple[Array, ...], tiles: Tiles
+) -> Any:
+    dtype, (experts, _, inner) = x_SL.dtype, weights[0].shape
 
-    def visit(expert: Array, loop: Callable, buffers: list[Array]) -> list[Array]:
-        own = tuple(block_at(w, expert) for w in weights)
-        return loop(
-            lambda n, old: [with_block(x, n, y) for x, y in zip(old, products(n, own), strict=True)], buffers
+    def visit(expert: Array, loop: Callable, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, last = _matrices(weights, expert, dtype)
+
+        def step(n: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            pairs_T, tokens_T = _of_tile(tiles, n)
+            both_TI = matmul(take_rows(x_SL, tokens_T), first, dtype).astype(dtype)
+            gate_TI, up_TI = jnp.split(both_TI, 2, 1)
+            inner_TI = network.activate(gate_TI, up_TI, take_rows(scales_SK.reshape(-1, 1), pairs_T))
+            y_TL = matmul(inner_TI, last, dtype).astype(dtype)
+            return _added(carry[0], tokens_T, y_TL), with_block(carry[1], n, both_TI)
+
+        return loop(step, carry)
+
+    x_SL, both_NTI = zeros_with(x_SL, (*tiles.row_of_slot_NT.shape, 2 * inner), dtype)
+    start = jnp.zeros(x_SL.shape, jnp.float32), both_NTI
+    y_SL, both_NTI = _for_busy_experts(tiles, experts, visit, start)
+    return y_SL.astype(dtype), (x_SL, scales_SK, weights, tiles, both_NTI)
+
+
+def _backward(network: SituGlu, saved: Any, dy_SL: Array) -> Any:
+    x_SL, scales_SK, weights, tiles, both_NTI = saved
+    dtype = x_SL.dtype
+
+    def visit(expert: Array, loop: Callable, carry: Any) -> Any:
+        first, last = _matrices(weights, expert, dtype)
+
+        def step(n: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            (pairs_T, tokens_T), (dx_SL, d_scales_NT1, d_first, d_last) = _of_tile(tiles, n), sums
+            x_TL, dy_TL, scales_T1 = (
+                take_rows(x_SL, tokens_T),
+                take_rows(dy_SL, tokens_T),
+                take_rows(scales_SK.reshape(-1, 1), pairs_T),
+            )
+            inner_TI, pull_back = jax.vjp(
+                network.activate, *jnp.split(block_at(both_NTI, n), 2, 1), scales_T1
+            )
+            *d_both, d_scales_T1 = pull_back(matmul(dy_TL, last, dtype, "nt").astype(dtype))
+            d_both_TI = jnp.concatenate(d_both, axis=1)
+            return (
+                _added(dx_SL, tokens_T, matmul(d_both_TI, first, dtype, "nt")),
+                with_block(d_scales_NT1, n, d_scales_T1),
+                d_first + matmul(x_TL, d_both_TI, dtype, "tn"),
+                d_last + matmul(inner_TI, dy_TL, dtype, "tn"),
+            )
+
+        *by_row, d_first, d_last = loop(
+            step, (*carry[0], *(jnp.zeros(w.shape, jnp.float32) for w in (first, last)))
         )
+        own = *jnp.split(d_first, 2, 1), d_last
+        return by_row, [with_block(x, expert, dw) for x, dw in zip(carry[1], own, strict=True)]
 
-    buffers = []
-    for like in jax.eval_shape(lambda: products(tiles.used, tuple(w[0] for w in weights))):
-        x_SL, zeros = zeros_with(x_SL, (len(tiles.expert_N), *like.shape), like.dtype)
-        buffers.append(zeros)
-    *inner, y_NTL = _for_busy_experts(tiles, len(weights[0]), visit, buffers)
-    return _by_token(y_NTL, tiles), (x_SL, weights, tiles, inner)
-
-
-def _backward(network: Network, saved: Any, dy_SKL: Array) -> Any:
-    x_SL, weights, tiles, inner = saved
-
-    def gradients(n: Array, own: tuple[Array, ...]) -> Any:
-        dy_TL = take_rows(dy_SKL.reshape(-1, dy_SKL.shape[-1]), block_at(tiles.row_of_slot_NT, n))
-        # No gradient reads the last product, so anything of its shape stands in.
-        products = iter([*(block_at(x, n) for x in inner), dy_TL])
-
-        def recall(x: Array, w: Array) -> Array:
-            return _known_product(x, w, next(products))
-
-        return jax.vjp(lambda x, w: network(x, w, recall), _tokens(x_SL, tiles, n), own)[1](dy_TL)
-
-    def visit(expert: Array, loop: Callable, carry: list[Array]) -> list[Array]:
-        # The gradient multiplies by the transposes, so they are made once and not for each tile.
-        transposed = [block_at(w, expert).T.astype(jnp.float32) for w in weights]
-
-        def step(n: Array, sums: list[Array]) -> list[Array]:
-            dx_TL, found = gradients(n, tuple(w.T for w in transposed))
-            return [with_block(sums[0], n, dx_TL), *map(jnp.add, sums[1:], found)]
-
-        dx_NTL, *sums = loop(step, [carry[0], *(jnp.zeros_like(w.T) for w in transposed)])
-        return [dx_NTL, *(with_block(x, expert, dw) for x, dw in zip(carry[1:], sums, strict=True))]
-
-    dy_SKL, dx_NTL = zeros_with(dy_SKL, (*tiles.row_of_slot_NT.shape, x_SL.shape[1]), x_SL.dtype)
-    start = [dx_NTL, *(zeros_with(dy_SKL, w.shape, w.dtype)[1] for w in weights)]
-    dx_NTL, *d_weights = _for_busy_experts(tiles, len(weights[0]), visit, start)
-    return _by_token(dx_NTL, tiles).sum(1, dtype=jnp.float32).astype(x_SL.dtype), tuple(d_weights), None
+    by_row = [jnp.zeros(x_SL.shape, jnp.float32), jnp.zeros((*both_NTI.shape[:2], 1), scales_SK.dtype)]
+    start = by_row, [zeros_with(dy_SL, w.shape, w.dtype)[1] for w in weights]
+    (dx_SL, d_scales_NT1), d_weights = _for_busy_experts(tiles, len(weights[0]), visit, start)
+    return dx_SL.astype(dtype), take_rows(d_scales_NT1.ravel(), tiles.slot_SK), tuple(d_weights), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run_by_tile(network: Network, x_SL: Array, weights: tuple[Array, ...], tiles: Tiles) -> Array:
-    """`[S, K, L]`: each token through each of its experts. Every row must have a slot."""
-    return _forward(network, x_SL, weights, tiles)[0]
+def run_by_tile(
+    network: SituGlu, x_SL: Array, scales_SK: Array, weights: tuple[Array, ...], tiles: Tiles
+) -> Array:
+    """`Σ_k scale_k expert_k(x)` for each token."""
+    return _forward(network, x_SL, scales_SK, weights, tiles)[0]
 
 
 run_by_tile.defvjp(_forward, _backward)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from k3train.ops.elementwise import cheap
+
 # An `f` that gives no decay, at any rate that `decay_gate` allows.
 NO_DECAY = -1e17
 
@@ -21,7 +23,7 @@ class Gate:
     floor: float = dataclasses.field(metadata={"static": True})
 
     def log_decay(self) -> Array:
-        return self.floor * jax.nn.sigmoid(self.rate_HK * (self.f_BTHK + self.bias_HK))
+        return cheap(lambda x: x.floor * jax.nn.sigmoid(x.rate_HK * (x.f_BTHK + x.bias_HK)))(self)
 
 
 def decay_gate(f_BTHK: Array, a_log_H: Array, dt_bias_HK: Array, lower_bound: float) -> Gate:
