@@ -66,8 +66,7 @@ def _prepared(part: Any, places: tuple[Array, ...] = ()) -> Any:
         return dataclasses.replace(part, modules=own)
 
     def local(part: Any, places: tuple[Array, ...]) -> Any:
-        part = pick(part, places)
-        part = quantize_weights(part, setup.mesh, setup.qat.weight_rule) if setup.qat else part
+        part = quantize_weights(pick(part, places), setup.mesh, setup.qat)
         return map_params(lambda spec, x: x if spec.precise else x.astype(setup.dtype), part)
 
     specs = stored_specs(jax.eval_shape(pick, part, places))

@@ -86,8 +86,7 @@ class Model(K3):
 
     def quantized(self) -> "Model":
         """A copy whose weights have the values that the forward pass uses."""
-        model, qat = self.with_setup(), self.setup.qat
-        return quantize_weights(model, self.setup.mesh, qat.weight_rule) if qat else model
+        return quantize_weights(self, self.setup.mesh, self.setup.qat)
 
     def arranged(self) -> "Model":
         """The model with its weights as and where the forward pass needs them. Done once a step."""

@@ -21,7 +21,7 @@ from k3train.ops.attention.api import Mask, attention
 from k3train.ops.attention.trial import Attention
 from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.ops.elementwise import gated, rms_norm
-from k3train.ops.matmul import einsum, project
+from k3train.ops.matmul import einsum, matmul, project
 from k3train.parallel import context
 from k3train.parallel.links import sent_along
 
@@ -46,7 +46,9 @@ def latent_logits(weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array
     dtype, size = q_BTHK.dtype, weights[0].shape[-1]
     own_BTHL = einsum("bthk,lhk->bthl", q_BTHK[..., :size], weights[0], dtype)
     q_BTHL = jnp.concatenate([own_BTHL, q_BTHK[..., size:]], axis=-1)
-    return einsum("bthl,bsl->bths", q_BTHL, latent_BSL, dtype) * q_BTHK.shape[-1] ** -0.5
+    # In this order XLA:CPU transposes the queries, and not the cache.
+    logits_BSQ = matmul(latent_BSL, jax.lax.collapse(q_BTHL, 1, 3).mT, dtype)
+    return logits_BSQ.mT.reshape(*q_BTHK.shape[:3], -1) * q_BTHK.shape[-1] ** -0.5
 
 
 def latent_values(weights: tuple[Array, Array], p_BTHS: Array, latent_BSL: Array) -> Array:

@@ -12,7 +12,7 @@ from k3train.config.execution import MeshConfig
 from k3train.core.mesh import near_sizes
 from k3train.ops.buffers import ALWAYS_SAVED, saved_as
 from k3train.ops.grouped_matmul.network import run_network
-from k3train.ops.grouped_matmul.tile_loop import run_by_tile
+from k3train.ops.grouped_matmul.tile_loop import run_on_cpu
 from k3train.ops.grouped_matmul.tiles import move_rows, number_by_expert, row_at, sort_into_tiles, tile_size
 from k3train.ops.situ import SituGlu
 from k3train.parallel import gathered, moonep
@@ -176,7 +176,7 @@ def run_experts(
     if dispatch != "local":
         y_SKL = _exchanged(x_SL, scales_SK, experts_SK, weights, run, mesh, platform)
     elif platform == "cpu" and impl in ("auto", "xla"):
-        return run_by_tile(network, x_SL, scales_SK, weights, sort_into_tiles(experts_SK, own, tile))
+        return run_on_cpu(network, x_SL, scales_SK, experts_SK, weights)
     else:
         y_SKL = _run_local(x_SL, scales_SK, experts_SK, own, weights, tile, run)
     return y_SKL.sum(1, dtype=jnp.float32).astype(x_SL.dtype)

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from k3train.config.execution import MeshConfig
-from k3train.config.qat import GROUP, Rule
+from k3train.config.qat import GROUP, QatConfig
 from k3train.core.mesh import STORAGE_AXES, Placement, active, device_count
 from k3train.core.params import ParamSpec, map_params
 from k3train.ops import mx
@@ -161,11 +161,14 @@ def fetch_and_reduce(shards: Any, pieces: Any, mesh: MeshConfig, dtype: DTypeLik
     return each(_Route.finish_fetch, begun[0]), each(_Route.finish_reduction, begun[1])
 
 
-def quantize_weights(module: Module, mesh: MeshConfig, rule: Rule) -> Module:
-    """Rounds the routed experts' shards to MXFP4 where they are stored, even if a group spans devices."""
+def quantize_weights(module: Module, mesh: MeshConfig, qat: QatConfig | None) -> Module:
+    """A copy, with the routed experts rounded to MXFP4 where they are stored, under `qat`.
+
+    A group of weights may span devices.
+    """
 
     def quantize(spec: ParamSpec, shard: Array) -> Array:
-        if spec.mx_axis is None:
+        if spec.mx_axis is None or not qat:
             return shard
         dim = shard.ndim + spec.mx_axis
         size = math.gcd(shard.shape[dim], GROUP)
@@ -177,7 +180,7 @@ def quantize_weights(module: Module, mesh: MeshConfig, rule: Rule) -> Module:
             groups = spec.shape[spec.mx_axis] // GROUP
             partial = jax.ops.segment_max(jnp.moveaxis(peaks, dim, 0), group, groups)
             peaks = jnp.moveaxis(jax.lax.pmax(partial, over)[group], 0, dim)
-        return mx.rounded(pieces, mx.scale_of(peaks, mx.FP4, rule), mx.FP4).reshape(shard.shape)
+        return mx.rounded(pieces, mx.scale_of(peaks, mx.FP4, qat.weight_rule), mx.FP4).reshape(shard.shape)
 
     return map_params(quantize, module)
 

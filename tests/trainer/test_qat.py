@@ -51,7 +51,7 @@ def test_the_layer_matches_a_dense_loop(qat):
     weights, (x, probe) = random_weights(layer), rng.standard_normal((2, 1, 12, 32), np.float32)
 
     def ours(weights, x):
-        working = quantize_weights(fill(layer, weights), MeshConfig(data=1), qat.weight_rule)
+        working = quantize_weights(fill(layer, weights), MeshConfig(data=1), qat)
         return (working(x, Tokens(jnp.ones((1, 12), int), Setup(qat=qat)))[0] * probe).sum()
 
     def dense(w, x):

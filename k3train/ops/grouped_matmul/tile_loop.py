@@ -6,13 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from k3train.ops.blocks import block_at, block_loop, with_block
 from k3train.ops.buffers import zeros_with
-from k3train.ops.grouped_matmul.tiles import Tiles, take_rows
+from k3train.ops.grouped_matmul.tiles import Tiles, sort_into_tiles, take_rows, tile_size
 from k3train.ops.matmul import matmul
 from k3train.ops.situ import SituGlu
+
+# So few would hardly share an expert, so they are neither sorted nor padded.
+_FEW_PAIRS = 16
 
 
 def _for_busy_experts(tiles: Tiles, experts: int, visit: Callable, carry: Any) -> Any:
@@ -108,11 +112,25 @@ def _backward(network: SituGlu, saved: Any, dy_SL: Array) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run_by_tile(
+def _by_tile(
     network: SituGlu, x_SL: Array, scales_SK: Array, weights: tuple[Array, ...], tiles: Tiles
 ) -> Array:
-    """`Σ_k scale_k expert_k(x)` for each token."""
     return _forward(network, x_SL, scales_SK, weights, tiles)[0]
 
 
-run_by_tile.defvjp(_forward, _backward)
+_by_tile.defvjp(_forward, _backward)
+
+
+def run_on_cpu(
+    network: SituGlu, x_SL: Array, scales_SK: Array, experts_SK: Array, weights: tuple[Array, ...]
+) -> Array:
+    """`Σ_k scale_k expert_k(x)` for each token."""
+    pairs, experts = experts_SK.size, len(weights[0])
+    if pairs > min(experts, _FEW_PAIRS):
+        tiles = sort_into_tiles(experts_SK, experts, tile_size(pairs, experts))
+        return _by_tile(network, x_SL, scales_SK, weights, tiles)
+    results = [
+        network(x_SL[pair[0]], tuple(block_at(w, experts_SK[pair]) for w in weights), scales=scales_SK[pair])
+        for pair in np.ndindex(experts_SK.shape)
+    ]
+    return jnp.stack(results).reshape(*experts_SK.shape, -1).sum(1, jnp.float32).astype(x_SL.dtype)
