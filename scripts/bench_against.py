@@ -5,12 +5,14 @@
 
 `train` is `k3train bench`, from an empty compile cache and again from the one that it left. `decode` is one
 row of 512 tokens, after one training step. `demo` trains `tiny` from an empty cache, as scripts/demo.sh does.
+`h100` compiles the step for an absent H100, with the `cuda` extra, and counts what its kernels read and write.
 Both checkouts use this Python, and get any `--config.KEY=VALUE`.
 """
 
 import argparse
 import collections
 import json
+import math
 import os
 import pathlib
 import statistics
@@ -63,7 +65,28 @@ def demo(run: Run, config: str, flags: list[str]) -> dict[str, float]:
     return {"The demo's seconds": seconds, "The demo's bits per byte": last["eval_bits_per_byte"]}
 
 
-PARTS = {"train": train, "decode": decode, "demo": demo}
+def h100(run: Run, config: str, flags: list[str]) -> dict[str, float]:
+    from k3train.checks.timeline import time_step
+    from k3train.core.hardware import HARDWARE
+
+    with tempfile.TemporaryDirectory() as dumps:
+        words = f"--config={config}", "--hardware=h100", "--devices=1", "--compile", "--json", *flags
+        run(
+            "-m",
+            "k3train",
+            "plan",
+            *words,
+            XLA_FLAGS=f"--xla_dump_to={dumps} --xla_dump_hlo_module_re=train_step",
+        )
+        (program,) = pathlib.Path(dumps).glob("*after_optimizations.txt")
+        amounts = time_step(program.read_text(), HARDWARE["h100"].rates, 1).amounts
+    return {
+        "GB that kernels read and write": amounts["all_memory"] / 1e9,
+        "TFLOP with a float32 operand": amounts["wide_operands"] / 1e12,
+    }
+
+
+PARTS = {"train": train, "decode": decode, "demo": demo, "h100": h100}
 
 
 def runner(checkout: pathlib.Path, folder: pathlib.Path) -> Run:
@@ -71,9 +94,9 @@ def runner(checkout: pathlib.Path, folder: pathlib.Path) -> Run:
     own = tempfile.mkdtemp(dir=folder)
     variables = os.environ | {"PYTHONPATH": str(checkout), "JAX_COMPILATION_CACHE_DIR": f"{own}/cache"}
 
-    def run(*words: str) -> str:
+    def run(*words: str, **more: str) -> str:
         done = subprocess.run(
-            [sys.executable, *words], cwd=own, env=variables, capture_output=True, text=True
+            [sys.executable, *words], cwd=own, env=variables | more, capture_output=True, text=True
         )
         if done.returncode:
             sys.exit(f"{done.stderr}\nThat failed in {checkout}.")
@@ -103,6 +126,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         (other := (folder := pathlib.Path(name)) / "other").mkdir()
         subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
+        (other / "k3train" / "presets").symlink_to("../configs")  # Else it would get this checkout's.
         if "decode" in args.parts:  # This checkout opens what an older one wrote, but not the reverse.
             one_step = (f"--config={config}", "--workdir=../model", *flags, "--config.train.steps=1")
             runner(other, folder)("-m", "k3train", "train", *one_step)
@@ -116,7 +140,7 @@ def main() -> None:
     print(f"| Median of {args.rounds} | {args.revision} | Here | Ratio |\n|---|--:|--:|--:|")
     for figure, sides in found.items():
         before, after = map(statistics.median, sides)
-        print(f"| {figure} | {before:,.4g} | {after:,.4g} | {after / before:.2f} |")
+        print(f"| {figure} | {before:,.4g} | {after:,.4g} | {after / before if before else math.nan:.2f} |")
 
 
 if __name__ == "__main__":

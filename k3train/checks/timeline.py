@@ -19,6 +19,7 @@ from k3train.parallel.links import sent_within
 _KERNEL_SECONDS, _COLLECTIVE_SECONDS = 2e-6, 2e-5
 _FREE = {"add-dependency", "after-all", "bitcast", "constant", "get-tuple-element", "opt-barrier"}
 _FREE |= {"parameter", "partition-id", "replica-id", "tuple"}
+_DECLARED = r'flops="(\w+:\d+)"'
 _CASTS = {"bitcast", "convert"}
 _SLICES, _UPDATES = {"slice", "dynamic-slice", "gather"}, {"dynamic-update-slice", "scatter"}
 
@@ -28,7 +29,10 @@ class Timing:
     seconds: Amounts = dataclasses.field(default_factory=Amounts)
     """By the rate that decides them. Those of a link are the ones that nothing hides."""
     amounts: Amounts = dataclasses.field(default_factory=Amounts)
-    """FLOPs or bytes, by rate. `memory` is of the kernels that it bounds, and `all_memory` of all."""
+    """FLOPs or bytes, by rate. `memory` is of the kernels that it bounds, and `all_memory` of all.
+
+    `wide_operands` are the FLOPs of matmuls that have a float32 operand, outside our own kernels.
+    """
 
     def add(self, other: "Timing", times: float = 1) -> None:
         self.seconds.add(other.seconds * times)
@@ -76,7 +80,7 @@ def _flops(body: Computation, each: Instruction) -> dict[str, float]:
     """By rate. A kernel of ours declares its own."""
     if each.opcode == "dot" or "__cublas" in each.attributes[:80]:
         return _matmul(body, each)
-    noted = each.opcode == "custom-call" and each.find(r'flops="(\w+:\d+)"')
+    noted = each.opcode == "custom-call" and each.find(_DECLARED)
     return {noted.split(":")[0]: int(noted.split(":")[1])} if noted else {}
 
 
@@ -102,7 +106,11 @@ class _Timeline:
             moved = 0
         else:
             moved = each.bytes + sum(body[name].bytes for name in each.operands)
+        if len(each.results) == 2 and each.results[1].dtype == "s8" and "matmul" in flops:
+            moved -= each.results[1].bytes  # cuBLAS's scratch space, of which most matmuls use none.
         seconds, amounts = flops.at(self._rates), flops + {"all_memory": moved}
+        if not each.find(_DECLARED):
+            amounts["wide_operands"] = flops["tf32"] + flops["float32"]
         if seconds.total() < (least := max(moved / self._rates["memory"], _KERNEL_SECONDS)):
             seconds, amounts["memory"] = Amounts(memory=least), moved
         return Timing(seconds, amounts)

@@ -26,7 +26,7 @@ from k3train.model.attn_res import DepthMix
 from k3train.model.k3 import K3, final_mix
 from k3train.model.setup import Setup, Tokens
 from k3train.ops.buffers import look_up
-from k3train.ops.cross_entropy import reduce_logits, target_log_probs
+from k3train.ops.cross_entropy import reduce_logits, target_log_probs, tokens_at_once
 from k3train.ops.elementwise import cheap
 from k3train.ops.matmul import einsum
 from k3train.parallel.weights import gather_weights, quantize_weights
@@ -138,19 +138,27 @@ class Model(K3):
         read, head = self.whole((read or self.read, head))
         return read.normalize(features_BTD), head[...]
 
+    @property
+    def _chunk(self) -> int:
+        return tokens_at_once(self.cfg.vocab_size, self.setup.platform)
+
     def logits(self, features_BTD: Array, read: DepthMix | None = None) -> Array:
         """`read` has the final norm, for features that are not the stack's."""
         return einsum("btd,dv->btv", *self._head(features_BTD, read), self.setup.dtype)
 
     def log_probs(self, features_BTD: Array, targets_BT: Array, read: DepthMix | None = None) -> Array:
         hidden_BTD, head_DV = self._head(features_BTD, read)
-        flat = target_log_probs(hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel())
+        flat = target_log_probs(
+            hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel(), self._chunk
+        )
         return flat.reshape(targets_BT.shape)
 
     def reduce_logits(self, function: Callable, features_BTD: Array, targets_BT: Array) -> Any:
         """`function(logits_SV, targets_S)` on chunks of tokens, with each `[S]` result joined to `[B, T]`."""
         hidden_BTD, head_DV = self._head(features_BTD, None)
-        found = reduce_logits(function, hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel())
+        found = reduce_logits(
+            function, hidden_BTD.reshape(-1, len(head_DV)), head_DV, targets_BT.ravel(), self._chunk
+        )
         return jax.tree.map(lambda x: x.reshape(targets_BT.shape), found)
 
 

@@ -12,19 +12,16 @@ from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.ops.buffers import zeros_with
 from k3train.ops.matmul import einsum, wide_matmul
 
-_LOGITS_AT_ONCE = 2**24
 
-
-def _chunk(head_DV: Array) -> int:
+def tokens_at_once(vocabulary: int, platform: str) -> int:
     """Every chunk reads the whole head and adds to its gradient, so chunks must not be too short."""
-    return max(1024, _LOGITS_AT_ONCE // head_DV.shape[1])
+    logits = 2**24 if platform == "cpu" else 2**28
+    return max(1024, 1 << (logits // vocabulary).bit_length() >> 1)
 
 
-def reduce_logits(
-    function: Callable, hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None
-) -> Any:
+def reduce_logits(function: Callable, hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int) -> Any:
     """`function(logits_SV, targets_S)`, a chunk of tokens at a time. It returns a tree of `[S]` arrays."""
-    tokens, chunk = len(hidden_SD), chunk or _chunk(head_DV)
+    tokens = len(hidden_SD)
 
     def score(piece: tuple[Array, Array]) -> Any:
         return function(wide_matmul(piece[0], head_DV, hidden_SD.dtype), piece[1])
@@ -36,18 +33,34 @@ def reduce_logits(
     return jax.tree.map(lambda x: join_blocks(x, tokens), found)
 
 
-def _log_probs(logits_SV: Array, targets_S: Array) -> tuple[Array, Array]:
-    """And the log of the softmax's denominator."""
-    total_S = jax.nn.logsumexp(logits_SV, axis=-1)
-    return jnp.take_along_axis(logits_SV, targets_S[:, None], axis=-1)[:, 0] - total_S, total_S
+def logsumexp_in_one_pass(logits_SV: Array) -> Array:
+    """Each partial sum carries its own largest logit."""
+
+    def join(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        peak = jnp.maximum(a[0], b[0])
+        return peak, a[1] * jnp.exp(a[0] - peak) + b[1] * jnp.exp(b[0] - peak)
+
+    start = jnp.finfo(jnp.float32).min, jnp.float32(0)
+    peak_S, mass_S = jax.lax.reduce((logits_SV, jnp.ones_like(logits_SV)), start, join, [1])
+    return peak_S + jnp.log(mass_S)
+
+
+def _at_targets(logits_SV: Array, targets_S: Array) -> Array:
+    return jnp.take_along_axis(logits_SV, targets_S[:, None], axis=-1)[:, 0]
 
 
 def _forward(hidden_CSD: Array, head_DV: Array, targets_CS: Array) -> tuple[Array, Any]:
     narrow_DV = head_DV.astype(dtype := hidden_CSD.dtype)
-    found_CS, totals_CS = jax.lax.map(
-        lambda piece: _log_probs(einsum("sd,dv->sv", piece[0], narrow_DV, dtype), piece[1]),
-        (hidden_CSD, targets_CS),
-    )
+
+    def score(piece: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits_SV, plain = (
+            einsum("sd,dv->sv", piece[0], narrow_DV, dtype),
+            functools.partial(jax.nn.logsumexp, axis=1),
+        )
+        total_S = jax.lax.platform_dependent(logits_SV, cuda=logsumexp_in_one_pass, default=plain)
+        return _at_targets(logits_SV, piece[1]) - total_S, total_S
+
+    found_CS, totals_CS = jax.lax.map(score, (hidden_CSD, targets_CS))
     return found_CS, (hidden_CSD, head_DV, targets_CS, totals_CS)
 
 
@@ -77,11 +90,12 @@ _by_chunk.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnames="chunk")
-def target_log_probs(hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int | None = None) -> Array:
+def target_log_probs(hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int) -> Array:
     """`log softmax(hidden @ head)[target]` for each token, in float32."""
-    tokens, chunk = len(hidden_SD), chunk or _chunk(head_DV)
+    tokens = len(hidden_SD)
     if tokens <= chunk:
-        return _log_probs(wide_matmul(hidden_SD, head_DV, hidden_SD.dtype), targets_S)[0]
+        logits_SV = wide_matmul(hidden_SD, head_DV, hidden_SD.dtype)
+        return _at_targets(logits_SV, targets_S) - jax.nn.logsumexp(logits_SV, axis=1)
     return join_blocks(
         _by_chunk(split_blocks(hidden_SD, chunk), head_DV, split_blocks(targets_S, chunk)), tokens
     )

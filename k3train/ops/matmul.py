@@ -9,14 +9,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 
-def einsum(equation: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """Rounds both operands to `dtype`, and accumulates and returns float32.
+def einsum(
+    equation: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32, result: DTypeLike = jnp.float32
+) -> Array:
+    """Rounds both operands to `dtype`, and accumulates in float32.
 
     Float32 means float32: accelerators would otherwise round the operands to TF32 or bfloat16.
     """
     precision = jax.lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
     a, b = a.astype(dtype), b.astype(dtype)
-    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=result)
 
 
 def _transposed(a: Array) -> Array:

@@ -22,7 +22,7 @@ def _situ(gate_cap: float, up_cap: float, gate: Array, up: Array) -> Array:
 
 
 def _situ_gradients(gate_cap: float, up_cap: float, saved: tuple[Array, Array], dy: Array) -> tuple:
-    gate, up = saved
+    gate, up, dy = jax.lax.optimization_barrier((*saved, dy))
     g, u, share = _capped(gate, gate_cap), _capped(up, up_cap), jax.nn.sigmoid(gate.astype(jnp.float32))
     d_gate = dy * share * u * (1 - (g / gate_cap) ** 2 + g * (1 - share))
     return d_gate.astype(gate.dtype), (dy * share * g * (1 - (u / up_cap) ** 2)).astype(up.dtype)

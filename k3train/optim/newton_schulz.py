@@ -24,10 +24,14 @@ def newton_schulz(x_NRC: Array, dtype: DTypeLike = jnp.float32) -> Array:
     if x_NRC.shape[1] > x_NRC.shape[2]:
         return newton_schulz(x_NRC.swapaxes(1, 2), dtype).swapaxes(1, 2)
 
+    def product(a: Array, b: Array) -> Array:
+        """Stored as `dtype`, as Moonlight's are."""
+        return einsum("nrs,nsc->nrc", a, b, dtype, result=dtype).astype(jnp.float32)
+
     def step(_: int, x: Array) -> Array:
-        gram = einsum("nrc,nsc->nrs", x, x, dtype)
-        polynomial = -4.7750 * gram + 2.0315 * einsum("nrs,nst->nrt", gram, gram, dtype)
-        return (3.4445 * x.astype(jnp.float32) + einsum("nrs,nsc->nrc", polynomial, x, dtype)).astype(dtype)
+        gram = product(x, x.mT)
+        polynomial = -4.7750 * gram + 2.0315 * product(gram, gram)
+        return (3.4445 * x.astype(jnp.float32) + product(polynomial, x)).astype(dtype)
 
     norm = jnp.sqrt(jnp.sum(x_NRC * x_NRC, axis=(1, 2), keepdims=True))
     return jax.lax.fori_loop(0, 5, step, (x_NRC / (norm + 1e-7)).astype(dtype))

@@ -18,6 +18,7 @@ from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
 from k3train.model.sublayer import Sublayer
 from k3train.objectives.registry import objective_for
+from k3train.ops.cross_entropy import tokens_at_once
 from k3train.optim.state import state_bytes
 from k3train.planning.counts import vision_params
 from k3train.planning.shapes import (
@@ -179,7 +180,9 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
         + beside
         for (module, count), size, beside in zip(modules, sizes, moving, strict=True)
     )
-    head = cfg.vocab_size * (cfg.hidden_size * (8 + width) + 8 * min(together, 1024))
+    head = cfg.vocab_size * (
+        cfg.hidden_size * (8 + width) + 8 * min(together, tokens_at_once(cfg.vocab_size, platform))
+    )
     slots = (cfg.num_blocks + 1) * cfg.hidden_size * width
     images, tower = _vision(config, setup, tokens)
     if setup.streams:

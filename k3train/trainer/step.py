@@ -8,8 +8,8 @@ import optax
 from flax import nnx
 from jax import Array
 
-from k3train.core.mesh import BATCH, active
-from k3train.core.params import fill, partition_specs, specs, values
+from k3train.core.mesh import BATCH, STORAGE_AXES, active
+from k3train.core.params import fill, map_params, partition_specs, specs, values
 from k3train.core.stats import Stats, Sum, all_reduce, is_loss, unwrap
 from k3train.data.batch import Batch
 from k3train.errors import InputError
@@ -17,7 +17,7 @@ from k3train.execution.model import Model, on_shards
 from k3train.objectives.base import Objective
 from k3train.objectives.batches import accumulate
 from k3train.optim.recipe import Arrays, build_optimizer, next_biases, qk_clip
-from k3train.parallel.weights import sum_over_copies
+from k3train.parallel.weights import sum_over_copies, wire_type
 from k3train.trainer.state import TrainState
 
 
@@ -35,6 +35,14 @@ def _loss(objective: Objective, counts: Arrays, model: Model, rows: Batch) -> tu
         part = jnp.sum(found[name] * weights_BT) / jnp.where(counts[name] == 0, 1, counts[name])
         stats[f"terms.{name}"], total = Sum(part), total + scale * part if scale else total
     return total, stats
+
+
+def _narrowed(model: Model) -> Model:
+    """Routed experts that never travel are rounded once a step, and their gradients as if they did travel."""
+    mesh, dtype = model.setup.mesh, model.setup.dtype
+    if active(mesh, STORAGE_AXES):
+        return model
+    return map_params(lambda spec, x: x.astype(wire_type(spec, mesh, dtype)) if spec.mx_axis else x, model)
 
 
 def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
@@ -55,9 +63,12 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
         counts["tokens"] = Sum((batch.segment_ids != 0).sum())
         counts = unwrap(all_reduce(counts, active(mesh, ("replica", "data", "expert", "context"))))
 
+        working = _narrowed(working)
+
         def microbatch(rows: Batch) -> Any:
             found, stats = jax.grad(_loss, 2, has_aux=True)(objective, counts, working, rows)
-            return Sum(found), stats  # Gradients add up over microbatches as statistics do.
+            # Gradients add up over microbatches as statistics do.
+            return Sum(jax.tree.map(lambda x: x.astype(jnp.float32), found)), stats
 
         total, stats = accumulate(microbatch, model, batch)
         stats = unwrap(all_reduce(stats, active(mesh)))
