@@ -5,7 +5,7 @@
 
 `train` is `k3train bench`, from an empty compile cache and again from the one that it left. `decode` is one
 row of 512 tokens, after one training step. `demo` trains `tiny` from an empty cache, as scripts/demo.sh does.
-`h100` compiles the step for an absent H100, with the `cuda` extra, and counts what its kernels read and write.
+`h100` compiles the step for an absent H100, with the `cuda` extra, and counts its kernels' traffic.
 Both checkouts use this Python, and get any `--config.KEY=VALUE`.
 """
 
@@ -34,6 +34,13 @@ for _ in range(4):
     k3train.generate(model, [list(range(64))], max_tokens=512)
     seconds.append(time.perf_counter() - start)
 print(seconds[0], sorted(seconds[1:])[1])
+"""
+_PRINTING_THE_PROGRAM = """
+import sys, jax
+from k3train.cli.main import main
+as_text = jax.stages.Compiled.as_text
+jax.stages.Compiled.as_text = lambda self: (print(as_text(self)), sys.exit())
+sys.exit(main() or "no step was compiled")
 """
 
 
@@ -69,17 +76,8 @@ def h100(run: Run, config: str, flags: list[str]) -> dict[str, float]:
     from k3train.checks.timeline import time_step
     from k3train.core.hardware import HARDWARE
 
-    with tempfile.TemporaryDirectory() as dumps:
-        words = f"--config={config}", "--hardware=h100", "--devices=1", "--compile", "--json", *flags
-        run(
-            "-m",
-            "k3train",
-            "plan",
-            *words,
-            XLA_FLAGS=f"--xla_dump_to={dumps} --xla_dump_hlo_module_re=train_step",
-        )
-        (program,) = pathlib.Path(dumps).glob("*after_optimizations.txt")
-        amounts = time_step(program.read_text(), HARDWARE["h100"].rates, 1).amounts
+    words = "plan", f"--config={config}", "--hardware=h100", "--devices=1", "--compile", *flags
+    amounts = time_step(run("-c", _PRINTING_THE_PROGRAM, *words), HARDWARE["h100"].rates, 1).amounts
     return {
         "GB that kernels read and write": amounts["all_memory"] / 1e9,
         "TFLOP with a float32 operand": amounts["wide_operands"] / 1e12,
@@ -94,9 +92,9 @@ def runner(checkout: pathlib.Path, folder: pathlib.Path) -> Run:
     own = tempfile.mkdtemp(dir=folder)
     variables = os.environ | {"PYTHONPATH": str(checkout), "JAX_COMPILATION_CACHE_DIR": f"{own}/cache"}
 
-    def run(*words: str, **more: str) -> str:
+    def run(*words: str) -> str:
         done = subprocess.run(
-            [sys.executable, *words], cwd=own, env=variables | more, capture_output=True, text=True
+            [sys.executable, *words], cwd=own, env=variables, capture_output=True, text=True
         )
         if done.returncode:
             sys.exit(f"{done.stderr}\nThat failed in {checkout}.")

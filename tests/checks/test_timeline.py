@@ -72,3 +72,17 @@ def test_a_library_call_within_a_fusion_is_counted():
 def test_each_way_to_write_groups(groups, first):
     (found,) = collectives(program(f"%s = f8e4m3fn[4]{{0}} all-to-all(%x), {groups}"))
     assert found.groups().tolist() == first and found.bytes == 4
+
+
+def test_a_matmuls_scratch_space_is_not_traffic_and_a_float32_operand_is_counted():
+    wide = "%w = f32[1000,1000] parameter(1)"
+    call = (
+        '%y = (bf16[1000,1000], s8[9000000]) custom-call(%x, %x), custom_call_target="__cublas$lt$matmul", '
+    )
+    call += 'backend_config={"lhs_contracting_dimensions":["1"]}'
+    kernel = '%k = bf16[0] custom-call(), frontend_attributes={flops="tf32:7"}'
+    narrow, mixed = (
+        time_step(program(wide, line, kernel), RATES, 8).amounts
+        for line in (call, call.replace("%x)", "%w)"))
+    )
+    assert (narrow["all_memory"], narrow["wide_operands"], mixed["wide_operands"]) == (6e6, 0, 2e9)
