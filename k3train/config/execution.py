@@ -32,7 +32,9 @@ class MeshConfig:
         None, "Gather all weights once a step and keep them, not a layer at a time. Unset: if they fit."
     )
     gradient_dtype: Literal["auto", "float32"] = key(
-        "auto", "The type in which gradients travel. `auto`: the compute type. They are summed in float32."
+        "auto",
+        "The type in which gradients travel, or on one device leave the routed experts. `auto`: the compute "
+        "type. They are summed in float32.",
     )
     interleave: int = key(
         1, "Separate runs of layers that each stage holds. More shrinks the bubble.", least=1
@@ -82,7 +84,9 @@ class ComputeConfig:
     attention: Impl = key("auto", "MLA's backend.")
     experts: Impl = key("auto", "The backend of the routed experts' matmuls.")
     attn_res: Literal["auto", "xla", "triton"] = key("auto", "The backend of the mix over depth.")
-    scan_layers: bool = key(True, "Compile repeated layers once. Unrolled is faster on CPU, if shallow.")
+    scan_layers: bool = key(
+        True, "Run repeated layers in a loop, which compiles once. On CPU, unrolled is faster."
+    )
     cpu_split: int = key(
         1,
         "On CPU, with no mesh and no `--cpu-devices`, training and `bench` share the rows among up to this "
