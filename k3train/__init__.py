@@ -1,9 +1,12 @@
 """Train the Kimi K3 architecture in JAX."""
 
 import importlib
+import time
 from typing import Any
 
 __version__ = "0.1.0"
+# A file that has changed since then may not be the code that is running.
+_IMPORTED_AT = time.time()
 
 # Imported on first use, so that the command line and data workers start without JAX.
 _EXPORTS = {

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     with catching_signals(), trusting(args.trust_code, (request := _request(args)).config.user_code):
         # Bad input is refused before JAX is imported. But several processes must connect first, to fail
         # together; and a user's file may start JAX, which must wait for its settings.
-        if not (args.coordinator or args.distributed or request.config.user_code):
+        if (alone := not (args.coordinator or args.distributed)) and not request.config.user_code:
             request.open()
 
         from k3train.runtime.devices import configure_runtime
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
         from k3train.trainer.devices import start_for
         from k3train.trainer.run import run_request
 
-        configure_runtime(args.cpu_devices, request.config)
+        configure_runtime(args.cpu_devices, request.config if alone else None)
         # Orbax logs a failed write with long tracebacks, and the trainer reports its cause.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         place = args.coordinator, args.num_processes, args.process_id

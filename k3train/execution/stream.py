@@ -164,9 +164,7 @@ def _forward(cfg: ModelConfig, stacks: ByKind, x_BTD: Array, tokens: Tokens) -> 
         coming, _ = order.transfers(place, stacks, place.after, at + 1)
         parked = _moved(on_host, saved_before, tokens)
         if may_start:
-            slot, starts = at // order.period, at % order.period == 0
-            bank = with_block(bank, slot, jnp.where(starts, partial, block_at(bank, slot)))
-            partial = jnp.where(starts, 0, partial)
+            bank, partial = Depth(bank, partial).closed(at // order.period, at % order.period == 0)
 
         def work(partial: Array) -> Any:
             function, whole = _function(cfg, place.kind), join_weights(weights, order.setup.mesh)

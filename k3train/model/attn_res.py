@@ -25,7 +25,7 @@ class Depth(NamedTuple):
         return Depth(jnp.pad(self.bank_NBTD, padding), self.partial_BTD)
 
     def closed(self, slot: Array, wanted: Array) -> "Depth":
-        """If `wanted`, the open block takes this slot of the bank, and a new one starts from 0."""
+        """If `wanted`, the open block takes this slot, which must exist, and a new one starts from 0."""
         bank, partial = self
         bank = with_block(bank, slot, choose(wanted, partial, block_at(bank, slot)))
         return Depth(bank, choose(~wanted, partial, 0))

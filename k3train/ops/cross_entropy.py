@@ -16,7 +16,7 @@ from k3train.ops.matmul import einsum, wide_matmul
 def tokens_at_once(vocabulary: int, platform: str) -> int:
     """Every chunk reads the whole head and adds to its gradient, so chunks must not be too short."""
     logits = 2**24 if platform == "cpu" else 2**28
-    return max(1024, 1 << (logits // vocabulary).bit_length() >> 1)
+    return 2 ** max(10, (logits // vocabulary).bit_length() - 1)  # A power of two divides most batches.
 
 
 def reduce_logits(function: Callable, hidden_SD: Array, head_DV: Array, targets_S: Array, chunk: int) -> Any:
@@ -53,10 +53,8 @@ def _forward(hidden_CSD: Array, head_DV: Array, targets_CS: Array) -> tuple[Arra
     narrow_DV = head_DV.astype(dtype := hidden_CSD.dtype)
 
     def score(piece: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits_SV, plain = (
-            einsum("sd,dv->sv", piece[0], narrow_DV, dtype),
-            functools.partial(jax.nn.logsumexp, axis=1),
-        )
+        logits_SV = einsum("sd,dv->sv", piece[0], narrow_DV, dtype)
+        plain = functools.partial(jax.nn.logsumexp, axis=1)
         total_S = jax.lax.platform_dependent(logits_SV, cuda=logsumexp_in_one_pass, default=plain)
         return _at_targets(logits_SV, piece[1]) - total_S, total_S
 

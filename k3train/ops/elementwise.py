@@ -1,6 +1,5 @@
 """The norms and gates that layers and ops share. Each computes in float32."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -30,13 +29,14 @@ def _norm_gradients(eps: float, saved: tuple[Array, ...], dy: Array) -> tuple[Ar
     return (scale * (dy * gain_D - along * x)).astype(x.dtype), d_gain_D.astype(gain_D.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def rms_norm(x: Array, gain_D: Array, eps: float) -> Array:
-    """`gain ⊙ x / sqrt(mean(x²) + eps)` over the last axis, in float32. Its gradient saves no copy of `x`."""
-    return _normalize(x, gain_D, eps)[0]
+_norm = jax.custom_vjp(lambda x, gain, eps: _normalize(x, gain, eps)[0], nondiff_argnums=(2,))
+_norm.defvjp(_normalize, _norm_gradients)
 
 
-rms_norm.defvjp(_normalize, _norm_gradients)
+def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    """`gain ⊙ x / sqrt(mean(x²) + eps)` over the last axis, in float32."""
+    by_hand = jnp.shape(gain) == x.shape[-1:] and isinstance(eps, int | float)
+    return _norm(x, gain, eps) if by_hand else _normalize(x, gain, eps)[0]
 
 
 def l2_norm(x: Array) -> Array:
@@ -45,7 +45,7 @@ def l2_norm(x: Array) -> Array:
 
 @jax.custom_vjp
 def gated(x: Array, gate: Array) -> Array:
-    """`x * sigmoid(gate)` in float32, returned in the gate's type."""
+    """`x * sigmoid(gate)` in float32, for two of one shape. It has the gate's type."""
     # Given `x * sigmoid(gate)`, XLA:CPU stores the sigmoid.
     return (x / (1 + jnp.exp(-gate.astype(jnp.float32)))).astype(gate.dtype)
 

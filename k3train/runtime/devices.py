@@ -7,6 +7,7 @@ import os
 
 import jax
 
+from k3train.config.code import is_code
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error
@@ -29,11 +30,21 @@ def split_cpu(config: Config) -> None:
             jax.config.update("jax_num_cpu_devices", devices)
 
 
+def can_be_cut(config: Config) -> bool:
+    """Whether a CPU step may run as a `Plan`. Not a user's optimiser: `cut` would lose its automatic axes."""
+    offloads = config.compute.offload_activations or config.compute.offload_optimizer
+    return not (offloads or is_code(config.optimizer.name) or jax.distributed.is_initialized())
+
+
 def in_pieces(config: Config) -> bool:
-    """Whether one CPU process runs the step a sub-layer at a time: it is unrolled, and keeps everything."""
-    compute, stages = config.compute, [config.stage(index) for index in range(len(config.spans))]
-    plain = all(stage.train.microbatches == stage.mesh.stage == 1 for stage in stages)
-    return plain and not compute.scan_layers and compute.remat == "none"
+    """Whether a CPU runs the step a sub-layer at a time: it is unrolled, and recomputes nothing."""
+    stages = map(config.stage, range(len(config.spans)))
+    return all(
+        can_be_cut(x)
+        and x.train.microbatches == x.mesh.stage == 1
+        and (x.compute.scan_layers, x.compute.remat) == (False, "none")
+        for x in stages
+    )
 
 
 def configure_runtime(cpu_devices: int | None = None, training: Config | None = None) -> None:

@@ -19,16 +19,18 @@ from k3train.core.mesh import BATCH, build_mesh
 from k3train.core.params import RouterBias, initialize, partition_specs, specs, variables
 from k3train.data.batch import pack_for
 from k3train.execution.build import run_keys
-from k3train.execution.kernels import check_backends, for_training
+from k3train.execution.kernels import OPS, check_backends, for_training
 from k3train.execution.model import Model
+from k3train.execution.stack import call
 from k3train.model.setup import Setup
 from k3train.objectives.registry import objective_for
 from k3train.ops.backends import FAST
+from k3train.ops.cross_entropy import target_log_probs
 from k3train.optim.recipe import Arrays, build_optimizer
 from k3train.optim.state import state_specs
 from k3train.planning.choices import for_devices
 from k3train.runtime.cpu_step import PlannedStep
-from k3train.runtime.devices import in_pieces
+from k3train.runtime.devices import can_be_cut, in_pieces
 from k3train.runtime.flags import quick_cpu_options, step_options
 from k3train.runtime.heap import CpuStep
 from k3train.runtime.pieces import Plan, cut
@@ -37,7 +39,7 @@ from k3train.trainer.state import TrainState
 from k3train.trainer.step import train_step
 
 # The jitted functions whose passes are pieces of their own: a sub-layer, and the head.
-_SHARED = "call", "target_log_probs"
+_SHARED: tuple[Any, ...] = call, target_log_probs
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -159,24 +161,19 @@ class Program:
 
     def plan(self) -> Plan:
         """The programs that make the step in one CPU process."""
-        shared = _SHARED if in_pieces(self.config) else ()
+        shared = [function.__name__ for function in _SHARED] if in_pieces(self.config) else []
         return cut(self.trace(), self.mesh, (self.state_shardings, self.everywhere), shared)
 
     def _in_one_cpu_process(self) -> CpuStep:
         # A user's code may read anything, and an interpreted kernel calls back into this process.
-        backends = {getattr(self.setup.compute, op) for op in ("kda", "attention", "experts", "attn_res")}
+        backends = {getattr(self.setup.compute, op) for op in OPS}
         is_plain = not self.config.user_code and backends <= {"auto", "xla", "reference"}
         with remembered((self.config, self.setup) if is_plain else None, self.mesh, self.plan) as plan:
             step = PlannedStep(plan, self.compiler_options())
         return CpuStep(step, step.programs)
 
     def _compile(self) -> Callable:
-        compute, on_cpus = self.setup.compute, self.setup.platform == "cpu"
-        if (
-            on_cpus
-            and jax.process_count() == 1
-            and not (compute.offload_activations or compute.offload_optimizer)
-        ):
+        if (on_cpus := self.setup.platform == "cpu") and can_be_cut(self.config):
             return self._in_one_cpu_process()
         step = self.lower().compile(self.compiler_options())
         return CpuStep(step, [step]) if on_cpus else step

@@ -17,6 +17,11 @@ CASES = {
         lambda x, gain: gain * x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 0.1),
         (12,),
     ),
+    "rms_norm with a gain for each row": (
+        lambda x, gain: rms_norm(x, gain=gain, eps=0.1),
+        lambda x, gain: gain * x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 0.1),
+        (5, 12),
+    ),
     "gated": (gated, lambda x, gate: x * jax.nn.sigmoid(gate), ROWS),
     "situ": (
         SituGlu(4.0, 25.0).activate,

@@ -2,12 +2,15 @@
 
 import json
 import os
+import pathlib
+import shutil
 import subprocess
 import sys
 
 import jax
 import pytest
 
+import k3train
 from k3train.checks.equivalence import STEPS, compare, run_steps
 from k3train.core.mesh import device_count
 from k3train.trainer.program import Program
@@ -46,42 +49,51 @@ def test_a_deeper_stack_has_more_calls_and_no_more_pieces():
     assert len(deep.pieces) == len(shallow.pieces) and len(deep.calls) == len(shallow.calls) + 8 * 12
 
 
-CONFIG = """
-import jax
-from k3train.config.files import get_config as preset
-from k3train.model import moe
-
-def network(cfg, narrow=None):
+CHANGE = """
+def _network(cfg, narrow=None):
     print("traced", flush=True)
-    return moe.SituGlu({cap}, 25.0, narrow)
-
-moe._network = network
-
-def get_config():
-    config = preset("smoke")
-    config.model.num_hidden_layers = 1
-    return config
+    if "EDIT_WHILE_RUNNING" in __import__("os").environ:
+        text = open(__file__).read()
+        open(__file__, "w").write(text.replace("SituGlu(0.001", "SituGlu(0.002"))
+    return SituGlu({cap}, 25.0, narrow)
 """
 
 
 @pytest.mark.long
-def test_a_command_that_is_repeated_traces_nothing_unless_its_code_or_config_has_changed(tmp_path):
-    def bench(*words, start=("-m", "k3train"), cap=4.0):
-        (tmp_path / "run.py").write_text(CONFIG.format(cap=cap))
-        done = subprocess.run(
-            [sys.executable, *start, "bench", f"--config={tmp_path}/run.py", "--json", "--steps=1", *words],
-            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "XLA_FLAGS": ""},
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        return "traced" in done.stdout, json.loads(done.stdout.replace("traced\n", ""))["loss"]
+def test_a_command_that_is_repeated_traces_nothing_unless_its_code_or_config_may_have_changed(tmp_path):
+    ours = pathlib.Path(k3train.__file__).parent
+    shutil.copytree(ours, tmp_path / "k3train")
+    shutil.copytree(ours.parent / "configs", tmp_path / "k3train" / "presets")
 
+    def change(cap):
+        (tmp_path / "k3train/model/moe.py").write_text(
+            (ours / "model/moe.py").read_text() + CHANGE.format(cap=cap)
+        )
+
+    def bench(*words, start=("-m", "k3train"), config="smoke", **variables):
+        variables |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "XLA_FLAGS": "", "PYTHONPATH": ""}
+        words += f"--config={config}", "--config.model.num_hidden_layers=1", "--json", "--steps=1"
+        out = subprocess.check_output(
+            [sys.executable, "-B", *start, "bench", *words],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            text=True,
+        )
+        return "traced" in out, json.loads(out.replace("traced\n", ""))["loss"]
+
+    def records():
+        return list((tmp_path / "cache").glob("k3train-step-*"))
+
+    change(4.0)
     traced, loss = bench()
     assert traced and bench() == (False, loss)
-    (record,) = (tmp_path / "cache").glob("k3train-step-*")
+    (record,) = records()
     record.write_bytes(record.read_bytes()[:-9])
     assert bench() == (True, loss)
-    for traced, other in (bench(cap=0.001), bench("--config.optimizer.momentum=0.5")):
-        assert traced and other != loss
     assert bench(start=("-c", "from k3train.cli.main import main; main()")) == (True, pytest.approx(loss))
+    assert bench(config="k3train/presets/runs/smoke.py") == (True, pytest.approx(loss))
+    traced, other = bench("--config.optimizer.momentum=0.5")
+    assert traced and other != loss
+    change(0.001)
+    traced, other = bench(EDIT_WHILE_RUNNING="1")
+    assert traced and other != loss and len(records()) == 2

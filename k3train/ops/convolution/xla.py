@@ -61,12 +61,9 @@ def _gradients(
     return *input_gradients(dz_BTHK, taps_WHK, ids_BS), jnp.stack(d_taps)
 
 
-def _backward(saved: tuple, cotangents: tuple[Array, ...]) -> tuple[Array, Array, Array, None]:
-    # Else XLA recomputes during the forward pass, and keeps the result.
-    (taps_WHK, *with_halo, units, scales), cotangents = jax.lax.optimization_barrier((saved, cotangents))
+def _by_blocks(size: int, saved: tuple, cotangents: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+    taps_WHK, *with_halo, units, scales = saved
     (rows, length, *_), reach, dtype = cotangents[0].shape, len(taps_WHK) - 1, with_halo[0].dtype
-    on_cpu = jax.default_backend() == "cpu"
-    size = _IN_CACHE if on_cpu and length % _IN_CACHE == 0 and reach <= _IN_CACHE else length
 
     def step(carry: tuple[Array, ...], start: Array) -> tuple[tuple[Array, ...], None]:
         def take(count: int, arrays: Any) -> Any:
@@ -84,7 +81,16 @@ def _backward(saved: tuple, cotangents: tuple[Array, ...]) -> tuple[Array, Array
     zeros = (jnp.zeros((rows, n, *taps_WHK.shape[1:]), kind) for n, kind in ((length, dtype), (reach, "f4")))
     start = *zeros, jnp.zeros(taps_WHK.shape, jnp.float32)
     (dx, d_halo, d_taps), _ = jax.lax.scan(step, start, jnp.arange(0, length, size), reverse=True)
-    return dx, d_halo.astype(dtype), d_taps.astype(taps_WHK.dtype), None
+    return dx, d_halo.astype(dtype), d_taps.astype(taps_WHK.dtype)
+
+
+def _backward(saved: tuple, cotangents: tuple[Array, ...]) -> tuple:
+    length, reach = cotangents[0].shape[1], len(saved[0]) - 1
+    size = _IN_CACHE if length % _IN_CACHE == 0 and reach <= _IN_CACHE else length
+    on_cpu, whole = (functools.partial(_by_blocks, each) for each in (size, length))
+    # Else XLA recomputes during the forward pass, and keeps the result.
+    inputs = jax.lax.optimization_barrier((saved, cotangents))
+    return *jax.lax.platform_dependent(*inputs, cpu=on_cpu, default=whole), None
 
 
 @jax.custom_vjp

@@ -41,8 +41,7 @@ def _matrices(weights: tuple[Array, ...], expert: Array, dtype: jnp.dtype) -> tu
 
 def _of_tile(tiles: Tiles, n: Array) -> tuple[Array, Array]:
     """Its pairs, and their tokens."""
-    pairs_T = block_at(tiles.row_of_slot_NT, n)
-    return pairs_T, jax.lax.div(pairs_T, tiles.slot_SK.shape[1])
+    return block_at(tiles.row_of_slot_NT, n), block_at(tiles.token_of_slot_NT, n)
 
 
 def _added(total_SL: Array, tokens_T: Array, rows_TL: Array) -> Array:
