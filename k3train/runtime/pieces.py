@@ -5,7 +5,7 @@ XLA inlines every call, so an unrolled stack takes as long to compile as it is d
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -53,14 +53,12 @@ def _signature(jaxpr: Any) -> Hashable:
     return tuple(map(atom, jaxpr.invars)), tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))
 
 
-def _part(jaxpr: Any, equations: Sequence[Any], outputs: Sequence[Any], constants: Sequence = ()) -> Any:
+def _part(jaxpr: Any, equations: Sequence[Any], outputs: Sequence[Any]) -> Any:
     """Some of its equations, with an input for whatever else they or the outputs need."""
-    made = {*constants, *(x for each in equations for x in each.outvars)}
+    made = {x for each in equations for x in each.outvars}
     used = itertools.chain(*(each.invars for each in equations), outputs)
     inputs = list(dict.fromkeys(x for x in used if isinstance(x, core.Var) and x not in made))
-    return jaxpr.replace(
-        constvars=list(constants), invars=inputs, outvars=list(outputs), eqns=list(equations)
-    )
+    return jaxpr.replace(constvars=[], invars=inputs, outvars=list(outputs), eqns=list(equations))
 
 
 def _calls(equation: Any, names: Collection[str]) -> bool:
@@ -79,8 +77,16 @@ def _parts(jaxpr: Any, shared: Collection[str]) -> list[Any]:
     return parts[::-1]
 
 
-def _function(jaxpr: Any, consts: Sequence = ()) -> Callable:
-    return lambda *arrays: jax.core.eval_jaxpr(jaxpr, consts, *arrays)
+def _function(jaxpr: Any, constants: Mapping[core.Var, Any]) -> Callable:
+    """Of those inputs that are not `constants`."""
+
+    def function(*arrays: Any) -> list:
+        given = iter(arrays)
+        return jax.core.eval_jaxpr(
+            jaxpr, [], *(constants[x] if x in constants else next(given) for x in jaxpr.invars)
+        )
+
+    return function
 
 
 def described(x: Any, mesh: Mesh, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
@@ -90,21 +96,25 @@ def described(x: Any, mesh: Mesh, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
 class _Builder:
     """Collects calls in order. A jaxpr's variables are known by their ids, as literals have no hash."""
 
-    def __init__(self, arguments: Sequence[Any], mesh: Mesh, shared: Collection[str]) -> None:
-        self._shared = shared
-        self._mesh, self._numbers = mesh, {id(x): at for at, x in enumerate(arguments)}
-        self._values = [described(x.aval, mesh, x.aval.sharding.spec) for x in arguments]
+    def __init__(self, step: Any, mesh: Mesh, shared: Collection[str]) -> None:
+        self._mesh, self._shared = mesh, shared
+        self._constants = dict(zip(step.jaxpr.constvars, step.consts, strict=True))
+        self._numbers = {id(x): at for at, x in enumerate(step.jaxpr.invars)}
+        self._values = [described(x.aval, mesh, x.aval.sharding.spec) for x in step.jaxpr.invars]
         self.pieces: dict[Hashable, tuple[int, Piece]] = {}
         self.calls: list[tuple[int, list[int]]] = []
 
-    def add(self, key: Hashable, function: Callable, part: Any, outputs: Sequence, specs: Any) -> None:
-        numbers = [self._numbers[id(x)] for x in part.invars]
+    def _add(self, key: Hashable, function: Callable, part: Any, outputs: Sequence, specs: Any) -> None:
+        numbers = [self._numbers[id(x)] for x in part.invars if x not in self._constants]
         is_glue = bool(self._shared) and not any(_calls(each, self._shared) for each in part.eqns)
         made = [described(x.aval, self._mesh, spec) for x, spec in zip(outputs, specs, strict=True)]
         piece = Piece(function, [self._values[at] for at in numbers], made, is_glue)
         self.calls.append((self.pieces.setdefault(key, (len(self.pieces), piece))[0], numbers))
         self._numbers |= {id(x): at for at, x in enumerate(outputs, len(self._values))}
         self._values += made
+
+    def add(self, part: Any, specs: Any) -> None:
+        self._add(len(self.calls), _function(part, self._constants), part, part.outvars, specs)
 
     def add_shard_map(self, mapped: Any) -> None:
         """Between its pieces, an array that claims to be the same on all devices is each one's own."""
@@ -122,9 +132,9 @@ class _Builder:
             if part is parts[-1]:
                 outputs, outs = mapped.outvars, list(mapped.params["out_specs"])
             run = jax.shard_map(
-                _function(part), mesh=self._mesh, in_specs=ins, out_specs=outs, check_vma=False
+                _function(part, {}), mesh=self._mesh, in_specs=ins, out_specs=outs, check_vma=False
             )
-            self.add((_signature(part), ins, tuple(outs)), run, part, outputs, outs)
+            self._add((_signature(part), ins, tuple(outs)), run, part, outputs, outs)
 
 
 def cut(traced: jax.stages.Traced, mesh: Mesh, shardings: Any, shared: Collection[str]) -> Plan:
@@ -132,18 +142,20 @@ def cut(traced: jax.stages.Traced, mesh: Mesh, shardings: Any, shared: Collectio
 
     With no names there is one piece. `shardings` are those of the results, as `jax.jit` takes them.
     """
-    last, consts = traced.jaxpr.jaxpr, traced.jaxpr.consts
-    jaxpr, found = last, _Builder(last.invars, mesh, shared)
+    jaxpr, found, start = traced.jaxpr.jaxpr, _Builder(traced.jaxpr, mesh, shared), 0
     if shared:
-        at = [each.primitive.name for each in jaxpr.eqns].index("shard_map")
-        mapped, last = jaxpr.eqns[at], _part(jaxpr, jaxpr.eqns[at + 1 :], jaxpr.outvars)
-        known = set(map(id, (*jaxpr.invars, *mapped.outvars)))
-        wanted = [x for x in (*mapped.invars, *last.invars) if id(x) not in known]
-        first = _part(jaxpr, jaxpr.eqns[:at], wanted, jaxpr.constvars)
-        found.add("first", _function(first, consts), first, wanted, [x.aval.sharding.spec for x in wanted])
+        start = [each.primitive.name for each in jaxpr.eqns].index("shard_map") + 1
+        *before, mapped = jaxpr.eqns[:start]
+        made, later = (
+            {x for each in before for x in each.outvars},
+            _part(jaxpr, jaxpr.eqns[start:], jaxpr.outvars),
+        )
+        arguments = set(map(id, jaxpr.invars))
+        wanted = [x for x in mapped.invars if id(x) not in arguments] + [x for x in later.invars if x in made]
+        found.add(_part(jaxpr, before, wanted), [x.aval.sharding.spec for x in wanted])
         found.add_shard_map(mapped)
     specs = [x.spec for x in jax.tree.leaves(jax.tree.broadcast(shardings, traced.out_info))]
-    found.add("last", _function(last, () if shared else consts), last, last.outvars, specs)
+    found.add(_part(jaxpr, jaxpr.eqns[start:], jaxpr.outvars), specs)
     *pieces, final = (piece for _, piece in found.pieces.values())
     given = {at for at, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated}
     donated = tuple(at for at, number in enumerate(found.calls[-1][1]) if number in given)
