@@ -27,8 +27,8 @@ def _transposed(a: Array) -> Array:
 
 
 def _flat_product(x: Array, w_IO: Array) -> Array:
-    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.dot(x.reshape(-1, len(w_IO)), w_IO, precision=precision).reshape(*x.shape[:-1], w_IO.shape[1])
+    y_SO = einsum("si,io->so", x.reshape(-1, len(w_IO)), w_IO, x.dtype, result=x.dtype)
+    return y_SO.reshape(*x.shape[:-1], w_IO.shape[1])
 
 
 def _product_gradients(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:

@@ -142,20 +142,18 @@ def cut(traced: jax.stages.Traced, mesh: Mesh, shardings: Any, shared: Collectio
 
     With no names there is one piece. `shardings` are those of the results, as `jax.jit` takes them.
     """
-    jaxpr, found, start = traced.jaxpr.jaxpr, _Builder(traced.jaxpr, mesh, shared), 0
+    jaxpr, found = traced.jaxpr.jaxpr, _Builder(traced.jaxpr, mesh, shared)
+    start = [each.primitive.name for each in jaxpr.eqns].index("shard_map") + 1 if shared else 0
+    last = _part(jaxpr, jaxpr.eqns[start:], jaxpr.outvars)
     if shared:
-        start = [each.primitive.name for each in jaxpr.eqns].index("shard_map") + 1
         *before, mapped = jaxpr.eqns[:start]
-        made, later = (
-            {x for each in before for x in each.outvars},
-            _part(jaxpr, jaxpr.eqns[start:], jaxpr.outvars),
-        )
+        made = {x for each in before for x in each.outvars}
         arguments = set(map(id, jaxpr.invars))
-        wanted = [x for x in mapped.invars if id(x) not in arguments] + [x for x in later.invars if x in made]
+        wanted = [x for x in mapped.invars if id(x) not in arguments] + [x for x in last.invars if x in made]
         found.add(_part(jaxpr, before, wanted), [x.aval.sharding.spec for x in wanted])
         found.add_shard_map(mapped)
     specs = [x.spec for x in jax.tree.leaves(jax.tree.broadcast(shardings, traced.out_info))]
-    found.add(_part(jaxpr, jaxpr.eqns[start:], jaxpr.outvars), specs)
+    found.add(last, specs)
     *pieces, final = (piece for _, piece in found.pieces.values())
     given = {at for at, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated}
     donated = tuple(at for at, number in enumerate(found.calls[-1][1]) if number in given)
