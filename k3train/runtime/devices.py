@@ -58,8 +58,9 @@ def configure_runtime(cpu_devices: int | None = None, training: Config | None = 
         map(importlib.util.find_spec, ("libtpu", "jax_plugins"))
     ):
         keep_freed_memory(one_heap=not (training and in_pieces(training)))
-        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # A step's pieces are small.
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        threshold = "jax_persistent_cache_min_compile_time_secs"
+        if threshold.upper() not in os.environ and jax.config.values[threshold] == 1:  # JAX's default.
+            jax.config.update(threshold, 0.05)  # A step's pieces are small.
     for flag, value in COMPILER_OPTIONS.items() if importlib.util.find_spec("libtpu") else ():
         # For every program: trials, evaluation and decoding need it as much as the step.
         if flag not in (given := os.environ.get("LIBTPU_INIT_ARGS", "")):

@@ -61,7 +61,8 @@ def _for_cpu(devices: int) -> dict[str, Any]:
 
 def quick_cpu_options() -> dict[str, Any]:
     """For a CPU program of many plain kernels. The older emitters, while they last, take half the time."""
-    return {"xla_cpu_use_fusion_emitters": False} if jaxlib.version.__version_info__ < (0, 11) else {}
+    lasts = jaxlib.version.__version_info__ < (0, 11)
+    return _not_given({"xla_cpu_use_fusion_emitters": False} if lasts else {})
 
 
 def _not_given(options: dict[str, Any]) -> dict[str, Any]:
