@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from k3train.errors import InputError
-from k3train.tokenizers.base import Tokenizer, Unencodable
+from k3train.tokenizers.base import CHAT_TOKENS, Tokenizer, Unencodable
 
-_SPELLINGS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 _ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
 _SPACED_ATTRIBUTE = re.compile(r'\s*(\w+)\s*=\s*"([^"]*)"')
 _HEADER = ("message", " role", '="', "user", '"')
@@ -35,12 +34,15 @@ class Rendered(NamedTuple):
 @functools.lru_cache(maxsize=4)
 def marks_of(tokenizer: Tokenizer) -> Marks:
     """The ids of the markup, or an `InputError` for a tokenizer that cannot hold a conversation."""
-    advice = "Use `bytes`, K3's own, or a byte-level tokenizer that has XTML's special tokens."
-    if missing := [name for name in _SPELLINGS if name not in tokenizer.specials]:
-        raise InputError(f"Chat needs the special tokens {', '.join(missing)} in the tokenizer. {advice}")
+    advice = "Use `bytes`, K3's own, or a byte-level tokenizer."
+    if missing := [name for name in CHAT_TOKENS if name not in tokenizer.specials]:
+        raise InputError(
+            f"Chat needs the special tokens {', '.join(missing)} in the tokenizer. Fine-tune the model on "
+            "conversations first, which adds them."
+        )
     if (spelled := _read_header(tokenizer, tokenizer.encode(header := "".join(_HEADER)))) != header:
         raise InputError(f"The tokenizer turns the chat tag {header!r} into {spelled!r}. {advice}")
-    return Marks(*(tokenizer.specials[name] for name in _SPELLINGS))
+    return Marks(*(tokenizer.specials[name] for name in CHAT_TOKENS))
 
 
 @functools.lru_cache(maxsize=4)

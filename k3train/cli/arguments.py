@@ -118,7 +118,7 @@ def read_tokenizer(args: argparse.Namespace) -> "Tokenizer":
 
     source = open_source(args.src)
     own, given = source.tokenizer(), None if args.tokenizer is None else load_tokenizer(args.tokenizer)
-    if own and given and own.identity != given.identity:
+    if own and given and not (own.reads(given.identity) or given.reads(own.identity)):
         raise InputError(
             f"--tokenizer: {args.src} holds its own, {own.identity}, which is not {args.tokenizer}. Leave "
             "the flag out."

@@ -25,7 +25,7 @@ from k3train.config.posttrain import DistillConfig, DraftConfig, RlConfig
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, RecoveryConfig, TrainConfig
 
-OBJECTIVES = ("pretrain", "sft", "rl", "distill", "draft")
+OBJECTIVES = ("pretrain", "sft", "rl", "distill", "draft", "dpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +76,13 @@ class Config:
     def samples(self) -> bool:
         """Whether it trains on its own rollouts."""
         return self.objective in ("rl", "distill")
+
+    @property
+    def chats(self) -> bool:
+        """Whether it trains on conversations, and so needs the chat tokens."""
+        if self.samples or self.objective == "dpo":
+            return True
+        return self.data.format == "chat" or (self.data.format, self.objective) == ("auto", "sft")
 
     @property
     def reads_images(self) -> bool:

@@ -35,6 +35,7 @@ K3_SPECIALS = {
     254: "[UNK]",
     255: "[PAD]",
 }
+CHAT_TOKENS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 
 
 def named(text: str) -> str:
@@ -56,6 +57,7 @@ class Tokenizer(abc.ABC):
     identity: str  # equal for tokenizers that give the same ids, wherever they were loaded from
     specials: dict[str, int]
     unknown_id: int | None = None  # stands for text that the vocabulary does not cover
+    extends: str | None = None  # the identity of the tokenizer that it adds the chat tokens to
 
     @abc.abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -68,6 +70,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def to_json(self) -> dict[str, Any]:
         """All that `tokenizer_from_json` needs, with no reference to any file."""
+
+    def reads(self, identity: str) -> bool:
+        """Whether the ids that the tokenizer of this identity gives mean the same here."""
+        return identity == self.identity or identity == self.extends
 
     def _identify(self, kind: str, vocabulary: list[Any], probe: list[int]) -> str:
         """From the ids of `PROBE` and not from the file, which libraries spell differently at each save."""

@@ -9,8 +9,9 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders
 
+from k3train.errors import InputError
 from k3train.tokenizers import windows
-from k3train.tokenizers.base import PROBE, Tokenizer, Unencodable, named
+from k3train.tokenizers.base import CHAT_TOKENS, PROBE, Tokenizer, Unencodable, named
 
 # The separator is the first of these that is a special token. If none is, [EOS] is added.
 _SEPARATORS = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[SEP]")
@@ -85,9 +86,20 @@ def _text_model(model: dict[str, Any], specials: set[str], unknown: str, unknown
     return tokenizers.Tokenizer.from_str(json.dumps({"model": model})).model
 
 
+def _with_specials(backend: tokenizers.Tokenizer, added: dict[str, int]) -> tokenizers.Tokenizer:
+    """The library numbers new tokens by counting, so a vocabulary with gaps must list their ids itself."""
+    if len(vocabulary := backend.get_vocab()) < min(added.values()):
+        saved = json.loads(backend.to_str())
+        if isinstance(saved["model"]["vocab"], dict):
+            saved["model"]["vocab"] = vocabulary | added
+            backend = _open(json.dumps(saved))
+    backend.add_special_tokens(list(added))
+    return backend
+
+
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, definition: str) -> None:
-        self._definition = definition
+    def __init__(self, definition: str, add_chat_tokens: bool = False) -> None:
+        self._definition, self._added = definition, dict[int, str]()
         self._backend = backend = _open(definition)
         self.specials = _specials(backend)
         self.eos_id = next(self.specials[name] for name in _SEPARATORS if name in self.specials)
@@ -95,12 +107,28 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size, self._is_unigram = max(vocabulary.values()) + 1, model["type"] == "Unigram"
         unknown = model.get("unk_id", vocabulary.get(model.get("unk_token") or ""))
         self.unknown_id = None if unknown == self.eos_id else unknown
-        self.identity = self._identify("hf", sorted(vocabulary.items()), self._probe())
+        self.identity = self._identify("hf", sorted(vocabulary.items()), probe := self._probe())
         # Without an unknown token, an id past the last stands for what is not covered.
         self._uncovered = self.vocab_size if self.unknown_id is None else self.unknown_id
         name = backend.id_to_token(self._uncovered) or _UNCOVERED
         backend.model = tokenizers.models.BPE()  # Frees the first before the second is built.
         backend.model = _text_model(model, set(self.specials), name, self._uncovered)
+        if add_chat_tokens:
+            self._add_chat_tokens(vocabulary, probe)
+
+    def _add_chat_tokens(self, vocabulary: dict[str, int], probe: list[int]) -> None:
+        """The encoder never learns of them, so text keeps its ids."""
+        missing = [name for name in CHAT_TOKENS if name not in self.specials]
+        if taken := [name for name in missing if name in vocabulary]:
+            raise InputError(
+                f"The tokenizer has {', '.join(taken)} as ordinary text, and chat needs it as a special "
+                'token. List it in the `added_tokens` of its tokenizer.json, with "special": true.'
+            )
+        self._added = dict(enumerate(missing, self.vocab_size))
+        added = {name: i for i, name in self._added.items()}
+        self.specials, self.vocab_size = self.specials | added, self.vocab_size + len(added)
+        self.extends = self.identity
+        self.identity = self._identify("hf", sorted((vocabulary | added).items()), probe)
 
     def _probe(self) -> list[int]:
         """Stores and checkpoints record the identity that this gives, so it must never change."""
@@ -148,9 +176,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         # As the library's `decode`, which would leave out in silence an id that it lacks.
-        return self._join(
-            [0 <= i < self.vocab_size and self._backend.id_to_token(i) or "\ufffd" for i in ids]
-        )
+        added, token = self._added, self._backend.id_to_token
+        return self._join([added.get(i) or 0 <= i < self.vocab_size and token(i) or "\ufffd" for i in ids])
 
     def pieces(self) -> list[bytes]:
         """What each token adds between two others, by the decoder. That gives no part of a character."""
@@ -173,7 +200,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def as_used(self) -> str:
         """A `tokenizer.json` with our separator, which cuts, pads and adds nothing, as in training."""
-        return json.dumps(json.loads(_open(self._definition).to_str()) | {"post_processor": None})
+        backend = _open(self._definition)
+        if self._added:
+            backend = _with_specials(backend, {name: i for i, name in self._added.items()})
+        return json.dumps(json.loads(backend.to_str()) | {"post_processor": None})
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "hf", "definition": self._definition}
+        return {"kind": "hf+chat" if self._added else "hf", "definition": self._definition}

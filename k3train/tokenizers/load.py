@@ -9,7 +9,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.errors import InputError
-from k3train.tokenizers.base import ByteTokenizer, Tokenizer
+from k3train.tokenizers.base import CHAT_TOKENS, ByteTokenizer, Tokenizer
 
 SAVED_TOKENIZER = "k3train-tokenizer.json"
 _FILE_NAMES = (SAVED_TOKENIZER, "tokenizer.json", "tiktoken.model")
@@ -19,15 +19,22 @@ def tokenizer_from_json(saved: dict[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.to_json`."""
     if saved.get("kind") == "bytes":
         return ByteTokenizer()
-    if saved.get("kind") == "hf":
+    if saved.get("kind") in ("hf", "hf+chat"):
         from k3train.tokenizers.hf import HuggingFaceTokenizer
 
-        return HuggingFaceTokenizer(saved["definition"])
+        return HuggingFaceTokenizer(saved["definition"], add_chat_tokens=saved["kind"] == "hf+chat")
     if saved.get("kind") == "tiktoken":
         from k3train.tokenizers.tiktoken import TiktokenTokenizer
 
         return TiktokenTokenizer(saved["ranks"])
     raise InputError(f"This k3train has no tokenizer of kind {saved.get('kind')!r}. Upgrade it.")
+
+
+def with_chat_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """Itself if it has `CHAT_TOKENS`, and else one that has those it lacks at the ids after its last."""
+    if tokenizer.specials.keys() >= set(CHAT_TOKENS):
+        return tokenizer
+    return tokenizer_from_json(tokenizer.to_json() | {"kind": "hf+chat"})  # The other kinds have them all.
 
 
 def _download(name: str) -> str:

@@ -16,12 +16,13 @@ from k3train.data.loader.corpus import Corpus, warn_of_epochs
 from k3train.data.loader.holdout import Holdout
 from k3train.data.loader.stream import Stream
 from k3train.tokenizers.base import Tokenizer
-from k3train.tokenizers.load import load_tokenizer
+from k3train.tokenizers.load import load_tokenizer, with_chat_tokens
 
 
 def own_tokenizer(config: Config) -> Tokenizer:
-    """For a run that inherits none from a checkpoint."""
-    return load_tokenizer("bytes" if config.data.tokenizer == "auto" else config.data.tokenizer)
+    """For a run that inherits none from a checkpoint. It has the chat tokens if the run needs them."""
+    tokenizer = load_tokenizer("bytes" if config.data.tokenizer == "auto" else config.data.tokenizer)
+    return with_chat_tokens(tokenizer) if config.chats else tokenizer
 
 
 class Loader:

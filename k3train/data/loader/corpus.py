@@ -162,6 +162,8 @@ class Corpus:
             *settings, sources, version=holdout.version, kept_out=tuple(sorted(holdout.kept_out))
         )
         if resume is not None:
+            if self.tokenizer.reads(resume.get("tokenizer", "")):
+                resume = resume | {"tokenizer": self.tokenizer.identity}
             start = resume_position(Position.from_json(resume), start, self._config.allow_change, planned)
         return Stream(self.components, start, self._run.model.vision if self._run else None)
 

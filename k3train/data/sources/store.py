@@ -226,18 +226,22 @@ def find(given: str, split: str) -> tuple[epath.Path, dict[str, Any]] | None:
     return root / VALIDATION, manifest
 
 
+def check_usable(root: epath.Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+    if not manifest["complete"]:
+        raise InputError(f"{root} is an unfinished token store. Run its `k3train prepare` again.")
+    if not tokenizer.reads((made_with := manifest["tokenizer"])["identity"]):
+        raise InputError(
+            f"{root / MANIFEST}: the store was made with the tokenizer {made_with['name']} "
+            f"({made_with['identity']}), but this run's is {tokenizer.identity}. Set data.tokenizer to "
+            f"{root}, or prepare the data again."
+        )
+
+
 class TokenStore(DataSource):
     """Opening reads a bounded amount, whatever the number of documents."""
 
     def __init__(self, root: epath.Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
-        if not manifest["complete"]:
-            raise InputError(f"{root} is an unfinished token store. Run its `k3train prepare` again.")
-        if (made_with := manifest["tokenizer"])["identity"] != tokenizer.identity:
-            raise InputError(
-                f"{root / MANIFEST}: the store was made with the tokenizer {made_with['name']} "
-                f"({made_with['identity']}), but this run's is {tokenizer.identity}. Set data.tokenizer to "
-                f"{root}, or prepare the data again."
-            )
+        check_usable(root, manifest, tokenizer)
         self._root, self._manifest, self._separator = root, manifest, tokenizer.eos_id
         self.documents, self.fingerprint = manifest["documents"], manifest["fingerprint"]
         self.edges, self.name = read_edges(root), manifest["settings"]["list of input files"]
