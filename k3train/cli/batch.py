@@ -15,6 +15,7 @@ from k3train.cli.arguments import add_config, add_json, print_json, read_config
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
+    from k3train.config.schema import Config
     from k3train.data.loader.stream import Stream
     from k3train.tokenizers.base import Tokenizer
 
@@ -53,6 +54,19 @@ def _decode(stream: "Stream", tokenizer: "Tokenizer", n: int, rows: slice) -> li
     ]
 
 
+def _tokenizer(config: "Config", workdir: str, position: dict[str, Any] | None) -> "Tokenizer":
+    """The config's, unless the run took its own from `--init-from`, with or without the chat tokens."""
+    from k3train.checkpoint.source import open_source
+    from k3train.data.loader import own_tokenizer
+
+    tokenizer = own_tokenizer(config)
+    if position and not tokenizer.reads(position.get("tokenizer", tokenizer.identity)):
+        theirs = open_source(workdir).tokenizer()
+        if theirs and (config.data.tokenizer == "auto" or theirs.reads(tokenizer.identity)):
+            return theirs
+    return tokenizer
+
+
 def _printable(text: str) -> str:
     # Control codes in a corpus would drive the terminal.
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
@@ -79,7 +93,12 @@ def run(args: argparse.Namespace) -> None:
     if saved["data"] and n < saved["data"]["next_batch"]:
         # The step has been taken, so only the settings that it had can give its batch.
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, allow_change=False))
-    data = Loader(config, None, saved["data"] or position_beside(args.config))
+    position = saved["data"] or position_beside(args.config)
+    tokenizer = _tokenizer(config, args.workdir or os.path.dirname(args.config) or ".", position)
+    if tokenizer.extends and config.model.vocab_size < tokenizer.vocab_size:  # Training adds their rows.
+        model = dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size)
+        config = dataclasses.replace(config, model=model)
+    data = Loader(config, tokenizer, position)
     rows = _decode(data.stream(saved["step"], saved["data"], n), data.tokenizer, n, args.rows)
     if args.json:
         print_json({unit: number, "rows": rows})

@@ -9,6 +9,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from k3train.cli import arguments
+from k3train.console import log
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
@@ -150,11 +151,19 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
                 f"The objective {config.objective} holds out problems, not text. Score them with "
                 "`k3train rollout`, or give --data."
             )
+        elif config and config.objective == "dpo":
+            raise InputError(
+                "The objective dpo holds out preference pairs, not text: see eval_preference_accuracy in the "
+                "run's metrics.jsonl, or give --data."
+            )
         elif config:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=vision))
             texts = held_out_sources(config, tokenizer, seq_len, args.max_tokens, _position(args))
             if args.held_out is True:
                 check_unchanged(texts, args.src, config, tokenizer)
+        for text in texts:
+            if losses := text.source.describe_losses():
+                log.warning(f"Of all of {text.name}: {losses}.")
         if args.shuffle_images:
             shuffle_images(texts)
     names = "mesh", "dtype", "batch_size", "tasks", "limit", "shots", "shuffle_images"

@@ -1,4 +1,4 @@
-"""Turn documents into a token store with a manifest.
+"""Turn documents, conversations or preference pairs into a token store.
 
 Reads text, JSON, JSON Lines, Parquet, Arrow, CSV, TSV and WebDataset, plain or compressed, with any images
 that the records have. A data set's validation split is kept apart, and its test split left out. If it is
@@ -42,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hf://datasets/OWNER/NAME")
     add("--out", required=True, metavar="DIR", help="the store: a new or empty folder")
     add("--tokenizer", default="bytes", metavar="T", help=TOKENIZERS)
+    add(
+        "--format",
+        choices=("auto", "text", "chat", "pairs"),
+        default="auto",
+        help="documents, conversations or preference pairs (default: by the first record's fields)",
+    )
     add("--text-field", default="text", metavar="F", help="the field or column with the text (default: text)")
     add("--skip-bad", action="store_true", help="leave out and count what cannot be read, and do not stop")
     add(
@@ -99,14 +105,16 @@ def _show(result: dict[str, Any], out: str) -> None:
             table.add_row(row["stage"], f"{row['documents']:,}", f"{row['removed']:,}", f"{share:.1%}")
         console.print(table)
     images = f", {result['images']:,} images" if result.get("images") else ""
+    holds = result.get("holds", "documents")
+    equal = f", {result['equal']:,} with equal sides" if holds == "pairs" else ""
     console.print(
-        f"{out if result['complete'] else 'This shard'}: {result['documents']:,} documents, "
+        f"{out if result['complete'] else 'This shard'}: {result['documents']:,} {holds}, "
         f"{result['tokens']:,} tokens{images}. Left out: {result['skipped']:,} bad, "
-        f"{result['empty']:,} empty.",
+        f"{result['empty']:,} empty{equal}.",
         soft_wrap=True,
     )
     if own := result.get("validation"):
-        console.print(f"Kept apart for validation: {own['documents']:,} documents, {own['tokens']:,} tokens.")
+        console.print(f"Kept apart for validation: {own['documents']:,} {holds}, {own['tokens']:,} tokens.")
 
 
 def _packings(args: argparse.Namespace) -> list["ImagePacking"]:
@@ -136,7 +144,7 @@ def run(args: argparse.Namespace) -> None:
         is_store = packings and args.out and list(map(as_path, args.inputs)) == [as_path(args.out)]
         result = read_manifest(as_path(args.out)) if is_store else None
         if not (result and result["complete"]):
-            result = prepare(Job(args.inputs, args.out, *how))
+            result = prepare(Job(args.inputs, args.out, *how, format=args.format))
         if packings and result["complete"]:
             write_indexes(as_path(args.out), result, packings)
     except K3Error:
@@ -150,4 +158,5 @@ def run(args: argparse.Namespace) -> None:
         log.warning(f"The store has no images. They are read from the fields {', '.join(FIELDS)}.")
     if args.json:
         keys = "documents", "tokens", "skipped", "empty", "complete", "curation"
-        print_json({key: result[key] for key in (*keys, *filter(result.get, ("images", "validation")))})
+        if_any = "images", "validation", "holds", "longest", "equal"
+        print_json({key: result[key] for key in (*keys, *filter(result.get, if_any))})

@@ -48,7 +48,14 @@ class DataConfig:
     )
     format: Literal["auto", "text", "chat"] = key(
         "auto",
-        "Whether files hold documents or conversations. `auto`: conversations if the objective is `sft`.",
+        "Whether files hold documents or conversations. `auto`: conversations if the objective is `sft`. "
+        "The objective `dpo` always reads preference pairs.",
+    )
+    too_long: Literal["trim", "drop", "error"] = key(
+        "trim",
+        "For a conversation longer than a row. `trim` ends it after the last whole reply that fits, and "
+        "leaves it out if none does; `drop` leaves it out; `error` stops the run before it starts. A "
+        "preference pair is never trimmed.",
     )
     text_field: str = key("text", "The field of a JSON record, or the Parquet column, that holds the text.")
     held_out: float = key(

@@ -1,11 +1,12 @@
 """The documents of files, in batches and from any point on: records' texts and images, or plain text."""
 
 import dataclasses
+import enum
 import io
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from k3train.console import log
@@ -139,10 +140,18 @@ class Cursor:
     records: int = 0  # of that file
     skipped: int = 0  # bad records; the unreadable rest of a file counts as one
     empty: int = 0  # records with nothing but white space
+    equal: int = 0  # preference pairs whose sides are the same
+
+
+class LeftOut(enum.Enum):
+    """Why a conversation or a pair that is well formed has nothing to learn from."""
+
+    EMPTY = "an empty prompt or reply"
+    EQUAL = "equal sides"
 
 
 class DocumentBatch(NamedTuple):
-    texts: list[Any]  # strings; if images are read, `Interleaved` too
+    texts: list[Any]  # strings; if images are read, `Interleaved` too; or else examples
     cursor: Cursor  # just after them
     bytes_read: int
     origins: Sequence[Origin] = ()  # of each text
@@ -174,7 +183,23 @@ def read_documents(
     start: Cursor | None = None,
     images: bool = False,
 ) -> Iterator[DocumentBatch]:
-    """The last batch, which may be empty, has the final counts."""
+    def open_file(file: InputFile, done: int) -> tuple[Reader, Iterator[tuple[Origin, Any]]]:
+        reader = DocumentReader(file, text_field, images, skip_bad)
+        return reader, _documents(reader, images, done)
+
+    return read_batches(files, open_file, skip_bad, start)
+
+
+def read_batches(
+    files: Sequence[InputFile],
+    open_file: Callable[[InputFile, int], tuple[Reader, Iterator[tuple[Origin, Any]]]],
+    skip_bad: bool,
+    start: Cursor | None,
+) -> Iterator[DocumentBatch]:
+    """The last batch, which may be empty, has the final counts.
+
+    `open_file` is told how many of the file's records will be passed over.
+    """
     at = dataclasses.replace(start or Cursor())
     bytes_before = sum(file.size for file in files[: at.file])
     texts: list[Any] = []
@@ -183,8 +208,8 @@ def read_documents(
     for index in range(at.file, len(files)):
         if index != at.file:
             at.file, at.records = index, 0
-        reader, path = DocumentReader(files[index], text_field, images, skip_bad), files[index].path
-        for number, (origin, record) in enumerate(_documents(reader, images, at.records), 1):
+        (reader, found), path = open_file(files[index], at.records), files[index].path
+        for number, (origin, record) in enumerate(found, 1):
             # A file that fails before the point it reached last time must not pass for finished.
             failed_early = number < at.records and isinstance(record, BadRecord) and record.ends_file
             if number <= at.records and not failed_early:
@@ -193,8 +218,10 @@ def read_documents(
             if isinstance(record, BadRecord):
                 at.skipped += 1
                 skip(record, path, skip_bad, at.skipped)
-            elif isinstance(record, str) and (not record or record.isspace()):
+            elif record is LeftOut.EMPTY or (isinstance(record, str) and (not record or record.isspace())):
                 at.empty += 1
+            elif record is LeftOut.EQUAL:
+                at.equal += 1
             else:
                 texts.append(record)
                 origins.append(origin)

@@ -180,7 +180,10 @@ class Corpus:
         return {x.name: at.tokens_read(x.source.fingerprint) / x.train.size for x in reached}
 
     def describe(self, stream: Stream, batches_left: int) -> Table:
-        """Each source's size and weight, and how often it will have been read by the end of the run."""
+        """Each source's size and weight, and how often it will have been read by the end of the run.
+
+        The caption counts the conversations and pairs that are shortened or left out.
+        """
         now, end = (stream.advanced(stream.next_batch + more) for more in (0, max(batches_left, 0)))
         headings = ("documents", "tokens", "held out", "weight", "epochs done", "at the end")
         table = Table(
@@ -197,6 +200,10 @@ class Corpus:
         for each in self.eval_sets:
             if not each.share:
                 table.add_row(Text(each.name), _size(each.source.documents), "0", _size(each.blocks.size))
+        sources = {item.name: item.source for item in self.components}
+        sources |= {f"{x.name} (validation)": x.source for x in self.eval_sets if not x.is_held_out}
+        notes = [f"{name}: {said}." for name, x in sources.items() if (said := x.describe_losses())]
+        table.caption, table.caption_justify = Text("\n".join(notes)) if notes else None, "left"
         return table
 
 

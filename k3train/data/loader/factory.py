@@ -19,9 +19,9 @@ from k3train.data.images import builtin
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.images.store import open_images
 from k3train.data.loader.holdout import Holdout
-from k3train.data.sources import megatron, store
+from k3train.data.sources import chat_files, chat_store, megatron, store
 from k3train.data.sources.base import DataSource, MemorySource
-from k3train.data.sources.conversations import Conversations, read_conversations
+from k3train.data.sources.conversations import Conversations
 from k3train.data.sources.media import media_ids
 from k3train.data.sources.stdlib import StandardLibrary
 from k3train.data.sources.synthetic import open_task
@@ -32,6 +32,12 @@ from k3train.tokenizers.base import Tokenizer
 # Raw documents are tokenised into memory by every host, at every start.
 MAX_RAW_BYTES = 2**30
 _SLOW_BYTES = 2**25
+# What a store may hold: the format that `prepare` makes it with, and the setting that trains on it.
+_HOLDINGS = {
+    "documents": ("text", "data.format=text"),
+    "conversations": ("chat", "the objective sft, or data.format=chat"),
+    "pairs": ("pairs", "the objective dpo"),
+}
 
 
 def _holds_too_much(files: Sequence[InputFile], text_field: str) -> bool:
@@ -51,14 +57,16 @@ class SourceFactory:
     is_chat: bool = False
     held_out: float = 0.0
     by_content: bool = True  # False for a data position of version 1
+    pairs: bool = False  # with `is_chat`: preference pairs, in place of conversations
+    too_long: str = "trim"
 
     @classmethod
     def for_run(cls, run: Config, tokenizer: Tokenizer, text_field: str, by_content: bool) -> "SourceFactory":
         """`run` is the config of one stage."""
         vision = run.model.vision if run.reads_images else None
-        is_chat = run.data.format == "chat" or (run.data.format, run.objective) == ("auto", "sft")
         packing = ImagePacking(vision, run.train.seq_len) if vision else None
-        return cls(tokenizer, text_field, packing, run.train.seq_len, is_chat, run.data.held_out, by_content)
+        rows = run.train.seq_len, run.chats, run.data.held_out, by_content
+        return cls(tokenizer, text_field, packing, *rows, run.objective == "dpo", run.data.too_long)
 
     def for_training(
         self, name: str, path: str | None, holdout: Holdout
@@ -91,6 +99,11 @@ class SourceFactory:
         return self._megatron(path) or whole._files(path, files_to_score(path))
 
     def _built_in(self, path: str | None) -> DataSource | None:
+        if self.pairs and (path is None or path.startswith((builtin.PREFIX, "task:"))):
+            raise InputError(
+                "data.path: there are no default preference pairs. Name a file of them, with a line for each "
+                'such as {"prompt": "Hi", "chosen": "Hello", "rejected": "Go away"}.'
+            )
         if path is None and self.is_chat:
             raise InputError(
                 "data.path: there are no default conversations. Name a file of them, with a line for each "
@@ -111,7 +124,10 @@ class SourceFactory:
         return open_task(path, self.tokenizer, self.seq_len) if is_task else None
 
     def _store(self, path: str, root: epath.Path, manifest: dict[str, Any]) -> DataSource:
-        self._refuse_as_chat(path)
+        self._check_holds(path, manifest.get("holds", "documents"))
+        if self.is_chat:
+            examples, limit = chat_store.open_examples(root, manifest, self.tokenizer, self.held_out)
+            return Conversations(path, examples, self.seq_len, limit, self.too_long)
         text = store.TokenStore(root, manifest, self.tokenizer)
         if manifest.get("images"):
             return open_images(root, manifest, text, self._packing_for(str(root), text))
@@ -120,7 +136,7 @@ class SourceFactory:
     def _megatron(self, path: str) -> DataSource | None:
         if hub.is_hub(path) or not (prefix := megatron.find_prefix(str(storage.as_path(path)))):
             return None
-        self._refuse_as_chat(path)
+        self._check_holds(path, "documents")
         if storage.is_bucket(prefix):
             raise InputError(
                 f"{path}: Megatron files are mapped into memory. Copy them to a disk, or mount the bucket."
@@ -129,8 +145,10 @@ class SourceFactory:
 
     def _files(self, path: str, files: Sequence[InputFile]) -> DataSource:
         if self.is_chat:
-            conversations = read_conversations(path, files, self.tokenizer, self.seq_len)
-            return Conversations(conversations, self.seq_len, self.held_out, by_count=not self.by_content)
+            most = self.seq_len if self.too_long == "error" else None
+            found = chat_files.read_examples(path, files, self.tokenizer, self.pairs, most)
+            examples, limit = chat_files.in_memory(found, self.held_out, self.pairs, not self.by_content)
+            return Conversations(path, examples, self.seq_len, limit, self.too_long)
         too_large = InputError(
             f"{path} is more than {MAX_RAW_BYTES / 2**30:g} GiB, too much to tokenise at every start. Make a "
             f"token store with `k3train prepare {path} --out DIR`, and train on that."
@@ -172,9 +190,11 @@ class SourceFactory:
         packing = self._checked_packing(path)
         return packing.for_text(text) if self.by_content else packing
 
-    def _refuse_as_chat(self, path: str) -> None:
-        if self.is_chat:
+    def _check_holds(self, path: str, holds: str) -> None:
+        wanted = "pairs" if self.pairs else "conversations" if self.is_chat else "documents"
+        if holds != wanted:
             raise InputError(
-                f"{path} holds tokenised documents, not conversations. Give the JSON or Parquet files of the "
-                "conversations themselves; or, to train on plain documents, set data.format=text."
+                f"{path} holds tokenised {holds}, not {wanted}. It is for a run with {_HOLDINGS[holds][1]}. "
+                f"For {wanted}, give their files, or a store from `k3train prepare --format "
+                f"{_HOLDINGS[wanted][0]}`."
             )

@@ -1,4 +1,4 @@
-"""Turns files of documents into a token store."""
+"""Turns files of documents, conversations or preference pairs into a token store."""
 
 import collections
 import dataclasses
@@ -12,11 +12,13 @@ from etils import epath
 from rich import progress
 
 from k3train import storage
+from k3train.chat.xtml import marks_of
 from k3train.console import console, log
 from k3train.data.formats.documents import read_documents
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.readers import format_of
 from k3train.data.formats.splits import find_splits
+from k3train.data.prepare.chats import format_by_fields, tokenize_examples
 from k3train.data.prepare.curation import curate
 from k3train.data.prepare.curation_plan import Curation
 from k3train.data.prepare.manifest import claim, complete, release, totals
@@ -25,7 +27,7 @@ from k3train.data.sources import store
 from k3train.data.sources.tokenizing import tokenize_batches
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
-from k3train.tokenizers.load import SAVED_TOKENIZER, load_tokenizer
+from k3train.tokenizers.load import SAVED_TOKENIZER, load_tokenizer, with_chat_tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Job:
     shards: int = 1
     curation: Curation | None = None
     text_only: bool = False
+    format: str = "auto"  # or text, chat or pairs
+
+    @property
+    def holds(self) -> str | None:
+        """What the store holds, if not documents."""
+        return {"chat": "conversations", "pairs": "pairs"}.get(self.format)
 
 
 def _digest(value: Any) -> str:
@@ -52,16 +60,17 @@ def _names(files: Sequence[InputFile]) -> list[str]:
 def new_manifest(
     job: Job, files: Sequence[InputFile], tokenizer: Tokenizer, validation: Sequence[InputFile] = ()
 ) -> dict[str, Any]:
+    separator = {"id": tokenizer.eos_id, "rule": "after each document"}
     return {
         "format": store.FORMAT,
-        "version": store.VERSION,
+        "version": store.VERSION if job.holds else store.TEXT_VERSION,
         "complete": False,
         "tokenizer": {
             "name": job.tokenizer,
             "identity": tokenizer.identity,
             "vocab_size": tokenizer.vocab_size,
         },
-        "separator": {"id": tokenizer.eos_id, "rule": "after each document"},
+        **({"holds": job.holds} if job.holds else {"separator": separator}),
         "sources": list(job.inputs),
         # What every run and machine must agree on. Folders are left out, since mount points differ.
         "settings": {
@@ -72,6 +81,7 @@ def new_manifest(
             "number of shards": job.shards,
             "curation": job.curation and job.curation.identity(),
             **({"use of --text-only": True} if job.text_only else {}),
+            **({"--format": job.format} if job.holds else {}),
         },
     }
 
@@ -129,10 +139,13 @@ class _StoreBuilder:
             files, text_field = curated.files, "text"
         with _progress_bar() as bar:
             task = bar.add_task("", total=sum(file.size for file in files), tokens=0)
-            batches = read_documents(
-                files, text_field, skip_bad=job.skip_bad, start=writer.last.cursor, images=not job.text_only
-            )
-            for read, made in writer.write(tokenize_batches(batches, self._tokenizer)):
+            start, skip_bad, images = writer.last.cursor, job.skip_bad, not job.text_only
+            if job.holds:
+                batches = tokenize_examples(files, self._tokenizer, job.holds == "pairs", skip_bad, start)
+            else:
+                texts = read_documents(files, text_field, skip_bad=skip_bad, start=start, images=images)
+                batches = tokenize_batches(texts, self._tokenizer)
+            for read, made in writer.write(batches):
                 bar.update(task, completed=read, tokens=made)
         cursor = writer.last.cursor
         if curated:  # The tokenizer may have skipped more.
@@ -161,6 +174,7 @@ class _StoreBuilder:
             )
         if not counts["tokens"]:
             removed = [f"{stage['removed']:,} removed by {stage['stage']}" for stage in counts["curation"]]
+            removed += [f"{counts['equal']:,} with equal sides"] * bool(counts["equal"])
             losses = ", ".join([f"{counts['empty']:,} empty", f"{counts['skipped']:,} skipped", *removed])
             raise InputError(f"No document is left of {', '.join(job.inputs)}: {losses}.")
 
@@ -204,10 +218,24 @@ class _StoreBuilder:
         return complete(root, manifest, commits)
 
 
+def _with_format(job: Job, files: Sequence[InputFile]) -> Job:
+    for_text = job.text_field != Job.text_field or job.curation or job.text_only
+    if job.holds and for_text:
+        raise InputError(f"--format {job.format}: --text-field, --text-only and curation are for documents.")
+    if job.format == "auto" and not for_text:
+        job = dataclasses.replace(job, format=format_by_fields(files))
+        if job.holds:
+            log.info("Going by their fields, the records are %s.", job.holds)
+    return job
+
+
 def prepare(job: Job) -> dict[str, Any]:
     """Makes the job's shard, and completes the store if it was the last. The counts are the store's if it
     is `complete`, and otherwise this shard's."""
     if not job.out:  # An unset shell variable, which would name the current folder.
         raise InputError("--out is empty. Name a folder.")
     files, validation = find_splits(job.inputs, outside=str(storage.as_path(job.out)))
-    return _StoreBuilder(job, load_tokenizer(job.tokenizer), files, validation).build()
+    job, tokenizer = _with_format(job, files), load_tokenizer(job.tokenizer)
+    if job.holds:
+        marks_of(tokenizer := with_chat_tokens(tokenizer))
+    return _StoreBuilder(job, tokenizer, files, validation).build()

@@ -10,7 +10,7 @@ from etils import epath
 
 from k3train import storage
 from k3train.data.prepare.shard import Commit
-from k3train.data.sources import store
+from k3train.data.sources import chat_store, store
 from k3train.data.sources.base import block_documents
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.hash_split import held_tokens
@@ -66,24 +66,34 @@ def totals(commits: Sequence[Commit]) -> dict[str, Any]:
         "images": sum(commit.images for commit in commits),
         "skipped": sum(commit.cursor.skipped for commit in commits),
         "empty": sum(commit.cursor.empty for commit in commits),
+        "equal": sum(commit.cursor.equal for commit in commits),
         "curation": stages,
     }
+
+
+def _write_blocks(root: epath.Path, version: int, documents: list[int], tokens: list[int]) -> dict[str, Any]:
+    """For shards with so many documents and tokens. Returns what the manifest must hold."""
+    ends, hashes = store.document_ends(root, documents, tokens), store.sharded(root, "draws", documents)
+    # A block starts where the document before it ends.
+    store.write_at(root / "blocks", 0, np.append(0, ends.take(block_documents(len(ends))[1:] - 1)))
+    if version < 3:
+        return {}
+    # Only blocks of several documents need counting.
+    shares = store.USUAL_SHARES if len(block_documents(len(ends))) <= len(ends) else ()
+    if shares:
+        store.write_at(root / "held", 0, held_tokens(ends, hashes, shares).ravel())
+    return {"shard_documents": documents, "held_shares": list(shares)}
 
 
 def complete(root: epath.Path, manifest: dict[str, Any], commits: Sequence[Commit]) -> dict[str, Any]:
     """Joins finished shards into a store that can be trained on. Doing it twice is harmless."""
     fingerprint = Fingerprint.join(commit.fingerprint for commit in commits)
     documents, tokens = [c.fingerprint.documents for c in commits], [c.tokens for c in commits]
-    ends, hashes = store.document_ends(root, documents, tokens), store.sharded(root, "draws", documents)
-    # A block starts where the document before it ends.
-    store.write_at(root / "blocks", 0, np.append(0, ends.take(block_documents(len(ends))[1:] - 1)))
     manifest = manifest | totals(commits)
-    if manifest["version"] >= 3:
-        # Only blocks of several documents need counting.
-        shares = store.USUAL_SHARES if len(block_documents(len(ends))) <= len(ends) else ()
-        if shares:
-            store.write_at(root / "held", 0, held_tokens(ends, hashes, shares).ravel())
-        manifest |= {"shard_documents": documents, "held_shares": list(shares)}
+    if "holds" in manifest:
+        manifest |= chat_store.write_index(root, manifest["holds"] == "pairs", documents, tokens)
+    else:
+        manifest |= _write_blocks(root, manifest["version"], documents, tokens)
     manifest |= {"complete": True, "fingerprint": fingerprint.hex(), "shard_tokens": tokens}
     if manifest["images"]:
         manifest |= {

@@ -1,7 +1,7 @@
 """What training needs of any source: its tokens by position, cut into blocks of whole documents."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ class DataSource:
     edges: np.ndarray  # the first token of each block, and then the number of tokens
     has_answers = False  # its scored tokens are answers, so that evaluation gives an accuracy
     vision: VisionConfig | None = None  # set if its chunks have pictures
+    losses: Mapping[str, int] = {}  # how many of its documents are not trained on whole, by what befell them
     # For `hash_split`. Arrays by document, or anything that has their length and slices.
     ends: Any = None  # the position after each
     hashes: Any = None
@@ -48,6 +49,10 @@ class DataSource:
     @property
     def blocks(self) -> Spans:
         return Spans(self.edges[:-1], self.edges[1:])
+
+    def describe_losses(self) -> str:
+        """Empty if there are none."""
+        return "; ".join(f"{count:,} {what}" for what, count in self.losses.items() if count)
 
     def held_tokens(self, share: float) -> np.ndarray | None:
         """Those of each block, if they were counted ahead for this share."""
@@ -112,10 +117,13 @@ class PackedSource(DataSource, abc.ABC):
     def row(self, number: int) -> Chunk:
         """Whole documents, of at most `seq_len` tokens in all."""
 
+    def read_rows(self, numbers: Sequence[int]) -> list[Chunk]:
+        return [self.row(number) for number in numbers]
+
     def chunks(self, ranges: Sequence[TokenRange]) -> list[Chunk]:
         if any(start % self.seq_len or stop - start != self.seq_len for start, stop, _ in ranges):
             raise ValueError(f"This source was packed for rows of {self.seq_len} tokens.")
-        return [self.row(start // self.seq_len) for start, _, _ in ranges]
+        return self.read_rows([start // self.seq_len for start, _, _ in ranges])
 
     def split(self, share: float) -> Split:
         return _hold_out_evenly(self.blocks, held_count(len(self.blocks), share))

@@ -1,154 +1,136 @@
-"""Files of conversations as a source: whole ones packed into rows, with loss on the assistant's tokens."""
+"""Conversations, or preference pairs, as a source: packed whole into rows, with loss on the replies."""
 
-import bisect
 import hashlib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3train.chat.xtml import Malformed, Rendered, marks_of, render
-from k3train.console import log
 from k3train.data.batch import Chunk
-from k3train.data.formats.chat_records import read_conversation, read_records
-from k3train.data.formats.files import InputFile
-from k3train.data.formats.records import BadRecord, Record
-from k3train.data.sources.base import PackedSource, held_count
+from k3train.data.formats.documents import LeftOut
+from k3train.data.sources.base import PackedSource
+from k3train.data.sources.best_fit import BestFit
+from k3train.data.sources.examples import as_chunk
 from k3train.data.sources.hash_split import threshold
+from k3train.data.sources.length_index import DRAW, LENGTH, NEXT, START, WHOLE
 from k3train.data.sources.spans import Split
 from k3train.errors import InputError
-from k3train.tokenizers.base import Tokenizer
 
-_PROBLEMS_SHOWN = 5
-_SLOW_BYTES = 2**24
-
-
-def best_fit(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
-    """Each row's items. The longest goes first, and each into the fullest row that has room for it."""
-    rows: list[list[int]] = []
-    rows_by_room: dict[int, list[list[int]]] = {}
-    rooms: list[int] = []  # its keys, in order
-    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        if (at := bisect.bisect_left(rooms, lengths[item])) == len(rooms):
-            room, row = seq_len, list[int]()
-            rows.append(row)
-        else:
-            room, row = rooms[at], rows_by_room[rooms[at]].pop()
-            if not rows_by_room[room]:
-                del rows_by_room[rooms.pop(at)]
-        row.append(item)
-        if (room := room - lengths[item]) not in rows_by_room:
-            bisect.insort(rooms, room)
-        rows_by_room.setdefault(room, []).append(row)
-    return rows
+# In entries of the index: what is read to find one of them, and what is read at once to count them all.
+_PAGE = 2**9
+_AT_ONCE = 2**17
 
 
-def _digest(conversation: Rendered) -> bytes:
-    return hashlib.sha256(conversation.ids.astype("<u4").tobytes() + conversation.scored.tobytes()).digest()
+class Examples(NamedTuple):
+    """All that a source holds, whatever the length of a row."""
+
+    tokens: Any  # an array, or a store's `ShardedArray`
+    index: Any  # the same, of the entries of `length_index`
+    size: int  # how many
+    longest: int
+    content: bytes  # for the fingerprint
+    pairs: bool = False
+    empty: int = 0  # records that were left out
+    equal: int = 0
 
 
-def _held_by_hash(shuffled: Sequence[Rendered], share: float) -> int:
-    """How many have a hash within the share. Failing any, the first and its duplicates; and never all."""
+def held_limit(lowest: int, highest: int, share: float) -> int:
+    """Hashes below it are held out: those within the share; failing any, the lowest; and never all."""
+    limits = (threshold(share), lowest + 1) if share else ()
+    return next((limit for limit in limits if lowest < limit <= highest), 0)
 
-    def hash_of(conversation: Rendered) -> int:
-        return int.from_bytes(_digest(conversation)[:4])
 
-    for limit in (threshold(share), hash_of(shuffled[0]) + 1) if share else ():
-        if 0 < (held := bisect.bisect_left(shuffled, limit, key=hash_of)) < len(shuffled):
-            return held
-    return 0
+def too_long_advice(longest: int) -> str:
+    return (
+        f"Raise train.seq_len to at least {longest}, the length of the longest, or set data.too_long to trim "
+        "or drop."
+    )
+
+
+def _read(array: Any, ranges: list[tuple[int, int]]) -> list[np.ndarray]:
+    if isinstance(array, np.ndarray):
+        return [array[start:stop] for start, stop in ranges]
+    return array.read([(start, min(stop, len(array))) for start, stop in ranges])
 
 
 class Conversations(PackedSource):
-    """Conversations are held out before they are packed, so that they are the same at any row length."""
+    """Examples whose hash is below `limit` are held out, before any is shortened or packed.
 
-    has_answers = True
+    So each is on the same side at any row length. `name` is for messages, and `rule` is `data.too_long`.
+    """
 
-    def __init__(
-        self, conversations: Sequence[Rendered], seq_len: int, held_out: float, by_count: bool = False
-    ) -> None:
-        """`by_count` holds out just that share, as in a data position of version 1."""
-
-        def packed(part: Sequence[Rendered]) -> list[list[Rendered]]:
-            return [[part[i] for i in row] for row in best_fit([len(each.ids) for each in part], seq_len)]
-
-        # The order of their hashes is a shuffle that no renaming or sorting of the files changes.
-        shuffled = sorted(conversations, key=_digest)
-        self.documents = len(shuffled)
-        held = held_count(self.documents, held_out) if by_count else _held_by_hash(shuffled, held_out)
-        training = packed(shuffled[held:])
-        self._rows, self._cut = training + packed(shuffled[:held]), len(training) * seq_len
-        described = b"".join([f"chat {seq_len} {held}".encode(), *map(_digest, shuffled)])
+    def __init__(self, name: str, examples: Examples, seq_len: int, limit: int, rule: str = "trim") -> None:
+        self._examples, self._limit, self._trims, self.seq_len = examples, limit, rule == "trim", seq_len
+        self.has_answers, kind = not examples.pairs, "pair" if examples.pairs else "conversation"
+        if rule == "error" and examples.longest > seq_len:
+            advice = too_long_advice(examples.longest)
+            raise InputError(f"{name} has a {kind} that is longer than a row of {seq_len:,} tokens. {advice}")
+        by_length, self._before_page, shortened = self._count()
+        trained, held = by_length.sum(1).tolist()
+        if not trained:
+            raise InputError(
+                f"{name}: no {kind}{' that is not held out' * bool(held)} fits a row of {seq_len:,} tokens. "
+                f"Raise train.seq_len: the longest has {examples.longest:,}."
+            )
+        self._packed, self.documents = [BestFit(counts, seq_len) for counts in by_length], trained + held
+        self.losses = {
+            f"shortened to the replies that fit {seq_len:,} tokens": shortened,
+            f"left out as longer than {seq_len:,} tokens": examples.size - self.documents,
+            f"left out for {LeftOut.EMPTY.value}": examples.empty,
+            f"left out for {LeftOut.EQUAL.value}": examples.equal,
+        }
+        described = f"chat {seq_len} {held}{' shortened' * bool(shortened)}".encode() + examples.content
         self.fingerprint = hashlib.sha256(described).hexdigest()[:32]
-        super().__init__(len(self._rows), seq_len)
+        super().__init__(sum(packed.rows for packed in self._packed), seq_len)
+
+    def _used(self, entries: np.ndarray, is_held: int) -> np.ndarray:
+        """Which entries stand for an example of that side: the longest of its own that fits."""
+        is_longest = entries[:, NEXT] > self.seq_len if self._trims else entries[:, NEXT] == WHOLE
+        return (
+            is_longest & (entries[:, LENGTH] <= self.seq_len) & ((entries[:, DRAW] < self._limit) == is_held)
+        )
+
+    def _count(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """For each side, the entries used of each length and before each page; and how many are not whole."""
+        index, shortened = self._examples.index, 0
+        by_length = np.zeros((2, min(self.seq_len, self._examples.longest) + 1), np.int64)
+        by_page = np.zeros((2, len(index) // _PAGE + 2), np.int64)
+        for start in range(0, len(index), _AT_ONCE):
+            entries = index[start : start + _AT_ONCE]
+            for side in range(2):
+                used = np.flatnonzero(self._used(entries, side))
+                np.add.at(by_length[side], entries[used, LENGTH], 1)
+                np.add.at(by_page[side], (start + used) // _PAGE + 1, 1)
+                shortened += int(np.count_nonzero(entries[used, NEXT] != WHOLE))
+            if entries[-1, LENGTH] > self.seq_len:
+                break
+        return by_length, by_page.cumsum(1), shortened
+
+    def _places(self, number: int) -> list[tuple[int, int, int]]:
+        """For each of a row's examples: its side, its page, and its number among those used there."""
+        side = int(number >= self._packed[0].rows)
+        items, before = (
+            self._packed[side].items(number - side * self._packed[0].rows),
+            self._before_page[side],
+        )
+        pages = before.searchsorted(items, "right") - 1
+        return [
+            (side, *place) for place in zip(pages.tolist(), (items - before[pages]).tolist(), strict=True)
+        ]
+
+    def read_rows(self, numbers: Sequence[int]) -> list[Chunk]:
+        """In two rounds of requests, each side by side: the index's pages, and then the tokens."""
+        rows = [self._places(number) for number in numbers]
+        wanted = sorted({place[:2] for row in rows for place in row})
+        pages = _read(self._examples.index, [(page * _PAGE, (page + 1) * _PAGE) for _, page in wanted])
+        used = {key: page[self._used(page, key[0])] for key, page in zip(wanted, pages, strict=True)}
+        entries = [used[side, page][at].tolist() for row in rows for side, page, at in row]
+        found = iter(_read(self._examples.tokens, [(x[START], x[START] + x[LENGTH]) for x in entries]))
+        return [as_chunk([next(found) for _ in row]) for row in rows]
 
     def row(self, number: int) -> Chunk:
-        ids, scored = zip(*self._rows[number], strict=True)
-        last = np.zeros(sum(map(len, ids)), bool)
-        last[np.cumsum([len(each) for each in ids]) - 1] = True
-        return Chunk(np.concatenate(ids), last, None, np.concatenate(scored))
+        return self.read_rows([number])[0]
 
     def split(self, share: float) -> Split:
         """By the share that it was packed for."""
-        return self.blocks.split_at(self._cut)
-
-
-def _render(record: Record, tokenizer: Tokenizer, seq_len: int) -> Rendered | BadRecord:
-    try:
-        conversation = read_conversation(record.value)
-        size = len(json.dumps(conversation, ensure_ascii=False, default=str))
-        if size > max(2**20, 64 * seq_len):
-            problem = (
-                f"the conversation has {size:,} characters, far more than a row of {seq_len:,} tokens holds."
-            )
-            return BadRecord(record.place, problem, ends_file=True)
-        if not conversation["thinking"] and any(m.get("reasoning_content") for m in conversation["messages"]):
-            raise Malformed("'thinking' is false, which would drop a message's reasoning")
-        ids, scored = render(tokenizer, **conversation)
-        if not scored.any():
-            raise Malformed("it has no assistant message to learn from")
-    except Malformed as error:
-        return BadRecord(record.place, f"{error}. Correct or remove the conversation.")
-    return Rendered(ids.astype(tokenizer.dtype), scored)
-
-
-def _read(files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int) -> Iterator[Rendered]:
-    """Reads on after a problem, so that one message gives the extent of them all."""
-    shown: list[str] = []
-    problems = longest = 0
-    for file in files:
-        for record in read_records(file):
-            result = record if isinstance(record, BadRecord) else _render(record, tokenizer, seq_len)
-            if isinstance(result, Rendered):
-                longest = max(longest, size := len(result.ids))
-                if size <= seq_len:
-                    yield result
-                    continue
-                result = BadRecord(
-                    record.place, f"the conversation has {size:,} tokens, and a row {seq_len:,}."
-                )
-            if (problems := problems + 1) <= _PROBLEMS_SHOWN:
-                shown.append(result.message(file.path))
-            if result.ends_file:
-                break
-    if problems > len(shown):
-        shown.append(f"... and {problems - len(shown):,} more.")
-    if longest > seq_len:
-        shown.append(
-            f"Conversations are never cut. Raise train.seq_len to at least {longest}, the length of the "
-            "longest, or remove the long ones."
-        )
-    if shown:
-        raise InputError("\n".join(shown))
-
-
-def read_conversations(
-    path: str, files: Sequence[InputFile], tokenizer: Tokenizer, seq_len: int
-) -> list[Rendered]:
-    """`path` names the files in messages."""
-    marks_of(tokenizer)
-    if sum(file.size for file in files) > _SLOW_BYTES:
-        log.info("Reading the conversations of %s.", path)
-    if not (conversations := list(_read(files, tokenizer, seq_len))):
-        raise InputError(f"{path} holds no conversations.")
-    return conversations
+        return self.blocks.split_at(self._packed[0].rows * self.seq_len)

@@ -12,6 +12,11 @@ shards/N/draws/            each document's hash, which decides whether it is hel
 shards/N/items/, images/   if there are images: the table and the files of `k3train.data.sources.media`
 rows/                      if there are images: where rows start, for the configs that it was packed for
 shards/N/progress.json     where the making of this shard can restart
+
+A store of conversations or pairs has each as a document, with the tokens of `k3train.data.sources.examples`
+and hashes of 64 bits. In place of blocks/ and held/ it has:
+
+index/                     the entries of `k3train.data.sources.length_index`
 """
 
 from __future__ import annotations
@@ -37,8 +42,10 @@ with epy.lazy_imports():  # Files that are no store are read, or refused, withou
     import tensorstore as ts
 
 FORMAT = "k3train token store"
-# Versions 1 (text) and 2 (with images) have no hashes and no validation split.
-VERSION = 3
+# Versions 1 (text) and 2 (with images) have no hashes and no validation split. Version 4 holds conversations
+# or pairs; documents are still written as version 3, which older releases read.
+VERSION, TEXT_VERSION = 4, 3
+INDEX = "index"
 MANIFEST, FILES, VALIDATION, PROGRESS = "manifest.json", "files.json", "validation", "progress.json"
 USUAL_SHARES = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
@@ -124,11 +131,17 @@ class ShardedArray:
     """A store's arrays end to end. Entries have `shape`, and get their array's `shifts` added."""
 
     def __init__(
-        self, root: epath.Path, names: list[str], sizes: Sequence[int], shape: tuple = (), shifts: Any = None
+        self,
+        root: epath.Path,
+        names: list[str],
+        sizes: Sequence[int],
+        shape: tuple = (),
+        shifts: Any = None,
+        cached: bool = True,
     ) -> None:
         self._root, self._shape, self._shifts = root, shape, shifts
         self._starts = list(itertools.accumulate(sizes, initial=0))
-        context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        context = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES * cached}})
         self._open = functools.cache(lambda shard: open_array(root / names[shard], context))
 
     def __len__(self) -> int:
@@ -193,7 +206,7 @@ def read_manifest(root: epath.Path) -> dict[str, Any] | None:
     """The manifest, or None if `root` is not a token store."""
     path = root / MANIFEST
     if not storage.exists(path):
-        if storage.exists(root / "blocks" / "zarr.json"):
+        if any(storage.exists(root / name / "zarr.json") for name in ("blocks", "shards/00000/draws")):
             raise InputError(f"{path} is missing. Copy the whole token store again.")
         return None
     content = storage.read_bytes(path)

@@ -69,7 +69,9 @@ def check_frozen_model(key: str, src: str, tokenizer: Tokenizer) -> None:
     except InputError as error:
         raise InputError(f"{key}: {error}") from error
     if theirs and theirs.identity == tokenizer.extends and known < tokenizer.vocab_size:
-        raise InputError(f"{key}: {src} has no rows for the chat tokens. Fine-tune it on conversations first.")
+        raise InputError(
+            f"{key}: {src} has no rows for the chat tokens. Fine-tune it on conversations first."
+        )
     if (theirs and not tokenizer.reads(theirs.identity)) or known < tokenizer.vocab_size:
         raise InputError(f"{key}: {src} was not trained with this run's tokenizer, {tokenizer.identity}.")
 

@@ -37,6 +37,8 @@ class TextDataset(Loader, Dataset):
         return bool(self.corpora[-1].eval_sets)
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
+        if not self.config.chats and self.config.data.too_long != DataConfig.too_long:
+            yield "data.too_long", "on documents, which go on in the next row"
         is_set = self.config.data.held_out not in (0, DataConfig.held_out)
         if is_set and all(corpus.has_own_splits for corpus in self.corpora):
             yield "data.held_out", "when every source has a validation split"
