@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from k3train.checks.equivalence import run_steps
+from k3train.cli.main import main
 from k3train.data.loader.corpus import Corpus
 from k3train.trainer import run
+from tests.data.test_chat_tokens import without
 from tests.data.test_xtml import BYTES
 from tests.toys import random_state
 from tests.trainer import runs
@@ -52,3 +54,17 @@ def test_a_user_tokens_target_has_no_gradient(config):
     usual = gradients(b"")
     assert np.array_equal(gradients(b"0123456789"), usual)
     assert not np.allclose(gradients(b"Y"), usual)
+
+
+def test_a_store_and_a_tokenizer_without_the_chat_tokens_serve_every_command(config, tmp_path, capsys):
+    (name := tmp_path / "tokenizer.json").write_text(without("lacking"))
+    store, workdir = str(tmp_path / "store"), tmp_path / "run"
+    assert main(["prepare", config.data.path, "--out", store, "--tokenizer", str(name)]) == 0
+    data = dataclasses.replace(config.data, path=store, tokenizer=str(name))
+    runs.train(dataclasses.replace(config, data=data), workdir)
+    capsys.readouterr()
+    assert main(["eval", str(workdir), "--held-out", "--tokenizer", str(name), "--json"]) == 0
+    loss = json.loads(capsys.readouterr().out)["loss"]
+    assert loss == pytest.approx(runs.rows(workdir)[-1]["eval_loss"], rel=1e-3)
+    assert main(["batch", f"--config={workdir}/config.yaml", "--config.data.tokenizer=auto", "--step=1"]) == 0
+    assert "<|sep|>Yes<|close|>" in capsys.readouterr().out
