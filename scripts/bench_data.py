@@ -4,6 +4,7 @@ python scripts/bench_data.py prepare --tokenizer openai-community/gpt2 --megabyt
 python scripts/bench_data.py prepare --tokenizer openai-community/gpt2 --as-tiktoken --megabytes 100 1000
 python scripts/bench_data.py loader
 python scripts/bench_data.py startup --documents 100000000
+python scripts/bench_data.py chats --conversations 100000 1000000
 """
 
 import argparse
@@ -43,6 +44,26 @@ WITH_PEAK = (
     "import sys; from k3train.cli.main import main; code = main(sys.argv[1:]); "
     "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]); sys.exit(code)"
 )
+FIRST_CHAT_BATCH = """
+import sys, time
+from k3train.config.files import load_config
+from k3train.data.loader import Loader
+
+keys = {"objective": "sft", "data.path": sys.argv[1], "train.seq_len": sys.argv[2], "train.batch_size": "8"}
+config = load_config("smoke", keys | {"data.tokenizer": sys.argv[1], "model.vocab_size": "262144"})
+start = time.perf_counter()
+stream = (data := Loader(config)).stream()
+stream.batch(10**6)
+first, start = time.perf_counter() - start, time.perf_counter()
+used = [(stream.batch(n).segment_ids > 0).mean() for n in range(50)]
+speed = 50 * 8 * stream.seq_len / (time.perf_counter() - start)
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+print(
+    f"  rows of {stream.seq_len}: first batch after {first:.2f} s, peak {peak} MiB, {speed / 1e6:.2f} "
+    f"million tokens a second, {sum(used) / 50:.2%} of 400 rows filled. "
+    + data.corpora[0].components[0].source.describe_losses()
+)
+"""
 
 
 def documents(total: int, size: int = 4000) -> Iterator[str]:
@@ -184,8 +205,37 @@ def bench_startup(args: argparse.Namespace, folder: Path) -> None:
             print(f"  {case}: first batch after {time.perf_counter() - start:.2f} s")
 
 
+def bench_chats(args: argparse.Namespace, folder: Path) -> None:
+    """Questions and answers, the answers of a log-normal length with a median of 40 characters."""
+    for count in args.conversations:
+        sizes = np.random.default_rng(0).lognormal(np.log(40), 1, count).astype(int) + 1
+        with (path := folder / "input.jsonl").open("w") as file:
+            for i, size in enumerate(sizes.tolist()):
+                file.write(json.dumps({"question": f"{i}?", "answer": ("word " * size)[:size]}) + "\n")
+        command = [
+            "prepare",
+            str(path),
+            "--out",
+            out := str(folder / str(count)),
+            "--tokenizer",
+            args.tokenizer,
+        ]
+        start = time.perf_counter()
+        peak = subprocess.check_output([sys.executable, "-c", WITH_PEAK, *command], stderr=subprocess.DEVNULL)
+        seconds = time.perf_counter() - start
+        print(f"{count:,} conversations: prepared in {seconds:.0f} s, peak {int(peak) >> 10} MiB", flush=True)
+        for seq_len in (512, SEQ_LEN):
+            forget_cached_pages(Path(out))
+            subprocess.check_call([sys.executable, "-c", FIRST_CHAT_BATCH, out, str(seq_len)])
+
+
 def main() -> None:
-    benchmarks = {"prepare": bench_prepare, "loader": bench_loader, "startup": bench_startup}
+    benchmarks = {
+        "prepare": bench_prepare,
+        "loader": bench_loader,
+        "startup": bench_startup,
+        "chats": bench_chats,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -195,6 +245,7 @@ def main() -> None:
     parser.add_argument("--as-tiktoken", action="store_true", help="use its vocabulary in K3's format")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--documents", type=int, default=10**8)
+    parser.add_argument("--conversations", type=int, nargs="+", default=[10**5, 10**6])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         benchmarks[args.benchmark](args, Path(folder))
