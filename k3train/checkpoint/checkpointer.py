@@ -14,16 +14,13 @@ from k3train.checkpoint.arrays import array_handler, atomicity, orbax_checkpoint
 from k3train.checkpoint.buckets import orbax_path
 from k3train.checkpoint.checksum import checksums
 from k3train.checkpoint.metadata import METADATA, TOKENIZER, Metadata, digest, read_metadata
-from k3train.checkpoint.steps import make_room, remove_step, whole_steps
+from k3train.checkpoint.steps import MILESTONE, make_room, remove_step, whole_steps
 from k3train.config.files import load_config
 from k3train.config.parse import to_dict
 from k3train.config.schema import Config
 from k3train.errors import InputError, K3Error
 from k3train.runtime import hosts
 from k3train.tokenizers.base import Tokenizer
-
-# An empty file in the folder of a step that no later command may delete.
-MILESTONE = "milestone"
 
 
 def _is_milestone(folder: epath.Path, step: int) -> bool:

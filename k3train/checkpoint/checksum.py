@@ -40,4 +40,4 @@ def checksums(arrays: Mapping[str, Array]) -> dict[str, int]:
 
 def share_of_checksum(block: np.ndarray, corner: Sequence[int]) -> int:
     """What the block that starts at `corner` adds to its array's checksum, modulo `MODULUS`."""
-    return int(_sum(np, block.view(np.uint32), corner))
+    return int(_sum(np, block.view(f"u{block.itemsize}").astype(np.uint32, copy=False), corner))

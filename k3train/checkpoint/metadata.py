@@ -12,11 +12,13 @@ from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
 from k3train.config.trust import trusted_model
+from k3train.config.tuning import LoraConfig, Tuning
 from k3train.errors import Damaged, InputError, K3Error
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import SAVED_TOKENIZER, tokenizer_from_json
 
-FORMAT_VERSION = 1
+# Version 2 is for what version 1 cannot hold: an adapter without its base, or packed experts.
+FORMAT_VERSION = 2
 METADATA = "run/run.json"
 TOKENIZER = f"tokenizer/{SAVED_TOKENIZER}"
 
@@ -49,12 +51,24 @@ class Metadata:
     tokenizer_sha256: str | None
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "sha256": digest(vars(self)), **vars(self)}
+        version = FORMAT_VERSION if self.base or self.tuning.packed else 1
+        return {"format_version": version, "sha256": digest(vars(self)), **vars(self)}
 
     @property
     def model(self) -> ModelConfig:
         """Refused if it names code that is not trusted. Keys that are newer than it take their defaults."""
         return trusted_model(parse(ModelConfig, self.config["model"], "model."))
+
+    @property
+    def tuning(self) -> Tuning:
+        """The forms of its weights."""
+        lora, qat = parse(LoraConfig, self.config.get("lora", {})), parse(QatConfig, self.config["qat"])
+        return Tuning.of(lora, self.config.get("train", {}).get("freeze", ()), qat)
+
+    @property
+    def base(self) -> dict[str, Any] | None:
+        """For an adapter, where the frozen weights are."""
+        return self.progress.get("base")
 
     @property
     def has_run(self) -> bool:
@@ -75,7 +89,7 @@ def read_metadata(step: epath.Path) -> Metadata:
         raise InputError(
             f"{step} has format version {version}; this k3train reads {FORMAT_VERSION}. Upgrade it."
         )
-    if version != FORMAT_VERSION or sha256 != digest(saved):
+    if version not in (1, FORMAT_VERSION) or sha256 != digest(saved):
         raise Damaged(f"{step / METADATA} does not match its checksum")
     if not isinstance(saved.get("config"), dict):  # A string would name a file to run.
         raise Damaged(f"{step / METADATA} holds no config")

@@ -21,12 +21,13 @@ from k3train.config.parse import to_dict
 from k3train.config.qat import QatConfig
 from k3train.core.params import values
 from k3train.errors import InputError, K3Error
+from k3train.execution.convert import plain_weights
 from k3train.execution.model import Model
 from k3train.runtime import hosts
 
 
 def _weights(model: Model) -> dict[str, jax.Array]:
-    weights, like = values(model), values(Model(model.cfg))
+    weights, like = plain_weights(model), values(Model(model.cfg))
     for name in like | weights:
         if name not in like or name not in weights or weights[name].shape != like[name].shape:
             raise InputError(f"{name} is not as the model's config says, so it could not be loaded again.")

@@ -71,6 +71,10 @@ class ModelSource:
         """The rules that the model runs under, if it was trained with QAT or is stored as MXFP4."""
         return self.metadata().qat if self.steps else self.released.qat
 
+    def is_packed(self) -> bool:
+        """Whether its routed experts are stored as MXFP4, or were held so under its adapter."""
+        return self.metadata().tuning.packed if self.steps else self.released.packed
+
     def end_ids(self) -> set[int]:
         """Those at which a Hugging Face directory's config says that a sample ends."""
         found = [] if self.steps else inherited_keys(self.path / CONFIG).get("eos_token_id")
@@ -86,7 +90,8 @@ class ModelSource:
         if objective == "draft" and metadata.progress.get("init_from"):  # Only the MTP layer was trained.
             with contextlib.suppress(InputError):  # That source may have been moved since.
                 return open_source(metadata.progress["init_from"]).chats(tokenizer)
-        return objective in ("rl", "distill") or format == "chat" or (objective, format) == ("sft", "auto")
+        is_sft = (objective, format) == ("sft", "auto")
+        return objective in ("rl", "distill", "dpo") or format == "chat" or is_sft
 
     def tokenizer(self) -> Tokenizer | None:
         """None if it holds none, as a saved model or a Hugging Face directory may."""

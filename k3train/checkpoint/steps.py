@@ -11,6 +11,8 @@ from k3train import storage
 _COMMITTED = "commit_success.txt"
 _NUMBER = re.compile(r"[1-9][0-9]*")
 _LEFTOVER = re.compile(r"([1-9][0-9]*)(\.orbax-checkpoint-tmp.*|\.deleted)?")
+# An empty file in the folder of a step that no later command may delete.
+MILESTONE = "milestone"
 UNDONE, DAMAGED = "undone", "damaged"
 _WHOLE, _PARTIAL = "whole", "partial"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from k3train.config.execution import MeshConfig
 from k3train.config.parse import to_dict
+from k3train.config.run import UNCOUNTED
 from k3train.config.schema import Config
 from k3train.console import log
 from k3train.core.hardware import Hardware, Rates, hardware_named
@@ -131,7 +132,8 @@ def _other_days(whole: Config, stage: int, asked: Question, rates: Rates) -> flo
 def plan_figures(whole: Config, stage: int, asked: Question) -> dict[str, Any]:
     """For one stage of a run, counted from 0."""
     config, hardware, devices = whole.stage(stage), asked.describe(), asked.devices
-    rates, flops = hardware.rates | asked.rates, counts.flops_per_token(config.model, config.train.seq_len)
+    rates = hardware.rates | asked.rates
+    flops = counts.flops_per_token(config.model, config.train.seq_len, config.tuning)
     (plan, best), tokens = _plans(config, asked, rates), config.train.batch_size * config.train.seq_len
     chosen, sent = plan.config, estimate_work(plan.config, hardware.platform).total
     figures: dict[str, Any] = {
@@ -177,8 +179,9 @@ def plan_figures(whole: Config, stage: int, asked: Question) -> dict[str, Any]:
     if len(whole.spans) > 1 and (others := _other_days(whole, stage, asked, rates)) is not None:
         days["_of_all_stages"] = days[""] + others
     for suffix, count in days.items():
-        cost = None if asked.price is None else asked.price * 24 * count * devices
-        figures |= {f"days{suffix}": count, f"cost{suffix}": cost}
+        is_known = whole.steps != UNCOUNTED  # Epochs depend on the data.
+        cost = asked.price * 24 * count * devices if is_known and asked.price is not None else None
+        figures |= {f"days{suffix}": count if is_known else None, f"cost{suffix}": cost}
     if asked.hardware:
         limit = figures["memory_limit_bytes"] = hardware.memory_bytes
         figures["fits"] = figures.get("compiled_bytes_per_device", plan.bytes_per_device) <= limit

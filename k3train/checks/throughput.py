@@ -50,7 +50,10 @@ def measure_throughput(config: Config, steps: int, started: float) -> dict[str, 
     memory = _peak_memory(device, step)
     # The CPU devices of a process all use the same cores.
     peak = measure_peak(device, program.setup.dtype) * (1 if device.platform == "cpu" else program.mesh.size)
-    speed, flops = cfg.batch_size * cfg.seq_len / seconds, flops_per_token(config.model, cfg.seq_len)
+    speed, flops = (
+        cfg.batch_size * cfg.seq_len / seconds,
+        flops_per_token(config.model, cfg.seq_len, config.tuning),
+    )
     return {
         "tokens_per_second": speed,
         "flops_per_token": flops,

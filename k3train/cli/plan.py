@@ -123,7 +123,8 @@ def _time(figures: dict[str, Any]) -> Rows:
     rows += [("MFU", f"{figures['mfu']:.1%}"), ("Tokens a second", _rounded(figures["tokens_per_second"]))]
     for suffix in ("", "_of_all_stages")[: 1 + ("days_of_all_stages" in figures)]:
         words, cost = suffix.replace("_", " "), figures[f"cost{suffix}"]
-        rows.append((f"Days{words}", _rounded(figures[f"days{suffix}"])))
+        if (days := figures[f"days{suffix}"]) is not None:
+            rows.append((f"Days{words}", _rounded(days)))
         if cost is not None:
             rows.append((f"Cost{words}", f"${cost:,.{0 if cost >= 100 else 2}f}"))
     return rows

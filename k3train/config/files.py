@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 # Naming one of a pair clears the other, so that it replaces what the file says.
 _ALTERNATIVES = (
     ("train.steps", "train.tokens"),
+    ("train.steps", "train.epochs"),
+    ("train.tokens", "train.epochs"),
     ("train.batch_size", "train.batch_tokens"),
     ("cooldown.steps", "cooldown.tokens"),
     ("data.path", "data.sources"),

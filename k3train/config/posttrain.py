@@ -1,4 +1,4 @@
-"""The `rl`, `distill` and `draft` sections. Moonshot published no values for the first two, so we chose."""
+"""The `rl`, `distill`, `dpo` and `draft` sections. Moonshot published values only for the last."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -87,6 +87,13 @@ class DistillConfig:
     teachers: tuple[TeacherConfig, ...] = key((), "One at a time is on the devices.")
     reward_limit: float = key(5.0, "The log-ratio of teacher to student is clipped to this size.", above=0)
     keep_on_host: bool = key(True, "Teachers wait in host memory. False: each is read again for every step.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DpoConfig:
+    """Direct preference optimisation, for `objective: dpo`. The reference is the model of `--init-from`."""
+
+    beta: float = key(0.1, "Scales the log-ratios. More keeps the model nearer to the reference.", above=0)
 
 
 @dataclasses.dataclass(frozen=True)

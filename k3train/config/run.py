@@ -4,6 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 
 from k3train.config.fields import key
+from k3train.config.tuning import Part
+
+# The steps of a run that is given in epochs, until its data have been opened.
+UNCOUNTED = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +17,9 @@ class TrainConfig:
     steps: int | None = key(1000, "Length of the run and of its schedule.", least=1, below=2**31)
     tokens: float | None = key(
         None, "The same in tokens, padding included, in place of `steps`. Rounded up to a step.", above=0
+    )
+    epochs: float | None = key(
+        None, "The same in passes over the training data. The run sets `steps` to what they come to.", above=0
     )
     stop_step: int | None = key(None, "Save and stop here, leaving the schedule alone.", least=1)
     seed: int = key(0, "Seeds the initial weights and the order of the data.", least=0, below=2**32)
@@ -25,19 +32,22 @@ class TrainConfig:
     mtp_weight: float = key(
         0.3, "Weight of the MTP layer's loss, if there is one; 0 leaves that layer out. Our choice.", least=0
     )
+    freeze: tuple[Part, ...] = key((), "[Parts](finetuning.md#parts) that do not train.")
     allow_change: bool = key(
         False, "Resume although keys that change what is learnt differ, and the command does not name them."
     )
 
     def resolved(self) -> "TrainConfig":
         """With the rows that `batch_tokens` comes to."""
-        if not self.batch_tokens:
-            return self
-        return dataclasses.replace(self, batch_size=max(1, self.batch_tokens // self.seq_len))
+        rows = max(1, self.batch_tokens // self.seq_len) if self.batch_tokens else self.batch_size
+        steps = UNCOUNTED if self.epochs and self.steps is None else self.steps
+        return dataclasses.replace(self, batch_size=rows, steps=steps)
 
     def problems(self) -> Iterator[str]:
         if self.batch_size not in (self.resolved().batch_size, TrainConfig.batch_size):
             yield "train.batch_tokens: give either this or train.batch_size. Set the other to None."
+        if self.tokens and self.epochs:
+            yield "train.epochs: give either this or train.tokens. Set the other to None."
         if self.tokens and self.steps not in (None, TrainConfig.steps):
             yield "train.tokens: give either this or train.steps. Set the other to None."
 

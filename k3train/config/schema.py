@@ -21,9 +21,10 @@ from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.fields import key
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
-from k3train.config.posttrain import DistillConfig, DraftConfig, RlConfig
+from k3train.config.posttrain import DistillConfig, DpoConfig, DraftConfig, RlConfig
 from k3train.config.qat import QatConfig, mx_problems
 from k3train.config.run import CheckpointConfig, EvalConfig, MonitorConfig, RecoveryConfig, TrainConfig
+from k3train.config.tuning import LoraConfig, Tuning
 
 OBJECTIVES = ("pretrain", "sft", "rl", "distill", "draft", "dpo")
 
@@ -43,8 +44,10 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig()
     cooldown: CooldownConfig = CooldownConfig()
     qat: QatConfig = QatConfig()
+    lora: LoraConfig = LoraConfig()
     rl: RlConfig = RlConfig()
     distill: DistillConfig = DistillConfig()
+    dpo: DpoConfig = DpoConfig()
     draft: DraftConfig = DraftConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
@@ -87,7 +90,14 @@ class Config:
     @property
     def reads_images(self) -> bool:
         """Whether the objective trains on the images of its data, if the model has a tower."""
-        return not self.samples and self.objective != "draft"
+        return not self.samples and self.objective not in ("dpo", "draft")
+
+    @functools.cached_property
+    def tuning(self) -> Tuning:
+        lora = self.lora
+        if lora.rank and lora.token_ids is None:  # A run has its tokenizer's. For sizes, any will do.
+            lora = dataclasses.replace(lora, token_ids=tuple(range(4 * self.chats)))
+        return Tuning.of(lora, self.train.freeze, self.qat)
 
     @property
     def user_code(self) -> list[str]:
@@ -165,6 +175,8 @@ class Config:
             yield "optimizer.balance_bins: has no effect when model.first_k_dense_replace leaves no experts"
         if self.qat.start_step is not None:
             yield from mx_problems(model)
+        if both := sorted(set(self.train.freeze) & set(self.lora.whole)):
+            yield f"lora.whole: {both[0]} is also in train.freeze"
 
     def _objective_problems(self) -> Iterator[str]:
         objective, rl = self.objective, self.rl
@@ -179,6 +191,11 @@ class Config:
         ):
             if needed != bool(given):
                 yield f"{name}: {'must be set for' if needed else 'is only for'} the objective {only}"
+        if self.train.epochs and (self.samples or self.stages):
+            reason = (
+                "a run with stages" if self.stages else f"the objective {objective}, which makes its data"
+            )
+            yield f"train.epochs: has no meaning for {reason}. Give train.steps."
         if rl.budget and objective != "rl":
             yield "rl.budget: is only for the objective rl"
         if not self.samples:

@@ -13,8 +13,9 @@ def _idle(config: Config) -> Iterator[tuple[str, object, str]]:
     """Keys or sections, whether they are idle, and when that is."""
     objective, optimizer, stages, model = config.objective, config.optimizer, config.stages, config.model
     yield "rl", not config.samples, f"on the objective {objective}"
-    for section in ("distill", "draft"):
+    for section in ("distill", "dpo", "draft"):
         yield section, objective != section, f"on the objective {objective}"
+    yield "train.mtp_weight", config.train.mtp_weight and objective == "dpo", "on the objective dpo"
     yield "train.mtp_weight", config.train.mtp_weight and not model.mtp_layers, "when model.mtp_layers is 0"
     for rule in ("weight_rule", "activation_rule"):
         yield f"qat.{rule}", config.qat.start_step is None, "without qat.start_step"

@@ -29,7 +29,7 @@ class ParamSpec:
     shape: tuple[int, ...]
     axes: tuple[str, ...]
     """Logical names, which `k3train.core.mesh` maps to the mesh."""
-    init: Literal["normal", "uniform", "constant", "decay_bias", "last"]
+    init: Literal["normal", "uniform", "constant", "decay_bias", "last", "bytes"]
     """`decay_bias` is KDA's, and `last` the matrix that passes on its last inputs as they are."""
     scale: Any = 0.0
     """The standard deviation, the bound or the constant, which may be a tuple along the last axis."""
@@ -42,6 +42,10 @@ class ParamSpec:
     """For `[in, heads, channel]`: the power of QK-Clip's factor that each channel takes."""
     mx_axis: int | None = None
     """The axis, from the end, that MXFP4 cuts into groups. None for what is never quantised."""
+    frozen: bool = False
+    """It has no gradient and no optimiser state."""
+    dtype: str = "float32"
+    """What a device holds. Only a frozen parameter has another type."""
 
     def placement(self, mesh: MeshConfig, ndim: int) -> Placement:
         return ((),) * (ndim - len(self.shape)) + place(self.shape, self.axes, mesh)
@@ -52,7 +56,7 @@ class RouterBias(nnx.Variable):
 
 
 def param(spec: ParamSpec) -> nnx.Param:
-    return nnx.Param(jax.ShapeDtypeStruct(spec.shape, jnp.float32), spec=spec)
+    return nnx.Param(jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)), spec=spec)
 
 
 def matrix(std: float, clip_exponents: tuple[float, ...] | None = None, **axes: int) -> nnx.Param:
@@ -87,6 +91,16 @@ def map_params(function: Callable[[ParamSpec, Any], Any], tree: Tree) -> Tree:
         return jax.tree.map(lambda value: function(node.spec, value), node)
 
     return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def unfrozen(tree: Tree) -> Tree:
+    """With None in place of each frozen parameter's value: the shape of the tree's gradient."""
+    return map_params(lambda spec, x: None if spec.frozen else x, tree)
+
+
+def with_frozen(rest: Tree, whole: Tree) -> Tree:
+    """The inverse of `unfrozen`, which takes the frozen values from `whole`."""
+    return jax.tree.map(lambda x, own: own if x is None else x, rest, whole, is_leaf=lambda x: x is None)
 
 
 def variables(module: Any, kind: type = nnx.Variable) -> dict[str, Any]:
@@ -139,6 +153,8 @@ def initialize(module: Any, key: Array, mesh: Mesh | None = None) -> dict[str, A
         elif init == "last":
             rows, columns = (jax.lax.broadcasted_iota(int, shape, d, out_sharding=sharding) for d in (0, 1))
             arrays[path] = (rows - columns == shape[0] - shape[1]).astype(jnp.float32)
+        elif init == "bytes":
+            arrays[path] = jax.random.bits(own_key, shape, jnp.uint8, out_sharding=sharding)
         elif init == "normal":
             arrays[path] = scale * jax.random.normal(own_key, shape, jnp.float32, out_sharding=sharding)
         else:
@@ -147,6 +163,7 @@ def initialize(module: Any, key: Array, mesh: Mesh | None = None) -> dict[str, A
         if init == "decay_bias":  # The inverse softplus of a log-uniform step.
             step = jnp.exp(arrays[path])
             arrays[path] = step + jnp.log(-jnp.expm1(-step))
+        arrays[path] = arrays[path].astype(node.get_value().dtype)
     return arrays
 
 

@@ -11,6 +11,7 @@ from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.files import load_config
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
+from k3train.config.tuning import Tuning
 from k3train.core.mesh import domain_of, with_all_axes
 from k3train.core.params import fill, initialize
 from k3train.errors import InputError
@@ -19,7 +20,9 @@ from k3train.execution.model import Model
 from k3train.model.setup import Setup
 
 
-def unfilled(cfg: ModelConfig, compute: ComputeConfig, qat: QatConfig | None, mesh: Mesh | None) -> Model:
+def unfilled(
+    cfg: ModelConfig, compute: ComputeConfig, qat: QatConfig | None, mesh: Mesh | None, packed: bool = False
+) -> Model:
     """It has shapes in place of weights."""
     layout, device = MeshConfig(data=1), jax.local_devices()[0]
     if mesh is not None:
@@ -30,7 +33,8 @@ def unfilled(cfg: ModelConfig, compute: ComputeConfig, qat: QatConfig | None, me
         layout = MeshConfig(**mesh.shape, domain=domain_of(list(mesh.devices.flat)), keep_weights=keep)
         if problems := list(layout.problems_with(cfg)):
             raise InputError("; ".join(problems))
-    return Model(cfg, Setup(for_loading(cfg, compute, layout, mesh), layout, device.platform, qat=qat), mesh)
+    compute = for_loading(cfg, compute, layout, mesh)
+    return Model(cfg, Setup(compute, layout, device.platform, qat=qat, tuning=Tuning(packed=packed)), mesh)
 
 
 def run_keys(seed: Array) -> Array:

@@ -21,6 +21,7 @@ from k3train.execution.stack import Carry, run_block
 from k3train.model.attn_res import Depth
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
+from k3train.model.tuning import unfolded
 from k3train.ops.blocks import block_at
 from k3train.parallel.weights import gather_weights, quantize_weights
 
@@ -47,6 +48,7 @@ class Layer:
 
     def rewind(self, notes: list, caches: list[Cache], kept: Tokens) -> list[Cache]:
         modules = gather_weights(self.modules, self.setup.mesh, self.setup.dtype)
+        modules = [unfolded(module, self.setup) for module in modules]
         return [x.rewind(pair, kept) for x, *pair in zip(modules, notes, caches, strict=True)]
 
 

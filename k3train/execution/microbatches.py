@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3train.core.params import map_params
+from k3train.core.params import map_params, unfrozen
 from k3train.core.stats import Stats, Sum, is_loss, merge_along
 from k3train.execution.remat import checkpointed, input_in_fp8, restored
 from k3train.model.setup import Tokens
@@ -44,7 +44,7 @@ def _split(x: Array, count: int, axis: int = 0) -> Array:
 def _given(bank_NCBTD: Any, weights: Sublayer, index: Array) -> tuple[Any, Sublayer]:
     """Weights are widened so that their gradients are float32. The compiler drops the round trip."""
     bank = jax.tree.map(lambda x: block_at(x, index, 1), bank_NCBTD)
-    return bank, map_params(lambda _, x: x.astype(jnp.float32), weights)
+    return bank, map_params(lambda spec, x: x if spec.frozen else x.astype(jnp.float32), weights)
 
 
 def losses_in(stats: Stats) -> dict[str, Array]:
@@ -113,10 +113,10 @@ def backward(
         d_bank = jax.tree.map(
             lambda x, d: with_block(x, index, block_at(x, index, 1) + d, 1), sums[0], d_bank
         )
-        return (d_bank, jax.tree.map(jnp.add, sums[1], d_weights)), dx_BTD
+        return (d_bank, jax.tree.map(jnp.add, sums[1], unfrozen(d_weights))), dx_BTD
 
     dy_BTD, zero = jax.lax.optimization_barrier((dy_BTD, jnp.zeros(()))) if count > 1 else (dy_BTD, 0.0)
-    start = d_bank, jax.tree.map(lambda x: jnp.full(x.shape, zero, jnp.float32), weights)
+    start = d_bank, jax.tree.map(lambda x: jnp.full(x.shape, zero, jnp.float32), unfrozen(weights))
     (d_bank, d_weights), dx_CBTD = _scan(one, start, (jnp.arange(count), _split(dy_BTD, count), saved), count)
     return dx_CBTD.reshape(dy_BTD.shape), jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), d_bank), d_weights
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
+from k3train.config.tuning import Tuning
 from k3train.core.mesh import ROW_AXES, active, device_count
 from k3train.core.params import fill, partition_specs
 from k3train.core.stats import Stats, all_reduce, is_loss, unwrap
@@ -25,6 +26,7 @@ from k3train.execution.stream import stream_layers
 from k3train.model.attn_res import DepthMix
 from k3train.model.k3 import K3, final_mix
 from k3train.model.setup import Setup, Tokens
+from k3train.model.tuning import ROWS, frozen_paths, merged, tune
 from k3train.ops.buffers import look_up
 from k3train.ops.cross_entropy import reduce_logits, target_log_probs, tokens_at_once
 from k3train.ops.elementwise import cheap
@@ -36,6 +38,7 @@ class Model(K3):
     def __init__(self, cfg: ModelConfig, setup: Setup | None = None, mesh: Mesh | None = None) -> None:
         super().__init__(cfg)
         self.setup, self.mesh = setup or Setup(), mesh
+        tune(self, self.setup)
         self.own_tokenizer: Any = None  # For `save`: the name that `build` saw, or what `load` found.
         for module, _ in self.sublayers():
             if self.setup.mesh.context > 1 and not module.context_parallel:
@@ -80,6 +83,13 @@ class Model(K3):
         model.setup = dataclasses.replace(self.setup, **changes)
         return model
 
+    def in_forms(self, tuning: Tuning, cfg: ModelConfig | None = None) -> "Model":
+        """An unfilled model on the same mesh."""
+        return Model(cfg or self.cfg, dataclasses.replace(self.setup, tuning=tuning), self.mesh)
+
+    def frozen_paths(self) -> set[str]:
+        return frozen_paths(self, self.setup.tuning)
+
     def whole(self, weights: Any) -> Any:
         """Some of the model's weights, gathered from the devices that store them."""
         return gather_weights(weights, self.setup.mesh, self.setup.dtype)
@@ -99,7 +109,11 @@ class Model(K3):
         return self.whole(model) if mesh.keep_weights else model
 
     def embed(self, ids_BT: Array) -> Array:
-        return look_up(self.whole(self.embed_tokens)[...], ids_BT).astype(self.setup.dtype)
+        x_BTD = look_up(self.whole(self.embed_tokens)[...], ids_BT)
+        if hasattr(self, "embed_tokens_lora_rows"):
+            chosen_BTN = ids_BT[..., None] == jnp.array(self.setup.tuning.lora.token_ids)
+            x_BTD += einsum("...n,nd->...d", chosen_BTN, self.whole(self.embed_tokens_lora_rows)[...])
+        return x_BTD.astype(self.setup.dtype)
 
     def embed_images(self, batch: Any) -> tuple[Array | None, Stats]:
         """For a batch with images, the embedding of its inputs with theirs in place; else None."""
@@ -136,7 +150,11 @@ class Model(K3):
         # Else the whole head's gradient waits out the backward pass before it is sharded.
         features_BTD, head = jax.lax.optimization_barrier((features_BTD, self.lm_head))
         read, head = self.whole((read or self.read, head))
-        return read.normalize(features_BTD), head[...]
+        head_DV = head[...]
+        if hasattr(self, "lm_head_lora_rows"):
+            rows_DN = self.whole(self.lm_head_lora_rows)[...]
+            head_DV = merged({"": head_DV, ROWS: rows_DN}, self.setup.tuning, "lm_head")
+        return read.normalize(features_BTD), head_DV
 
     @property
     def _chunk(self) -> int:

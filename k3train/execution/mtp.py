@@ -16,6 +16,7 @@ from k3train.model.mla import MLA, expand_latent, latent_logits, latent_values, 
 from k3train.model.mtp import MTP
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
+from k3train.model.tuning import unfolded
 from k3train.ops.attention.api import Mask
 from k3train.ops.attention.xla import Others, blockwise_attention
 from k3train.ops.matmul import project
@@ -83,7 +84,7 @@ def _attention(
 ) -> tuple[Array, Array, Stats]:
     """The MLA sub-layer of `step`, counted from 0, which adds its latents to those of earlier steps."""
     mesh, (rows, length, steps, _) = tokens.setup.mesh, latents_BTJL.shape
-    mla = gather_weights(mla, mesh, tokens.setup.dtype)
+    mla = unfolded(gather_weights(mla, mesh, tokens.setup.dtype), tokens.setup)
     x_BTD = mla.read.normalize(a_BTD)
     q_BTHK, latent_BTL, weights = mla.inputs(x_BTD)
     latents_BTJL = jax.lax.dynamic_update_index_in_dim(latents_BTJL, latent_BTL, step, 2)

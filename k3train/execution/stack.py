@@ -17,6 +17,7 @@ from k3train.model.attn_res import Depth
 from k3train.model.k3 import sublayer
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
+from k3train.model.tuning import unfolded
 from k3train.ops.buffers import choose
 from k3train.parallel.weights import gather_weights
 
@@ -66,7 +67,7 @@ def _summed(module: Sublayer, stats: dict[str, Any], tokens: Tokens) -> Stats:
 @jax.jit
 def call(module: Sublayer, x_BTD: Array, tokens: Tokens, cache: Cache | None) -> tuple[Array, Stats, Any]:
     """A sub-layer after its norm: the output, the statistics, and the cache that follows `cache`."""
-    x_BTD = module.read.normalize(x_BTD)
+    module, x_BTD = unfolded(module, tokens.setup), module.read.normalize(x_BTD)
     if cache is None:
         y_BTD, stats = _checked(module, x_BTD, module(x_BTD, tokens), dict)
         size_BTD = jnp.abs(jax.lax.stop_gradient(y_BTD))

@@ -20,6 +20,7 @@ from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from k3train.config.model import ModelConfig
+from k3train.core.params import unfrozen
 from k3train.core.stats import Stats
 from k3train.execution import microbatches
 from k3train.execution.remat import on_device, on_host
@@ -214,7 +215,7 @@ def _backward(cfg: ModelConfig, kept: Any, cotangents: tuple[Depth, ByKind]) -> 
     last, d_depth, zero = jax.lax.optimization_barrier(
         (jnp.int32(len(order.places) - 1), d_depth, jnp.zeros(()))
     )
-    zeros = jax.tree.map(lambda x: jnp.full(x.shape, zero, x.dtype), stacks)
+    zeros = jax.tree.map(lambda x: jnp.full(x.shape, zero, x.dtype), unfrozen(stacks))
     start = last, d_depth, order.fetch(stacks, order.places[-1].kind, last), saved, None, zeros
     (at, d_depth, _, _, pieces, gradients), _ = order.run(step, start, parked)
     kind = order.places[0].kind

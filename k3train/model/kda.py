@@ -41,6 +41,7 @@ class KDA(Sublayer):
     """
 
     context_parallel = True
+    takes_folded = "q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "f_b_proj", "g_proj", "o_proj"
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__(cfg)

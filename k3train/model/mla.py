@@ -89,6 +89,7 @@ class MLA(Sublayer):
     """
 
     context_parallel = True
+    takes_folded = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "g_proj", "o_proj"
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__(cfg)

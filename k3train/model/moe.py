@@ -35,6 +35,8 @@ def _network(cfg: ModelConfig, narrow: Callable[[Array], Array] | None = None) -
 
 
 class FeedForward(nnx.Module):
+    takes_folded = "gate_proj", "up_proj", "down_proj"
+
     def __init__(self, cfg: ModelConfig, inner: int) -> None:
         self.cfg, std = cfg, cfg.initializer_range
         self.gate_proj = matrix(std, embed=cfg.hidden_size, inner=inner)
@@ -67,6 +69,8 @@ class MoE(TokenwiseSublayer):
 
     Each expert is a `SituGlu`. Quantile Balancing sets the bias, and no token is dropped.
     """
+
+    takes_folded = "w1", "w2", "w3", "routed_expert_down_proj", "routed_expert_up_proj"
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__(cfg)

@@ -9,6 +9,7 @@ from jax import Array
 
 from k3train.config.execution import ComputeConfig, MeshConfig
 from k3train.config.qat import QatConfig
+from k3train.config.tuning import Tuning
 from k3train.core.mesh import STORAGE_AXES, active
 from k3train.parallel import context
 from k3train.parallel.pipeline import Schedule
@@ -26,6 +27,7 @@ class Setup:
     """Bins of the routers' histograms; None when the bias is frozen."""
     qat: QatConfig | None = None
     """Set when the routed experts run quantised."""
+    tuning: Tuning = Tuning()
     speculative: bool = False
     """When decoding: some of the tokens may be taken back."""
     hidden_states: bool = False

@@ -54,8 +54,10 @@ class Objective(abc.ABC):
         """Whether the Variable at `path` may change. One that may not has no optimiser state."""
         return not path.startswith("mtp.")
 
-    def trained(self, by_path: dict[str, Any]) -> dict[str, Any]:
-        return {path: x for path, x in by_path.items() if self.trains(path)}
+    def trained(self, model: Model, by_path: dict[str, Any]) -> dict[str, Any]:
+        """Those that neither the objective nor the config keeps as they are."""
+        frozen = model.frozen_paths()
+        return {path: x for path, x in by_path.items() if self.trains(path) and path not in frozen}
 
     def has_signal(self, stats: dict[str, Array]) -> Array | bool:
         """Whether the batch has anything to learn from. If not, its step changes nothing."""

@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from k3train.core.stats import empty_like, merge
-from k3train.data.batch import Batch
 from k3train.execution.model import Model
 
 
@@ -28,7 +27,7 @@ class HostRows:
         first = np.searchsorted(self._rows, rows.start)
         return own[first : first + len(rows), region[1]]
 
-    def place(self, parts: Sequence[Batch]) -> Batch:
+    def place(self, parts: Sequence[Any]) -> Any:
         """The global batch, from this host's `slices` of it."""
 
         def whole(*pieces: np.ndarray) -> jax.Array:

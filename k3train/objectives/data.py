@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 
 if TYPE_CHECKING:
+    from k3train.config.schema import Config
     from k3train.execution.model import Model
 
 Position = dict[str, Any] | None
@@ -24,6 +25,14 @@ class Dataset(abc.ABC):
     @abc.abstractmethod
     def preview(self, stage: int, done: int, position: Position) -> Table:
         """What `train --check` shows of a stage, in a run that has taken `done` steps."""
+
+    def epoch_tokens(self) -> int | None:
+        """The positions, padding included, of one pass over it. With none, `train.epochs` is refused."""
+        return None
+
+    def lasting(self, config: "Config") -> None:
+        """Called with the run's config, once `train.epochs` has become steps."""
+        return None
 
     def can_evaluate(self) -> bool:
         return True

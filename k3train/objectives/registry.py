@@ -8,6 +8,7 @@ from k3train.config.schema import Config
 from k3train.errors import InputError
 from k3train.objectives.base import Objective
 from k3train.objectives.draft import Draft
+from k3train.objectives.preference.dpo import Dpo
 from k3train.objectives.pretrain import NextToken
 from k3train.objectives.rl.policy import Distillation, Policy
 
@@ -16,6 +17,7 @@ _BUILT_IN: dict[str, Any] = {
     "sft": NextToken,
     "rl": Policy,
     "distill": Distillation,
+    "dpo": Dpo,
     "draft": Draft,
 }
 

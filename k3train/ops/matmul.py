@@ -1,7 +1,10 @@
 """The one rule for matmul precision."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,16 +45,36 @@ _product = jax.custom_vjp(_flat_product)
 _product.defvjp(lambda *inputs: (_flat_product(*inputs), inputs), _product_gradients)
 
 
-def project(x: Array, weight: Array) -> Array:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """`w + a b`, with `a [..., in, rank]` and `b [..., rank, out...]`. `project` never adds them up."""
+
+    w: Array
+    a: Array
+    b: Array
+
+    def __getitem__(self, _: EllipsisType) -> "LowRank":
+        return self
+
+    def merged(self) -> Array:
+        b = jax.lax.collapse(self.b, self.a.ndim - 1)
+        return self.w + einsum("...ir,...ro->...io", self.a, b).reshape(self.w.shape)
+
+
+def project(x: Array, weight: Array | LowRank) -> Array:
     """`x [..., in]` times `weight [in, ...]`, in the type of `x`."""
+    if isinstance(weight, LowRank):
+        return project(x, weight.w) + project(project(x, weight.a), weight.b)
     return _product(x, weight.reshape(len(weight), -1).astype(x.dtype)).reshape(
         *x.shape[:-1], *weight.shape[1:]
     )
 
 
-def project_together(x: Array, weights: Sequence[Array]) -> Array:
+def project_together(x: Array, weights: Sequence[Any]) -> Array:
     """`project` by each of `weights`, joined along their second axis."""
-    if x.size < len(weights[0]) ** 2:  # With few rows, copying the weights would cost more than it saves.
+    # With few rows, copying the weights would cost more than it saves.
+    if isinstance(weights[0], LowRank) or x.size < len(weights[0]) ** 2:
         return jnp.concatenate([project(x, weight) for weight in weights], axis=x.ndim - 1)
     return project(x, jnp.concatenate([weight.astype(x.dtype) for weight in weights], axis=1))
 

@@ -4,12 +4,14 @@ Exponents are read from and written to the floats' bits. `log2`, `exp2` and the 
 round or overflow in ways of their own.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from k3train.config.qat import GROUP, Rule
 
@@ -100,8 +102,34 @@ def encode(x: Array, element: Element, rule: Rule) -> tuple[Array, Array]:
     return stored.astype(jnp.uint8), scale[..., 0].astype(jnp.uint8)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """Matrices `[..., in, out]` as MXFP4's bytes, grouped along `in`: 17 bytes for 32 weights."""
+
+    codes_JO: Array
+    scales_GO: Array
+
+    @classmethod
+    def of(cls, w_IO: Array, rule: Rule) -> "Packed":
+        return cls(*(x.mT for x in encode(w_IO.mT, FP4, rule)))
+
+    def __getitem__(self, index: Any) -> "Packed":
+        """Along the axes before the matrix's own."""
+        return Packed(self.codes_JO[index], self.scales_GO[index])
+
+    def unpacked(self, dtype: DTypeLike = jnp.float32) -> Array:
+        """Exact in bfloat16 too."""
+        *groups, outputs = self.scales_GO.shape
+        pairs = self.codes_JO.reshape(*groups, GROUP // 2, 1, outputs).astype(jnp.int32)
+        codes = pairs >> jnp.array([[0], [4]])
+        # From 1 upwards, a code's three bits are the end of a float's exponent and the start of its fraction.
+        size, half = codes & 7, (_BIAS - 1) << _FRACTION_BITS
+        bits = jnp.where(size < 2, size * half, half + (size << (_FRACTION_BITS - 1))) | ((codes & 8) << 28)
+        found = _rescaled(_float(bits), self.scales_GO[..., None, None, :].astype(jnp.int32))
+        return found.astype(dtype).reshape(*groups[:-1], -1, outputs)
+
+
 def decode_fp4(packed: Array, scale: Array) -> Array:
     """Float32 values from what `encode` gives for FP4."""
-    codes = jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(*scale.shape, GROUP)
-    table = jnp.array([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], jnp.float32)
-    return _rescaled(table[codes], scale[..., None].astype(jnp.int32)).reshape(*scale.shape[:-1], -1)
+    return Packed(packed[..., None], scale[..., None]).unpacked()[..., 0]

@@ -10,6 +10,7 @@ from jax import Array
 
 from k3train.config.execution import MeshConfig
 from k3train.core.mesh import near_sizes
+from k3train.ops import mx
 from k3train.ops.buffers import ALWAYS_SAVED, saved_as
 from k3train.ops.grouped_matmul.network import run_network
 from k3train.ops.grouped_matmul.tile_loop import run_on_cpu
@@ -158,7 +159,7 @@ def run_experts(
     scales_SK: Array,
     experts_SK: Array,
     real_S: Array,
-    weights: tuple[Array, ...],
+    weights: tuple[Any, ...],
     network: SituGlu,
     mesh: MeshConfig,
     platform: str,
@@ -169,6 +170,11 @@ def run_experts(
     `network` scales the input of its last matrix. The scales' gradient then does not need that matrix's
     output, so the backward pass neither computes nor sends it again.
     """
+    if isinstance(weights[0], mx.Packed):
+        if mesh.expert == 1 and experts_SK.size < len(weights[0].codes_JO):  # Decoding needs only a few.
+            weights = tuple(w[experts_SK.ravel()] for w in weights)
+            experts_SK = jnp.arange(experts_SK.size).reshape(experts_SK.shape)
+        weights = tuple(w.unpacked(x_SL.dtype) for w in weights)
     own, dispatch = len(weights[0]), dispatch_of(mesh)
     tile, run = tile_size(experts_SK.size, own), functools.partial(run_network, network, impl=impl)
     if dispatch == "gather":

@@ -119,10 +119,10 @@ def gather_weights(module: Module, mesh: MeshConfig, dtype: DTypeLike, staged: b
     """The whole weights, which travel as `dtype`. One that has been gathered is left as it is."""
 
     def whole(spec: ParamSpec, x: Array) -> Array:
-        route = _Route(spec, mesh, dtype, staged)
-        return x if route.is_whole(x) else _gathered(route, x)
+        route, x = _Route(spec, mesh, dtype, staged), jax.lax.stop_gradient(x) if spec.frozen else x
+        return _gathered(route, x) if active(mesh, STORAGE_AXES) and not route.is_whole(x) else x
 
-    return map_params(whole, module) if active(mesh, STORAGE_AXES) else module
+    return map_params(whole, module)
 
 
 def fetch_weights(shards: Module, mesh: MeshConfig, dtype: DTypeLike) -> Module:

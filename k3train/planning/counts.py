@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from flax import nnx
 
 from k3train.config.model import ModelConfig
+from k3train.config.tuning import Tuning
 from k3train.core.params import ParamSpec, variables
 from k3train.model.k3 import K3
+from k3train.model.tuning import parts_of
 
 
 def _sizes(cfg: ModelConfig) -> Iterator[tuple[str, ParamSpec | None, int, int]]:
@@ -31,14 +33,17 @@ def active_params(cfg: ModelConfig) -> int:
     return sum(used for *_, used in _sizes(cfg))
 
 
-def flops_per_token(cfg: ModelConfig, seq_len: int) -> float:
+def flops_per_token(cfg: ModelConfig, seq_len: int, tuning: Tuning | None = None) -> float:
     """Of the forward and backward passes. The optimiser and recomputation are not counted.
 
-    Six for each active matmul weight, and three times what each sub-layer says that it adds.
+    Six for each active matmul weight, or four if it is frozen, and three times what each sub-layer says that
+    it adds. Adapters are not counted.
     """
-    weights = sum(used for path, spec, _, used in _sizes(cfg) if (spec and spec.matrix) or path == "lm_head")
-    weights += cfg.mtp_layers * cfg.hidden_size * cfg.vocab_size
-    return 6 * weights + 3 * sum(count * module.flops(seq_len) for module, count in K3(cfg).sublayers())
+    products, trains = 0, (tuning or Tuning()).trains
+    for path, spec, _, used in _sizes(cfg):
+        times = 1 + cfg.mtp_layers if path == "lm_head" else bool(spec and spec.matrix)
+        products += (6 if trains(parts_of(cfg, path, spec)) else 4) * times * used
+    return products + 3 * sum(count * module.flops(seq_len) for module, count in K3(cfg).sublayers())
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """One device's memory by kind, estimated from shapes."""
 
 import functools
-import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,11 +9,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from k3train.config.execution import MeshConfig
-from k3train.config.model import ModelConfig
 from k3train.config.optimizer import OptimizerConfig
 from k3train.config.schema import Config
 from k3train.core.mesh import device_count
 from k3train.execution.images import spread_of
+from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
 from k3train.model.sublayer import Sublayer
@@ -22,14 +22,15 @@ from k3train.ops.cross_entropy import tokens_at_once
 from k3train.optim.state import state_bytes
 from k3train.planning.counts import vision_params
 from k3train.planning.shapes import (
-    gathered_size,
+    gathered_bytes,
+    held_model,
     intermediates,
     layout_of,
     microbatch_tokens,
-    model_of,
     mtp_of,
     setup_of,
     stack_of,
+    trained_paths,
     variables_of,
 )
 
@@ -38,26 +39,30 @@ _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "selective": 0, "full": 0}
 _OVERLAP = 1.4, 0.8
 
 
-def stored_bytes(config: Config) -> tuple[int, int]:
-    """Bytes of one device's shards: of the weights, and of the optimiser's state."""
-    trained = tuple(objective_for(config).trained(variables_of(config.model)))
-    return _stored(config.model, layout_of(config.mesh), config.optimizer, trained)
+class Stored(NamedTuple):
+    """Bytes of one device's shards."""
+
+    weights: int
+    moments: int
+    unfrozen: int
+    """Those of the weights that have a gradient."""
+
+
+def stored_bytes(config: Config, platform: str = "cpu") -> Stored:
+    model = held_model(config, platform)
+    return _stored(model, layout_of(config.mesh), config.optimizer, trained_paths(config, model))
 
 
 @functools.cache
-def _stored(
-    cfg: ModelConfig, mesh: MeshConfig, optimizer: OptimizerConfig, trained: tuple
-) -> tuple[int, int]:
-    nodes, weights = variables_of(cfg), 0
-    for node in nodes.values():
-        shape = node.get_value().shape
-        if not isinstance(node, nnx.Param):
-            weights += 4 * math.prod(shape)
-            continue
-        shards = device_count(mesh, sum(node.spec.placement(mesh, len(shape)), ()))
-        weights += 4 * math.prod(shape) // shards
+def _stored(model: Model, mesh: MeshConfig, optimizer: OptimizerConfig, trained: tuple) -> Stored:
+    nodes, sizes = variables_of(model), {}
+    for path, node in nodes.items():
+        x, is_param = node.get_value(), isinstance(node, nnx.Param)
+        shards = device_count(mesh, sum(node.spec.placement(mesh, x.ndim), ())) if is_param else 1
+        sizes[path] = x.dtype.itemsize * x.size // shards
     params = {path: node for path in trained if isinstance(node := nodes[path], nnx.Param)}
-    return weights, state_bytes(optimizer, params, mesh)
+    frozen = sum(map(sizes.__getitem__, model.frozen_paths()))
+    return Stored(total := sum(sizes.values()), state_bytes(optimizer, params, mesh), total - frozen)
 
 
 def _kept(module: Sublayer, config: Config, setup: Setup) -> tuple[float, float]:
@@ -71,8 +76,9 @@ def _kept(module: Sublayer, config: Config, setup: Setup) -> tuple[float, float]
 def _saved(config: Config, setup: Setup) -> tuple[float, float]:
     """Bytes that wait for the backward pass, on the device and on the host, for a token of a microbatch."""
     cfg, mesh, compute, schedule = config.model, config.mesh, config.compute, setup.schedule
-    row, kept = cfg.hidden_size * setup.dtype.itemsize, [_kept(x, config, setup) for x, _ in stack_of(cfg)]
-    sums, inside = np.dot([count for _, count in stack_of(cfg)], kept)
+    stack = stack_of(held_model(config, setup.platform))
+    row, kept = cfg.hidden_size * setup.dtype.itemsize, [_kept(x, config, setup) for x, _ in stack]
+    sums, inside = np.dot([count for _, count in stack], kept)
     if setup.streams:
         # When offloading, one sub-layer's are in use and the next one's are on their way.
         whole, moving = schedule.per_stage * (sums + inside), schedule.per_stage * 2 * max(map(sum, kept))
@@ -91,7 +97,8 @@ def _saved(config: Config, setup: Setup) -> tuple[float, float]:
 
 def _saved_by_mtp(config: Config, setup: Setup) -> float:
     """Bytes a token. It is never offloaded."""
-    if not (inside := sum(intermediates(module, config, setup) for module in mtp_of(config))):
+    modules = mtp_of(config, held_model(config, setup.platform))
+    if not (inside := sum(intermediates(module, config, setup) for module in modules)):
         return 0
     # The norms and the projection that join the two inputs; each sub-layer's input; and the head's norm.
     return 11 * config.model.hidden_size * setup.dtype.itemsize + _SAVED_SHARE[config.compute.remat] * inside
@@ -122,7 +129,7 @@ def _vision(config: Config, setup: Setup, tokens: int) -> tuple[int, int]:
 
 def offloaded_by_kind(config: Config, platform: str) -> dict[str, int]:
     """The bytes that one device keeps in its host's memory. `config`'s choices must be made."""
-    weights, moments = stored_bytes(config)
+    weights, moments, _ = stored_bytes(config, platform)
     return {
         "optimizer": moments * config.compute.offload_optimizer,
         "activations": int(microbatch_tokens(config) * _saved(config, setup_of(config, platform))[1]),
@@ -137,7 +144,7 @@ def cache_bytes(config: Config, dtype: DTypeLike) -> int:
         rows = -(-rows // device_count(config.mesh))
         return sum(
             count * x.size * x.dtype.itemsize
-            for module, count in stack_of(config.model)
+            for module, count in stack_of(held_model(config, "cpu"))
             for x in jax.tree.leaves(
                 jax.eval_shape(functools.partial(module.empty_cache, rows, capacity, dtype))
             )
@@ -149,34 +156,37 @@ def cache_bytes(config: Config, dtype: DTypeLike) -> int:
     )
 
 
-def _kept_weights(config: Config) -> int:
+def _kept_weights(model: Model, mesh: MeshConfig) -> int:
     """Bytes of all the weights that a device uses, gathered."""
-    cfg, mesh = config.model, config.mesh
-    stack = sum(count * gathered_size(module, mesh.expert) for module, count in stack_of(cfg))
-    once = sum(gathered_size(module, mesh.expert) for module, _ in stack_of(cfg))
-    return 4 * (stack // mesh.stage + gathered_size(model_of(cfg), mesh.expert) - once)
+
+    def size(module: nnx.Module) -> int:
+        return gathered_bytes(module, mesh.expert, model.setup.dtype)[0]
+
+    stack = sum(count * size(module) for module, count in stack_of(model))
+    return stack // mesh.stage + size(model) - sum(size(module) for module, _ in stack_of(model))
 
 
 def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     """The weights and the optimiser are exact. `config`'s choices must be made."""
     cfg, mesh, train, setup = config.model, config.mesh, config.train, setup_of(config, platform)
     tokens, width, schedule = microbatch_tokens(config), setup.dtype.itemsize, setup.schedule
-    weights, moments = stored_bytes(config)
-    rounded = (config.qat.start_step is not None) * weights  # Nearly all weights are routed experts'.
-    working = _kept_weights(config) if mesh.keep_weights else weights
+    model, (weights, moments, unfrozen) = held_model(config, platform), stored_bytes(config, platform)
+    # Nearly all weights are routed experts'.
+    rounded = (config.qat.start_step is not None and not config.tuning.packed) * weights
+    working = _kept_weights(model, mesh) if mesh.keep_weights else weights
     copies = 1 + (schedule.rounds > 1) + (mesh.stage > 1)
 
     # The MTP layer follows the pipeline, and takes all of a stage's own microbatches at once.
     together, rows = tokens * schedule.per_stage, tokens * mesh.context // train.seq_len
-    modules = [(x, tokens) for x, _ in stack_of(cfg)]
-    modules += [(x, tokens if setup.streams else together) for x in mtp_of(config)]
-    sizes = [gathered_size(module, mesh.expert) for module, _ in modules]
+    modules = [(x, tokens) for x, _ in stack_of(model)]
+    modules += [(x, tokens if setup.streams else together) for x in mtp_of(config, model)]
+    sizes, sent = ([gathered_bytes(x, mesh.expert, setup.dtype)[at] for x, _ in modules] for at in (1, 2))
     # In a stream, a neighbour's weights are on their way, and so are its gradients, sent and received.
-    moving = [setup.streams * 3 * width * max((x for x in sizes if x != own), default=own) for own in sizes]
+    moving = [setup.streams * max((x for x in sent if x != own), default=own) for own in sent]
     sublayer = max(
         count * intermediates(module, config, setup)
         + module.workspace_bytes(setup, rows, train.seq_len)
-        + size * (4 + width)
+        + size
         + beside
         for (module, count), size, beside in zip(modules, sizes, moving, strict=True)
     )
@@ -192,7 +202,7 @@ def estimate_memory(config: Config, platform: str) -> dict[str, int]:
     memory = {
         "weights": weights,
         "optimizer": 0 if config.compute.offload_optimizer else moments,
-        "gradients": copies * working,
+        "gradients": copies * working * unfrozen // weights,
         "activations": int(tokens * _saved(config, setup)[0] + together * _saved_by_mtp(config, setup))
         + images,
         "workspace": int(workspace) + rounded + (working if working > weights else 0),

@@ -15,7 +15,7 @@ from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
 from k3train.planning.choices import HEADROOM, choose, fits_host, options
 from k3train.planning.memory import estimate_memory, offloaded_by_kind
-from k3train.planning.shapes import setup_of, specs_of, stack_of
+from k3train.planning.shapes import held_model, setup_of, specs_of, stack_of
 from k3train.planning.step_time import estimate_seconds
 
 
@@ -73,7 +73,10 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def _meshes(config: Config, hardware: Hardware, devices: int) -> Iterator[MeshConfig]:
-    replica, stack = math.lcm(_slices(hardware, devices), config.mesh.replica), stack_of(config.model)
+    replica, stack = (
+        math.lcm(_slices(hardware, devices), config.mesh.replica),
+        stack_of(held_model(config, "cpu")),
+    )
     # Short pieces of rows are tried only if there are too few rows for the devices.
     most_shards = max(config.train.seq_len // 2048, 4 * devices // config.train.batch_size, 1)
     most_shards = most_shards if all(module.context_parallel for module, _ in stack) else 1

@@ -15,10 +15,10 @@ from k3train.config.schema import Config
 from k3train.core.amounts import Amounts
 from k3train.core.mesh import device_count
 from k3train.core.params import ParamSpec
+from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup
 from k3train.model.sublayer import Sublayer
-from k3train.objectives.registry import objective_for
 from k3train.optim.recipe import muon_blocks
 from k3train.parallel.links import hops, sent_along
 from k3train.parallel.weights import copy_axes, gathered_axes, wire_type
@@ -65,13 +65,15 @@ def _matmuls(module: Sublayer, remat: str, routed: float, narrow: bool) -> Amoun
     """A token's FLOPs with a sub-layer's matrices. It uses the share `routed` of the experts."""
     flops = Amounts()
     for spec in (spec for spec in shapes.specs_of(module) if spec.matrix):
+        size = math.prod(spec.shape) * shapes.weights_in(spec)
         # The backward pass has no use for the last product, nor for the experts' if their sum is saved.
         if "experts" in spec.axes:
             again = remat == "full" or (remat != "none" and spec.axes[-1] != "latent")
-            flops["grouped"] += 2 * (3 + again) * routed * math.prod(spec.shape)
+            passes = 3 - (spec.frozen and not shapes.adapts_experts(module)) + again
+            flops["grouped"] += 2 * passes * routed * size * ("rank" not in spec.axes)
         else:
             again = remat in ("full", "selective") and spec.axes[-1] != "embed"
-            flops["matmul"] += 2 * (3 + again + 2 * (spec.precise and narrow)) * math.prod(spec.shape)
+            flops["matmul"] += 2 * (3 - spec.frozen + again + 2 * (spec.precise and narrow)) * size
     return flops
 
 
@@ -98,14 +100,14 @@ def _travel(specs: tuple[ParamSpec, ...], mesh: MeshConfig, dtype: np.dtype, sta
     for spec in specs:
         both = hops(mesh, sum(gathered_axes(spec, mesh, staged), ()))
         sent = both.sent(shapes.held_size(spec, mesh.expert) / both.near.size / both.far.size)
-        gather += sent * (4 if spec.precise else dtype.itemsize)
-        reduction += sent * wire_type(spec, mesh, dtype).itemsize
+        gather += sent * shapes.sent_width(spec, dtype)
+        reduction += sent * (0 if spec.frozen else wire_type(spec, mesh, dtype).itemsize)
     return [gather, reduction]
 
 
 @functools.cache
-def _stacks(cfg: ModelConfig, paths: tuple[str, ...]) -> Stacks:
-    nodes = (node for path in paths if isinstance(node := shapes.variables_of(cfg)[path], nnx.Param))
+def _stacks(model: Model, paths: tuple[str, ...]) -> Stacks:
+    nodes = (node for path in paths if isinstance(node := shapes.variables_of(model)[path], nnx.Param))
     return tuple((x.spec, math.prod(x.get_value().shape) // math.prod(x.spec.shape)) for x in nodes)
 
 
@@ -133,21 +135,22 @@ def _pipeline(config: Config, setup: Setup) -> Amounts:
     cfg, schedule = config.model, setup.schedule
     row = shapes.microbatch_tokens(config) * cfg.hidden_size * setup.dtype.itemsize
     carried = 2 * schedule.rounds * schedule.ticks * (cfg.num_blocks + 1) * row
-    swapped = 2 * stored_bytes(config)[0] * waste(setup, cfg) / (1 + schedule.bubble)
+    stored = stored_bytes(config, setup.platform)
+    swapped = (stored.weights + stored.unfrozen) * waste(setup, cfg) / (1 + schedule.bubble)
     ends = 6 * schedule.rounds * schedule.per_stage * row
     return sent_along(setup.mesh, ("stage",), ppermute=carried, all_to_all=swapped, all_gather=ends)
 
 
-def _layers(config: Config) -> Iterator[tuple[Sublayer, int, bool]]:
+def _layers(config: Config, model: Model) -> Iterator[tuple[Sublayer, int, bool]]:
     """Each kind of sub-layer; how many of it there are, with any padding; and whether they are in stages."""
     cfg, mesh = config.model, config.mesh
-    for kind, (module, count) in zip(shapes.model_of(cfg).stack, shapes.stack_of(cfg), strict=True):
+    for kind, (module, count) in zip(model.stack, shapes.stack_of(model), strict=True):
         if mesh.stage > 1:
             plan = plan_stages(cfg, mesh.stage * mesh.interleave)
             count = sum(kind in layer for layer in cfg.layers[: plan.leading])
             yield module, plan.layers_of(kind).size, True
         yield module, count, False
-    yield from ((module, 1, False) for module in shapes.mtp_of(config))
+    yield from ((module, 1, False) for module in shapes.mtp_of(config, model))
 
 
 def estimate_work(config: Config, platform: str) -> Work:
@@ -155,13 +158,13 @@ def estimate_work(config: Config, platform: str) -> Work:
     cfg, mesh, train, setup = config.model, config.mesh, config.train, shapes.setup_of(config, platform)
     work, schedule, layout = Work(*(Amounts() for _ in Work._fields)), setup.schedule, shapes.layout_of(mesh)
     tokens, own = shapes.microbatch_tokens(config), train.microbatches / mesh.stage
-    rows = tokens * mesh.context // train.seq_len
+    rows, model = tokens * mesh.context // train.seq_len, shapes.held_model(config, platform)
 
     def travel(into: Amounts, specs: tuple, times: float, gathers: int = 1, staged: bool = False) -> None:
         gather, reduction = _travel(specs, layout, setup.dtype, staged)
         into.add((gather * gathers + reduction) * times)
 
-    for module, count, staged in _layers(config):
+    for module, count, staged in _layers(config, model):
         runs = count * own * (1 + staged * schedule.bubble)
         work.kernels.add(_kernels(module, config, setup) * runs)
         work.layers.add(Amounts(module.sent_bytes(setup, rows, train.seq_len)) * runs)
@@ -171,16 +174,19 @@ def estimate_work(config: Config, platform: str) -> Work:
             times = count * schedule.rounds if setup.streams else runs
             travel(work.weights, shapes.specs_of(module), times, setup.passes - 1, staged)
 
-    heads, nodes = 1 + bool(shapes.mtp_of(config)), shapes.variables_of(cfg)
+    heads, nodes = 1 + bool(shapes.mtp_of(config, model)), shapes.variables_of(model)
     outer = tuple(path for path in nodes if not path.startswith(("stack.", "mtp.mla.", "mtp.ffn.")))
     outer += ("embed_tokens", "lm_head") * (heads - 1) * (not mesh.keep_weights)
-    travel(work.alone, tuple(x for x, _ in _stacks(cfg, outer)), 1 if mesh.keep_weights else schedule.rounds)
+    travel(
+        work.alone, tuple(x for x, _ in _stacks(model, outer)), 1 if mesh.keep_weights else schedule.rounds
+    )
     logits = heads * own * tokens * cfg.vocab_size
     work.kernels.add({"matmul": 8 * logits * cfg.hidden_size, "memory": _LOGIT * logits})
 
-    trained = _stacks(cfg, tuple(objective_for(config).trained(nodes)))
+    trained = _stacks(model, shapes.trained_paths(config, model))
     update = Amounts(_update(trained, config.optimizer, layout, setup.dtype))
-    work.kernels.add({"matmul": update.pop("matmul", 0), "memory": _STORED * stored_bytes(config)[0] / 4})
+    unfrozen = stored_bytes(config, platform).unfrozen
+    work.kernels.add({"matmul": update.pop("matmul", 0), "memory": _STORED * unfrozen / 4})
     offloaded = offloaded_by_kind(config, platform)
     work.alone.add(update + _pipeline(config, setup) + {"host": 2 * offloaded["optimizer"]})
     work.weights.add({"host": 2 * schedule.rounds * offloaded["activations"]})

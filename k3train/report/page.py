@@ -26,6 +26,8 @@ CURVES: dict[str, tuple[str, Scale]] = {
     "eval_loss": ("Held-out loss", "free"),
     "eval_bits_per_byte": ("Held-out bits per byte", "free"),
     "eval_accuracy": ("Held-out accuracy", "share"),
+    "preference_accuracy": ("Preference accuracy", "share"),
+    "eval_preference_accuracy": ("Held-out preference accuracy", "share"),
     "mtp_loss": ("Multi-token prediction loss", "free"),
     "reward": ("Verifier's score", "free"),
     "eval_reward": ("Held-out verifier's score", "free"),

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -20,11 +21,11 @@ def _shard_bytes(arrays: list[Any]) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
-def check_capacity(state: TrainState, mesh: Mesh) -> None:
-    """`state` is abstract. Activations are not counted, so a model that passes may still be too large."""
+def check_capacity(state: TrainState, mesh: Mesh, frozen: Container[str] = ()) -> None:
+    """`state` is abstract. Gradients are counted, and activations not, so it may still be too large."""
     if not (devices := mesh.local_devices):
         return
-    arrays = jax.tree.leaves((state, state.params))  # The gradients are as large as the weights.
+    arrays = jax.tree.leaves((state, {path: x for path, x in state.params.items() if path not in frozen}))
     if devices[0].platform == "cpu":
         needed, limit, place = _shard_bytes(arrays) * len(devices), physical_memory(), "this machine"
     else:

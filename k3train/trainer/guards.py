@@ -26,6 +26,9 @@ def refuse_other_state(config: Config, metadata: Metadata, workdir: epath.Path) 
             "objective": without_folder(run.objective),
             "optimizer.name": without_folder(run.optimizer.name),
             "model": to_dict(run.model.simplified()),
+            "lora": to_dict(run.lora) | {"alpha": run.lora.rank and run.lora.scale * run.lora.rank},
+            "train.freeze": list(run.tuning.freeze),
+            "the frozen experts (qat)": run.qat.weight_rule if run.tuning.packed else "not packed",
             # The optimiser holds moments only for what is trained.
             "the MTP layer (train.mtp_weight)": (
                 "trained" if run.model.mtp_layers and run.train.mtp_weight else "left out"

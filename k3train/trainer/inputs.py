@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from k3train import __version__, storage
+from k3train.checkpoint.base import Base, find_base
 from k3train.checkpoint.metadata import Metadata, read_tokenizer
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.code import fingerprint
@@ -23,8 +24,8 @@ from k3train.errors import InputError
 from k3train.objectives.data import Dataset
 from k3train.objectives.registry import objective_for
 from k3train.tokenizers.base import Tokenizer
-from k3train.tokenizers.load import load_tokenizer
-from k3train.trainer import guards
+from k3train.tokenizers.load import load_tokenizer, with_chat_tokens
+from k3train.trainer import finetune, guards
 from k3train.trainer.start import Start, newest_good, open_branch, read_start, refuse_foreign
 
 Src = str | os.PathLike | None
@@ -46,6 +47,8 @@ class Inputs:
     done: int = 0
     position: dict[str, Any] | None = None
     """The steps done and the data position of the newest checkpoint, or of the branch's."""
+    base: Base | None = None
+    """The frozen model under an adapter."""
 
     def facts(self) -> dict[str, Any]:
         """What all hosts must agree on."""
@@ -53,13 +56,24 @@ class Inputs:
             "version": {"k3train": __version__, "jax": importlib.metadata.version("jax")},
             "--init-from": self.init_from,
             "--branch-from": self.branch and str(self.branch),
+            "the adapter's base": self.base and self.base.fingerprint,
             "tokenizer": self.tokenizer.identity,
             "content of": self.data.content | {name: fingerprint(name) for name in self.config.user_code},
         }
 
 
-def _with_data(config: Config, tokenizer: Tokenizer, init_from: str | None, saved: Any = None) -> Inputs:
-    return Inputs(config, tokenizer, objective_for(config).dataset(tokenizer, saved, init_from), init_from)
+def _with_data(
+    config: Config,
+    tokenizer: Tokenizer,
+    init_from: str | None,
+    saved: Any = None,
+    counted: float | None = None,
+) -> Inputs:
+    """`counted` is the number of epochs that `train.steps` already stands for."""
+    data = objective_for(config).dataset(tokenizer, saved, init_from)
+    if config.train.epochs not in (None, counted):
+        data.lasting(config := finetune.in_steps(config, data))
+    return Inputs(config, tokenizer, data, init_from)
 
 
 def _keeping_qat(config: Config, theirs: QatConfig, named: Collection[str]) -> Config:
@@ -102,8 +116,10 @@ def _resumed(
                 "workdir, or leave the flag out to resume that run."
             )
         asked, config = config, dataclasses.replace(config, model=metadata.model)
-        guards.refuse_other_model(asked, config, named, init_from)
+        has_grown = asked.model.vocab_size < saved.vocab_size
+        guards.refuse_other_model(asked, config, set(named) - {"model.vocab_size" * has_grown}, init_from)
         config = load_config(_keeping_qat(config, before.qat, named))
+    config = finetune.as_begun(config, before)
     guards.refuse_other_state(config, metadata, workdir)
     config = _cooling_from(config, metadata.config["cooldown"]["start_step"])
     guards.refuse_unasked(config, start, named, workdir)
@@ -114,9 +130,11 @@ def _resumed(
             raise
         log.warning(f"{error} Using the checkpoint's own copy.")
         tokenizer = saved
-    inputs = _with_data(config, tokenizer, metadata.progress["init_from"], metadata.progress["data"])
+    tokenizer, progress = saved if saved.reads(tokenizer.identity) else tokenizer, metadata.progress
+    base = find_base(open_source(workdir).steps[0], metadata) if metadata.base else None
+    inputs = _with_data(config, tokenizer, progress["init_from"], progress["data"], before.train.epochs)
     return dataclasses.replace(
-        inputs, before=before, done=metadata.progress["step"], position=metadata.progress["data"]
+        inputs, before=before, done=progress["step"], position=progress["data"], base=base
     )
 
 
@@ -137,29 +155,47 @@ def _branched(config: Config, named: Collection[str], branch_from: str) -> Input
     return dataclasses.replace(inputs, branch=step, branch_from=branch_from)
 
 
+def _inherited_tokenizer(config: Config, source: ModelSource) -> tuple[Tokenizer, Tokenizer]:
+    """That of the weights, and the run's, which may have the chat tokens added."""
+    theirs, name = source.tokenizer(), config.data.tokenizer
+    if not theirs and name == "auto":
+        raise InputError(f"data.tokenizer: {source.path} holds none. Name the one that it was trained with.")
+    ours = theirs if theirs and name == "auto" else load_tokenizer(name)
+    if theirs and theirs.reads(ours.identity):
+        ours = theirs
+    elif theirs and not ours.reads(theirs.identity):
+        raise InputError(
+            f"data.tokenizer: {source.path} was trained with {theirs.identity}, not {ours.identity}. "
+            f"Set it to {source.steps[0] / 'tokenizer' if source.steps else source.path}."
+        )
+    return theirs or ours, with_chat_tokens(ours) if config.chats else ours
+
+
+def _from_weights(config: Config, named: Collection[str], init_from: str) -> Inputs:
+    source = open_source(init_from)
+    if config.model.mtp_layers > (theirs := source.model_config()).mtp_layers:
+        log.warning(f"{init_from} has no MTP layer, so this run's starts from fresh weights.")
+    mtp_layers = max(0 if "model.mtp_layers" in named else theirs.mtp_layers, config.model.mtp_layers)
+    model = dataclasses.replace(theirs, mtp_layers=mtp_layers, draft=config.model.draft)
+    asked, config = config, dataclasses.replace(config, model=model)
+    guards.refuse_other_model(asked, config, named, init_from)
+    before, tokenizer = _inherited_tokenizer(config, source)
+    config = finetune.with_new_tokens(config, before, tokenizer)
+    config = finetune.for_adapter(config, tokenizer, bool(theirs.mtp_layers))
+    inputs = _with_data(
+        load_config(_keeping_qat(config, source.qat() or QatConfig(), named)), tokenizer, init_from
+    )
+    return dataclasses.replace(inputs, base=Base.of(source) if config.lora.rank else None)
+
+
 def _fresh(config: Config, named: Collection[str], init_from: str | None) -> Inputs:
-    config, tokenizer = _cooling_from(config, None), own_tokenizer(config)
-    if init_from is not None:
-        source = open_source(init_from)
-        if config.model.mtp_layers > (model := source.model_config()).mtp_layers:
-            log.warning(f"{init_from} has no MTP layer, so this run's starts from fresh weights.")
-        mtp_layers = max(0 if "model.mtp_layers" in named else model.mtp_layers, config.model.mtp_layers)
-        model = dataclasses.replace(model, mtp_layers=mtp_layers, draft=config.model.draft)
-        asked, config = config, dataclasses.replace(config, model=model)
-        guards.refuse_other_model(asked, config, named, init_from)
-        config = load_config(_keeping_qat(config, source.qat() or QatConfig(), named))
-        if (theirs := source.tokenizer()) and config.data.tokenizer == "auto":
-            tokenizer = theirs
-        elif not theirs and config.data.tokenizer == "auto":
-            raise InputError(
-                f"data.tokenizer: {init_from} holds none. Name the one that it was trained with."
-            )
-        elif theirs and theirs.identity != tokenizer.identity:
-            raise InputError(
-                f"data.tokenizer: {init_from} was trained with {theirs.identity}, not {tokenizer.identity}. "
-                f"Set it to {source.steps[0] / 'tokenizer' if source.steps else init_from}."
-            )
-    inputs = _with_data(config, tokenizer, init_from)
+    config = _cooling_from(config, None)
+    if config.lora.rank and init_from is None:
+        raise InputError("lora.rank: an adapter needs a model to adapt. Name it with --init-from.")
+    if init_from is None:
+        inputs = _with_data(config, own_tokenizer(config), None)
+    else:
+        inputs = _from_weights(config, named, init_from)
     guards.refuse_idle(inputs.data, named)
     return inputs
 

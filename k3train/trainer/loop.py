@@ -12,11 +12,11 @@ import numpy as np
 from etils import epath
 
 from k3train.checkpoint.checkpointer import Checkpointer
-from k3train.checkpoint.load import read_weights
+from k3train.checkpoint.load import read_base, read_weights
 from k3train.checkpoint.source import open_source
 from k3train.config.changes import as_lines, changes
 from k3train.console import console, log
-from k3train.core.params import fill, variables
+from k3train.core.params import fill
 from k3train.errors import Preempted
 from k3train.execution.model import Model
 from k3train.optim.schedules import learning_rate
@@ -184,7 +184,9 @@ class Trainer:
         with self.watchdog.allowing("Saving"):
             self.workdir.flush()
             self.progress.data = self.batches.position()
-            self.checkpointer.save(self.progress.step, stored(self.state), self.progress.to_json())
+            self.checkpointer.save(
+                self.progress.step, stored(self.program.saved(self.state)), self.progress.to_json()
+            )
 
     def compile(self, step: int) -> None:
         program = self.program.at(step)
@@ -200,7 +202,8 @@ class Trainer:
         self.watchdog.expect_slow("Restoring")
 
         def layout(done: int) -> TrainState:
-            return self.programs(self.config.stage_of(done + 1)).abstract_state
+            program = self.programs(self.config.stage_of(done + 1))
+            return program.saved(program.abstract_state)
 
         state, progress, damage = resume.restore(workdir, layout)
         if branch := None if state else inputs.branch:
@@ -216,7 +219,10 @@ class Trainer:
         if may_differ and self.batches.position() != progress.data:
             progress.health = Health()  # Other data has other losses.
         progress.init_from = inputs.init_from
-        self.state = state or self.initial_state()
+        progress.base = inputs.base.to_json(workdir.path) if inputs.base else None
+        self.state = self.on_its_base(state) if state else self.initial_state()
+        if inputs.base and hosts.is_leader():
+            inputs.base.keep()
         if not state:
             resume.retire_lost_run(workdir, self.config)
         progress.rollbacks = resume.read_rollbacks(workdir, progress.rollbacks)
@@ -230,7 +236,7 @@ class Trainer:
             workdir.cut_metrics(progress.step)
         self.announce(branch)
         if branch:  # So that it no longer depends on the other run, which may delete that step.
-            self.checkpointer.save(progress.step, stored(self.state), progress.to_json())
+            self.checkpointer.save(progress.step, stored(self.program.saved(self.state)), progress.to_json())
             self.checkpointer.wait()
         return progress.step < self.last
 
@@ -249,11 +255,18 @@ class Trainer:
         if self.inputs.init_from is None:
             self.program.at(1).start_compiling()
             return self.program.initial_state()
-        source, program = open_source(self.inputs.init_from), self.program
-        weights = read_weights(source, Model(source.model_config(), program.setup, program.mesh))
-        return program.initial_state(
-            {path: weights[path] for path in weights.keys() & variables(program.model)}
+        source = self.inputs.base.source if self.inputs.base else open_source(self.inputs.init_from)
+        return self.program.initial_state(read_weights(source, self.program.model))
+
+    def on_its_base(self, state: TrainState) -> TrainState:
+        """A checkpoint's state, with the frozen weights that an adapter's leaves out."""
+        if not self.inputs.base:
+            return state
+        weights = read_base(self.inputs.base, self.program.model) | state.params | state.biases
+        params, biases = (
+            {path: weights[path] for path in group} for group in self.program.abstract_state[:2]
         )
+        return state._replace(params=params, biases=biases)
 
     def announce(self, branch: epath.Path | None) -> None:
         inputs, workdir, step = self.inputs, self.workdir, self.progress.step

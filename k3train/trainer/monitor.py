@@ -34,7 +34,7 @@ class Monitor(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._config, self._workdir, self._progress = config, workdir, progress
-        self._flops = flops_per_token(config.model, config.train.seq_len)
+        self._flops = flops_per_token(config.model, config.train.seq_len, config.tuning)
         self._trace = self.enter_context(contextlib.ExitStack())
         self._tracing, self._peak = False, float("nan")
         self._callbacks: list[Callback] = []

@@ -15,9 +15,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
+from k3train.config.tuning import Tuning
 from k3train.core.mesh import BATCH, build_mesh
 from k3train.core.params import RouterBias, initialize, partition_specs, specs, variables
 from k3train.data.batch import pack_for
+from k3train.errors import InputError
 from k3train.execution.build import run_keys
 from k3train.execution.kernels import OPS, check_backends, for_training
 from k3train.execution.model import Model
@@ -56,17 +58,24 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 class Program:
     """Building one compiles and allocates nothing, so the devices may be compile-only ones."""
 
-    def __init__(self, config: Config, devices: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, config: Config, devices: Sequence[Any] | None = None, tuning: Tuning | None = None
+    ) -> None:
         self._devices = devices = list(devices or jax.devices())
         self.config, self.chosen = config, for_devices(config, devices)
         self.mesh = build_mesh(self.chosen.mesh, devices)
+        tuning = tuning or config.tuning
+        balances = config.optimizer.balancing == "quantile" and any(
+            map(tuning.trains, ({"routers"}, {"routers", "mtp"}))
+        )
         self.setup = Setup(
             self.chosen.compute,
             self.chosen.mesh,
             devices[0].platform,
             config.train.microbatches,
-            config.optimizer.balance_bins if config.optimizer.balancing == "quantile" else None,
+            config.optimizer.balance_bins if balances else None,
             None if config.qat.start_step is None else config.qat,
+            tuning,
         )
         self.model, self.objective = Model(config.model, self.setup, self.mesh), objective_for(config)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
@@ -92,7 +101,7 @@ class Program:
 
     @functools.cached_property
     def _unquantized(self) -> "Program":
-        return Program(dataclasses.replace(self.config, qat=QatConfig()), self._devices)
+        return Program(dataclasses.replace(self.config, qat=QatConfig()), self._devices, self.setup.tuning)
 
     def at(self, step: int) -> "Program":
         """The program that takes this step. Those before `qat.start_step` have their own."""
@@ -101,9 +110,10 @@ class Program:
     def _start(self, weights: Arrays, key: jax.Array) -> TrainState:
         params = {path: weights[path] for path in variables(self.model, nnx.Param)}
         biases = {path: weights[path] for path in variables(self.model, RouterBias)}
-        trained = self.objective.trained(specs(self.model))
+        if not (trained := self.objective.trained(self.model, specs(self.model))):
+            raise InputError("train.freeze: with lora.targets and the objective, it leaves nothing to train")
         optimizer = build_optimizer(self.config.optimizer, trained, 0.0, self.setup.dtype)
-        moments = optimizer.init(self.objective.trained(params))
+        moments = optimizer.init(self.objective.trained(self.model, params))
         return TrainState(params, biases, moments, jax.random.key_data(key), jnp.zeros((), jnp.int32))
 
     def _abstract_state(self) -> TrainState:
@@ -121,6 +131,12 @@ class Program:
 
         whole: Any = PartitionSpec()
         return jax.tree.map_with_path(locate, state, TrainState(params, biases, moments, whole, whole))
+
+    def saved(self, state: TrainState) -> TrainState:
+        """What a checkpoint holds: under an adapter, nothing of the base."""
+        frozen = self.model.frozen_paths() if self.config.lora.rank else set()
+        params, biases = ({path: x for path, x in group.items() if path not in frozen} for group in state[:2])
+        return state._replace(params=params, biases=biases)
 
     def initial_state(self, weights: Arrays | None = None) -> TrainState:
         """A run's first state, from `weights` that are already on the mesh, and fresh ones for the rest."""

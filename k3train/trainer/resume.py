@@ -36,6 +36,8 @@ class Progress:
     """The position of the objective's batches."""
     init_from: str | None = None
     branch_from: str | None = None
+    base: dict[str, Any] | None = None
+    """Under an adapter, where the frozen weights are."""
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     held_out: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The evaluation at `step`, if there was one."""

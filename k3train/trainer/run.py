@@ -84,7 +84,7 @@ def run_request(
             for index in range(len(inputs.config.spans)):
                 with naming_stage(inputs.config, index):
                     program = Program(inputs.config.stage(index), devices)
-                    check_capacity(program.abstract_state, program.mesh)
+                    check_capacity(program.abstract_state, program.mesh, program.model.frozen_paths())
                     check_backends(program.setup)
                     choices[f"stage {index + 1}"] = to_dict(program.setup.mesh) | to_dict(
                         program.setup.compute

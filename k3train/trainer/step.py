@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from k3train.core.mesh import BATCH, STORAGE_AXES, active
-from k3train.core.params import fill, map_params, partition_specs, specs, values
+from k3train.core.params import fill, map_params, partition_specs, specs, unfrozen, values, with_frozen
 from k3train.core.stats import Stats, Sum, all_reduce, is_loss, unwrap
 from k3train.data.batch import Batch
 from k3train.errors import InputError
@@ -55,7 +55,10 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
 
     def local(model: Model, batch: Batch) -> tuple[Arrays, Arrays]:
         # Weights are quantised, sent to their stages and perhaps gathered once a step, and come back once.
-        working, to_stored = jax.vjp(Model.arranged, model)
+        def arrange(trained: Model) -> tuple[Model, Model]:
+            return unfrozen(whole := with_frozen(trained, model).arranged()), whole
+
+        working, to_stored, whole = jax.vjp(arrange, unfrozen(model), has_aux=True)
         # Counted first, so that a microbatch or a device with fewer targets weighs less.
         counts = {name: Sum(term.weights_BT.sum()) for name, term in objective.terms(batch, mesh).items()}
         if "loss" not in counts or counts.keys() & {"step", "tokens", "lr", "grad_norm"}:
@@ -63,20 +66,24 @@ def gradients(objective: Objective, model: Model, batch: Batch) -> tuple[Arrays,
         counts["tokens"] = Sum((batch.segment_ids != 0).sum())
         counts = unwrap(all_reduce(counts, active(mesh, ("replica", "data", "expert", "context"))))
 
+        def loss(trained: Model, rows: Batch) -> tuple[Array, Stats]:
+            return _loss(objective, counts, with_frozen(trained, whole), rows)
+
         working = _narrowed(working)
 
         def microbatch(rows: Batch) -> Any:
-            found, stats = jax.grad(_loss, 2, has_aux=True)(objective, counts, working, rows)
+            found, stats = jax.grad(loss, has_aux=True)(working, rows)
             # Gradients add up over microbatches as statistics do.
             return Sum(jax.tree.map(lambda x: x.astype(jnp.float32), found)), stats
 
         total, stats = accumulate(microbatch, model, batch)
         stats = unwrap(all_reduce(stats, active(mesh)))
         stats |= {"loss": stats.pop("terms.loss"), "targets": counts["loss"], "tokens": counts["tokens"]}
-        return values(sum_over_copies(to_stored(total.value)[0], mesh, model.setup.dtype), nnx.Param), stats
+        found = values(sum_over_copies(to_stored(total.value)[0], mesh, model.setup.dtype), nnx.Param)
+        return {path: found[path] for path in paths}, stats
 
-    stored = partition_specs(model, mesh)
-    results = {path: stored[path] for path in specs(model)}, jax.sharding.PartitionSpec()
+    stored, paths = partition_specs(model, mesh), [path for path, x in specs(model).items() if not x.frozen]
+    results = {path: stored[path] for path in paths}, jax.sharding.PartitionSpec()
     return on_shards(local, model, (BATCH,), results)(model, batch)
 
 
@@ -100,8 +107,9 @@ def train_step(
     """One update of `state`, and what the host logs about it. `model` gives the structure only."""
     cfg = objective.config.optimizer
     grads, stats = gradients(objective, fill(model, state.params | state.biases), batch)
-    param_specs, grads = objective.trained(specs(model)), objective.trained(grads)
-    old_params, old_biases = objective.trained(state.params), objective.trained(state.biases)
+    param_specs, grads, old_params, old_biases = (
+        objective.trained(model, x) for x in (specs(model), grads, state.params, state.biases)
+    )
     squares = {path: jnp.square(x).sum(range(-len(param_specs[path].shape), 0)) for path, x in grads.items()}
     norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
     if cfg.clip_norm is not None:

@@ -72,7 +72,7 @@ def test_a_replica_reads_each_row_once(released, mesh):
             asked.extend((tensor.name, row) for row in rows)
             return reader.read(tensor, rows)
 
-        np.testing.assert_array_equal(read_together(tensors, read, convert, want.shape, where[path]), want)
+        np.testing.assert_array_equal(read_together(tensors, read, convert, want, where[path]), want)
         rows = [(tensor.name, row) for tensor in tensors.values() for row in range(tensor.shape[0])]
         assert sorted(asked) == sorted(rows * mesh.replica)
 

@@ -75,14 +75,15 @@ def parity(exported: Exported) -> dict[str, Any]:
     def logits(model: Model) -> np.ndarray:
         return np.asarray(model(jnp.asarray(ids_T[None]))[0], np.float64)
 
-    want = logits(load(exported.source))
-    model = load(exported.out)
+    want = logits(load(exported.source, packed=False))
+    model = load(exported.out, packed=False)
     got = {"export": logits(model)}
     if model.setup.qat:
         got["plain"] = logits(fill(Model(cfg, dataclasses.replace(model.setup, qat=None)), values(model)))
     if not np.isfinite(want).all():
         return {"skipped": "the source's logits are not finite, although its weights are"}
-    exact = exported.format == "f32"
+    # The sums that merge an adapter may be taken in another order.
+    exact = exported.format == "f32" and not (source.steps and source.metadata().base)
     if not all(np.isfinite(x).all() for x in got.values()) or (exact and (got["export"] != want).any()):
         raise K3Error(f"{exported.out} does not give the logits of {exported.source}. Do not use it.")
     report = {name: _compare(x, want) for name, x in got.items()}

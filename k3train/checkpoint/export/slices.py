@@ -1,4 +1,4 @@
-"""Reads a checkpoint's weights one released tensor at a time, whatever mesh saved them."""
+"""Reads a checkpoint's weights one layer or one expert at a time, whatever mesh saved them."""
 
 import itertools
 import math
@@ -12,11 +12,11 @@ from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.checksum import MODULUS, share_of_checksum
-from k3train.checkpoint.hf.layout import Tensor, to_released
 from k3train.checkpoint.metadata import read_metadata
 from k3train.core.params import values
 from k3train.errors import Damaged, K3Error
 from k3train.execution.model import Model
+from k3train.model.setup import Setup
 
 # TensorStore fetches whole chunks, and left alone it would fetch all that a read touches at once.
 _BYTES_IN_FLIGHT = 2**26
@@ -29,7 +29,9 @@ class SliceReader:
     def __init__(self, step: epath.Path) -> None:
         metadata = read_metadata(step)
         self._folder, self._expected = step / "weights", metadata.checksums["weights"]
-        shapes = {path: x.shape for path, x in values(Model(metadata.model)).items()}
+        model = Model(metadata.model, Setup(tuning=metadata.tuning))
+        frozen = model.frozen_paths() if metadata.base else set()
+        self.stored = shapes = {path: x for path, x in values(model).items() if path not in frozen}
         base, cache = storage.kvstore(self._folder), {"total_bytes_limit": _INDEX_CACHE_BYTES}
         zarr = {"driver": "zarr", "recheck_cached_data": False}
 
@@ -40,8 +42,8 @@ class SliceReader:
 
         self._arrays: dict[str, Any] = self._reading(open_all)
         for path, array in self._arrays.items():
-            if array.shape != shapes[path] or array.dtype != ts.float32:
-                raise Damaged(f"{self._folder}: the array {path} is not float32 {shapes[path]}")
+            if (array.shape, array.dtype.numpy_dtype) != ((like := shapes[path]).shape, like.dtype):
+                raise Damaged(f"{self._folder}: the array {path} is not {like.dtype} {like.shape}")
 
     def _reading(self, action: Callable[[], Any]) -> Any:
         try:
@@ -51,9 +53,10 @@ class SliceReader:
         except ValueError as error:
             raise Damaged(f"{self._folder} cannot be read: {storage.reason(error)}") from error
 
-    def _slice(self, path: str, index: tuple[int, ...], sums: Counter[str]) -> np.ndarray:
+    def read(self, path: str, index: tuple[int, ...], sums: Counter[str]) -> np.ndarray:
+        """One layer or one expert of an array. Its share of the array's checksum is added to `sums`."""
         array, depth = self._arrays[path], len(index)
-        chunk, whole = array.chunk_layout.read_chunk.shape, np.empty(array.shape[depth:], np.float32)
+        chunk, whole = array.chunk_layout.read_chunk.shape, np.empty(array.shape[depth:], self.stored[path].dtype)
         cuts = [
             [slice(start, min(start + step, size)) for start in range(0, size, step)]
             for size, step in zip(whole.shape, chunk[depth:], strict=True)
@@ -70,10 +73,6 @@ class SliceReader:
                 corner = (*index, *(cut.start for cut in region))
                 sums[path] += share_of_checksum(block[(None,) * depth], corner)
         return whole
-
-    def read(self, tensor: Tensor, sums: Counter[str]) -> np.ndarray:
-        """In float32, in its released shape. Its share of each array's checksum is added to `sums`."""
-        return to_released(tensor, [self._slice(path, tensor.place, sums) for path in tensor.paths])
 
     def check(self, sums: Mapping[str, int]) -> None:
         """`sums` are those of reading every tensor once."""

@@ -1,7 +1,10 @@
 """Reads a Hugging Face K3 directory, one tensor at a time, straight into each device's shard."""
 
 import functools
+import hashlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +18,7 @@ from k3train.checkpoint.hf.plan import entries
 from k3train.checkpoint.hf.shared_reading import read_together
 from k3train.checkpoint.hf.tensor_files import Entry, Located, read_header, read_tensor
 from k3train.checkpoint.hf.vision import PREFIXES
-from k3train.config.qat import QatConfig, mx_problems
+from k3train.config.qat import QatConfig, Rule, mx_problems
 from k3train.console import log
 from k3train.errors import InputError
 from k3train.ops import mx
@@ -23,8 +26,10 @@ from k3train.ops import mx
 INDEX = "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16")
 _NAN_SCALE = 255
+# Up to so many bytes, a fingerprint covers all. Past that, this many of each tensor that it takes.
+_READ_WHOLE, _SAMPLE = 2**30, 2**16
 
-_decode = jax.jit(mx.decode_fp4)
+_decode, _encode = jax.jit(mx.decode_fp4), jax.jit(mx.encode, static_argnums=(1, 2))
 
 
 def _locate(directory: epath.Path) -> dict[str, Located]:
@@ -53,8 +58,8 @@ class ReleasedReader:
         # Text-only conversions often keep the `vision_config`. Part of a tower is an error.
         if any(name.startswith(PREFIXES) for name in self._found):
             self.cfg = read_model_config(directory / CONFIG)
-        self._packed = any(name.endswith(".weight_packed") for name in self._found)
-        self.qat = recorded or (QatConfig(start_step=0) if self._packed else None)
+        self.packed = any(name.endswith(".weight_packed") for name in self._found)
+        self.qat = recorded or (QatConfig(start_step=0) if self.packed else None)
         if self.qat and (problems := list(mx_problems(self.cfg))):
             raise InputError(f"{directory}: its experts are MXFP4, but {'; '.join(problems)}")
         self._tensors = released_tensors(self.cfg)
@@ -68,7 +73,7 @@ class ReleasedReader:
             raise InputError(f"{directory}: tensor {min(stray)} has no place in the model of {CONFIG}")
 
     def _entries(self, tensor: Tensor) -> list[Entry]:
-        return entries(tensor, "mxfp4" if self._packed else "f32")
+        return entries(tensor, "mxfp4" if self.packed else "f32")
 
     def _check(self, wanted: Entry) -> None:
         if wanted.name not in self._found:
@@ -93,11 +98,37 @@ class ReleasedReader:
         """By file, what changes when it is written again."""
         return {file.name: storage.info(file) for file in {found.file for found in self._found.values()}}
 
+    def fingerprint(self) -> str:
+        """Of the weights, however files divide them. Of a large model, only some rows are read."""
+        every = -(-sum(x.entry.nbytes for x in self._found.values()) // _READ_WHOLE)
+        routed = [tensor for tensor in self._tensors if tensor.is_routed]
+        chosen = [tensor for tensor in self._tensors if not tensor.is_routed] + routed[::every]
+
+        def digest(entry: Entry) -> bytes:
+            located = self._found[entry.name]
+            height, size = located.entry.shape[0], located.entry.nbytes
+            rows = None if every == 1 else range(min(height, -(-_SAMPLE * height // size)))
+            return hashlib.sha256(read_tensor(located, rows).tobytes()).digest()
+
+        with ThreadPoolExecutor(16) as pool:
+            digests = pool.map(digest, (entry for tensor in chosen for entry in self._entries(tensor)))
+            return hashlib.sha256(b"".join(digests)).hexdigest()
+
+    def _stored(self, entry: Entry, rows: range | None) -> np.ndarray:
+        x = read_tensor(self._found[entry.name], rows)
+        if entry.name.endswith("_scale") and (x == _NAN_SCALE).any():
+            raise InputError(f"{self._directory}: {entry.name} holds 255, which stands for NaN")
+        return x
+
+    def _bytes(self, rule: Rule, part: int, tensor: Tensor, rows: range | None = None) -> np.ndarray:
+        """A routed expert's codes, or its scales."""
+        if not self.packed:
+            return np.asarray(_encode(self.read(tensor, rows), mx.FP4, rule)[part])
+        return self._stored(self._entries(tensor)[part], rows)
+
     def read(self, tensor: Tensor, rows: range | None = None) -> np.ndarray:
         """In float32, in its released shape, or only `rows` of that."""
-        x, *scale = (read_tensor(self._found[entry.name], rows) for entry in self._entries(tensor))
-        if scale and (scale[0] == _NAN_SCALE).any():
-            raise InputError(f"{self._directory}: {tensor.name}_scale holds 255, which stands for NaN")
+        x, *scale = (self._stored(entry, rows) for entry in self._entries(tensor))
         x = np.asarray(_decode(x, *scale) if scale else x, np.float32)
         if not np.isfinite(x).all():
             raise InputError(f"{self._directory}: {tensor.name} holds NaN or infinity")
@@ -107,22 +138,30 @@ class ReleasedReader:
             log.warning(f"{tensor.name} is not zero past its {heads} heads; K3 has one rate a head.")
         return padded_a_log(x[:heads])
 
-    def array(self, path: str, shape: tuple[int, ...], sharding: NamedSharding | None) -> jax.Array:
-        """Our Variable at `path`. If `sharding` spans hosts, all of them must call this."""
+    def array(
+        self, path: str, like: Any, sharding: NamedSharding | None, packing: tuple[Rule, int] | None = None
+    ) -> jax.Array:
+        """Our Variable at `path`, in the shape and type of `like`. With `packing`, what `_bytes` gives of it.
+
+        If `sharding` spans hosts, all of them must call this.
+        """
         tensors = {tensor.place: tensor for tensor in self._tensors if path in tensor.paths}
+        shape, read = like.shape, functools.partial(self._bytes, *packing) if packing else self.read
+        if packing:
+            tensors = {place: x._replace(shape=shape[:-3:-1]) for place, x in tensors.items()}
         depth, first = next((len(place), tensor) for place, tensor in tensors.items())
         if sharding and not sharding.is_fully_addressable and len(first.shape) > 1:
             convert = functools.partial(from_released, self.cfg, path, shape[depth:])
-            return read_together(tensors, self.read, convert, shape, sharding)
+            return read_together(tensors, read, convert, like, sharding)
 
         def bounds(region: tuple[slice, ...] | None) -> tuple[range, ...]:
             cuts = region or (slice(None),) * len(shape)
             return tuple(range(size)[cut] for size, cut in zip(shape, cuts, strict=True))
 
         regions = sharding.addressable_devices_indices_map(shape).values() if sharding else [None]
-        blocks = {box: np.empty([len(side) for side in box], np.float32) for box in map(bounds, regions)}
+        blocks = {box: np.empty([len(side) for side in box], like.dtype) for box in map(bounds, regions)}
         for index in sorted({index for box in blocks for index in itertools.product(*box[:depth])}):
-            x = from_released(self.cfg, path, shape[depth:], self.read(tensors[index]))
+            x = from_released(self.cfg, path, shape[depth:], read(tensors[index]))
             for box, block in blocks.items():
                 if all(map(range.__contains__, box, index)):
                     cuts = tuple(slice(side.start, side.stop) for side in box[depth:])

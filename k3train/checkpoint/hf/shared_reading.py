@@ -22,7 +22,7 @@ def read_together(
     tensors: Mapping[tuple[int, ...], Tensor],
     read: Callable[[Tensor, range], np.ndarray],
     convert: Callable[[Array], Array],
-    shape: tuple[int, ...],
+    like: jax.ShapeDtypeStruct,
     sharding: NamedSharding,
 ) -> Array:
     """Every host calls this, and all raise if the reading fails on any.
@@ -32,7 +32,7 @@ def read_together(
         read: Gives some rows of a tensor.
         convert: Takes one tensor from the released layout to ours.
     """
-    mesh, local = sharding.mesh, sharding.shard_shape(shape)
+    mesh, shape, local = sharding.mesh, like.shape, sharding.shard_shape(like.shape)
     depth, (height, *rest) = next((len(place), tensor.shape) for place, tensor in tensors.items())
     axes = [jax.tree.leaves(names) for names in (*sharding.spec, *[None] * (len(shape) - len(sharding.spec)))]
     # Replicas may be joined by slow links, so each reads for itself.
@@ -47,7 +47,7 @@ def read_together(
         at = np.unravel_index(device, mesh.axis_sizes)
         position = dict(zip(mesh.axis_names, at, strict=True))
         rank = np.ravel_multi_index([position[name] for name in group], [mesh.shape[name] for name in group])
-        start, block = run * int(rank), np.zeros((layers, run, *rest), np.float32)
+        start, block = run * int(rank), np.zeros((layers, run, *rest), like.dtype)
         cuts = regions[mesh.devices[at]] or (slice(None),) * depth
         own = (range(size)[cut] for size, cut in zip(shape[:depth], cuts, strict=False))
         for number, place in enumerate(itertools.product(*own)):

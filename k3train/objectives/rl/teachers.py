@@ -11,6 +11,7 @@ from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
+from k3train.config.tuning import Tuning
 from k3train.core.mesh import ROW_AXES, device_count
 from k3train.core.params import fill
 from k3train.data.batch import Batch
@@ -35,7 +36,8 @@ class FrozenModels:
         self._kept: dict[str, Model] = {}
 
     def _read(self, source: ModelSource) -> Model:
-        model = for_sampling(self._like, source.model_config(), source.qat())
+        like = self._like.with_setup(tuning=Tuning(packed=source.qat() is not None))
+        model = for_sampling(like, source.model_config(), source.qat())
         if problems := list(model.setup.mesh.problems_with(model.cfg)):
             raise InputError(f"{source.path} does not fit this run's mesh: {'; '.join(problems)}")
         return fill(model, read_weights(source, model))

@@ -7,6 +7,7 @@ from jax.sharding import NamedSharding
 from rich.table import Table
 
 from k3train.core.mesh import BATCH
+from k3train.data.batch import Batch
 from k3train.execution.model import Model
 from k3train.objectives.batches import HostRows
 from k3train.objectives.data import BatchIterator, Position
@@ -28,7 +29,11 @@ class TextIterator(BatchIterator):
         if not self._readers:
             self._readers = [self._stream.iterate(self.next_batch, rows) for rows in self._rows.slices]
         self.next_batch += 1
-        return self._rows.place([next(reader) for reader in self._readers]), {}
+        return self._rows.place([self.finished(next(reader)) for reader in self._readers]), {}
+
+    def finished(self, rows: Batch) -> Any:
+        """Some of a batch's rows, as the objective takes them."""
+        return rows
 
     def skip(self) -> None:
         self.close()

@@ -17,6 +17,7 @@ _SHARED = {
     "reward": "reward {:.3f}",
     "response_length": "{:.1f} tokens a response",
     "teacher_kl": "KL to the teachers {:.4f}",
+    "preference_accuracy": "preference accuracy {:.1%}",
     "acceptance_rate": "acceptance {:.1%}",
 }
 _HELD_OUT = _SHARED | {"bits_per_byte": "{:.4f} bits per byte", "accuracy": "accuracy {:.1%}"}

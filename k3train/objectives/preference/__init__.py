@@ -1,0 +1,1 @@
+"""Direct preference optimisation: the loss, and the reference's log-probabilities."""
