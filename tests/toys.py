@@ -25,13 +25,17 @@ def random_weights(model, seed=0):
         noise, spec = rng.standard_normal(node.get_value().shape), getattr(node, "spec", None)
         if spec is None:
             noise *= 0.05
+        elif spec.dtype == "uint8":
+            low, high = (0, 256) if spec.matrix else (122, 125)
+            weights[path] = rng.integers(low, high, noise.shape, np.uint8)
+            continue
         elif spec.matrix or path == "lm_head":
             noise /= np.sqrt(spec.shape[spec.matrix[0] if spec.matrix else 0])
         elif spec.init == "decay_bias":
             noise -= 3
         elif path != "embed_tokens":
             noise = noise * 0.3 + (spec.scale if spec.init == "constant" else 0)
-        weights[path] = noise.astype(np.float32)
+        weights[path] = noise.astype(node.get_value().dtype)
     return weights
 
 

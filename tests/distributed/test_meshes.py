@@ -79,6 +79,28 @@ def test_matches_one_device(overrides):
     assert want.reports[0]["stack.mla.max_logit"].max() > 3
 
 
+PACKED = {"lora__rank": 4, "lora__token_ids": (3, 200), "qat__start_step": 0, "model__num_hidden_layers": 3}
+ON_EXPERTS = PACKED | {"qat__start_step": None, "lora__targets": ("attention", "routed_experts")}
+ON_EXPERTS["model__mtp_layers"] = 1
+
+
+@pytest.mark.parametrize(
+    ("tuning", "overrides"),
+    [
+        pytest.param(tuning, each.values[0], id=f"{name}-{each.id}", marks=pytest.mark.long)
+        for name, tuning, each in [
+            ("packed", PACKED, case(stage=2, expert=2, context=2, train__microbatches=2)),
+            ("packed", PACKED, case(data=2, expert=4, domain=2, train__microbatches=1, **STREAM)),
+            ("experts", ON_EXPERTS, case(data=2, expert=2, train__microbatches=2, **STREAM)),
+        ]
+    ],
+)
+def test_adapters_match_one_device(tuning, overrides):
+    got, want = trajectory(**tuning, **overrides), trajectory(**tuning)
+    assert [check for check in compare(got, want) if not check.passed] == []
+    assert all(x.any() == ("_lora_" in path) for path, x in got.changes.items())
+
+
 @pytest.mark.long
 def test_the_order_of_a_gpus_transfers_matches_one_device(monkeypatch):
     monkeypatch.setattr(stream, "SEALING", ("cpu",))

@@ -56,7 +56,10 @@ class SliceReader:
     def read(self, path: str, index: tuple[int, ...], sums: Counter[str]) -> np.ndarray:
         """One layer or one expert of an array. Its share of the array's checksum is added to `sums`."""
         array, depth = self._arrays[path], len(index)
-        chunk, whole = array.chunk_layout.read_chunk.shape, np.empty(array.shape[depth:], self.stored[path].dtype)
+        chunk, whole = (
+            array.chunk_layout.read_chunk.shape,
+            np.empty(array.shape[depth:], self.stored[path].dtype),
+        )
         cuts = [
             [slice(start, min(start + step, size)) for start in range(0, size, step)]
             for size, step in zip(whole.shape, chunk[depth:], strict=True)

@@ -1,4 +1,4 @@
-"""Stored weights of any kind as float32 tensors in the released layout. An adapter is merged into its base."""
+"""Stored weights of any kind as float32 tensors in the released layout, with any adapter merged."""
 
 import contextlib
 from collections import Counter
@@ -67,7 +67,12 @@ class StepWeights:
         with _in_base():
             x = self._base.read(self._theirs[tensor.name], own)
         sums.update({_OF_BASE + path: share for path, share in own.items()})
-        if self._qat and self._tuning.packed and tensor.is_routed and tensor.paths[0] + A in self._slices.stored:
+        if (
+            self._qat
+            and self._tuning.packed
+            and tensor.is_routed
+            and tensor.paths[0] + A in self._slices.stored
+        ):
             x = np.asarray(_round(x, mx.FP4, self._qat.weight_rule))
         for path in tensor.paths:
             found[path] = from_released(self._cfg, path, self._shapes[path].shape[len(tensor.place) :], x)
@@ -90,7 +95,9 @@ class StepWeights:
         self._slices.check({path: x for path, x in sums.items() if not path.startswith(_OF_BASE)})
         if self._base:
             with _in_base():
-                self._base.check({k.removeprefix(_OF_BASE): x for k, x in sums.items() if k.startswith(_OF_BASE)})
+                self._base.check(
+                    {k.removeprefix(_OF_BASE): x for k, x in sums.items() if k.startswith(_OF_BASE)}
+                )
 
 
 def open_weights(source: ModelSource) -> ReleasedWeights | StepWeights:

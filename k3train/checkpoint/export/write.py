@@ -14,15 +14,15 @@ from etils import epath
 
 from k3train import __version__, storage
 from k3train.checkpoint.export import destination
-from k3train.checkpoint.export.slices import SliceReader
 from k3train.checkpoint.export.tokens import token_settings
+from k3train.checkpoint.export.weights import open_weights, refuse_lossy_merge
 from k3train.checkpoint.hf.config import CONFIG, released_config
 from k3train.checkpoint.hf.layout import Tensor
 from k3train.checkpoint.hf.plan import Plan, plan, shards, total_bytes
 from k3train.checkpoint.hf.quantization import Format
 from k3train.checkpoint.hf.reader import INDEX
 from k3train.checkpoint.hf.tensor_files import DTYPES, Entry, header
-from k3train.checkpoint.metadata import digest, read_metadata
+from k3train.checkpoint.metadata import digest
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.qat import QatConfig
 from k3train.config.trust import trusting
@@ -104,6 +104,7 @@ def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: i
     planned = plan(cfg, format)
     files, size = shards(planned, shard_bytes), total_bytes(planned)
     if format == "mxfp4" and not qat:
+        refuse_lossy_merge(source)
         log.warning(f"{source.path} was not trained with QAT, so rounding its experts to MXFP4 changes it.")
         qat = QatConfig(start_step=0)
     if format == "f32" and qat and source.steps:
@@ -121,12 +122,8 @@ def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: i
         INDEX: _json({"metadata": {"total_size": size}, "weight_map": weight_map}),
         CONFIG: _json(released_config(cfg, format, qat, extra)),
     }
-    slices = SliceReader(source.path) if source.steps else None
-    read: Read = slices.read if slices else lambda tensor, _: source.released.read(tensor)
-    if not slices:
-        source.released.report_unused()
-    weights = read_metadata(source.path).checksums["weights"] if slices else source.released.versions()
-    identity, names = digest([__version__, weights, format, texts]), list(files)
+    weights = open_weights(source)
+    identity, names = digest([__version__, weights.identity, format, texts]), list(files)
     sizes = {name: len(_header(shard)) + total_bytes(shard) for name, shard in files.items()}
     result = Exported(str(source.path), str(out), format, qat is not None, len(weight_map), size, len(files))
     if not names[part]:
@@ -138,10 +135,9 @@ def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: i
         staging.reserve(left)
         for name in left:
             log.info(f"Writing {name} ({sizes[name] / 1e6:,.1f} MB).")
-            storage.retry(out, functools.partial(_write_shard, staging, name, files[name], read, qat))
+            storage.retry(out, functools.partial(_write_shard, staging, name, files[name], weights.read, qat))
         if (sums := _all_sums(staging, names)) is not None:
-            if slices:
-                slices.check(sums)
+            weights.check(sums)
             staging.publish(texts)
         elif part.step == 1 and not staging.is_published():
             raise K3Error(f"Some shards of {out} were deleted or changed meanwhile. Run the command again.")

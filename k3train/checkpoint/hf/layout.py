@@ -14,6 +14,7 @@ from k3train.checkpoint.hf import vision
 from k3train.config.model import ModelConfig
 from k3train.core.params import values
 from k3train.errors import InputError
+from k3train.execution.convert import plain_weights
 from k3train.execution.model import Model
 from k3train.runtime.hosts import on_host
 
@@ -154,7 +155,7 @@ def to_released(tensor: Tensor, parts: Sequence[np.ndarray]) -> np.ndarray:
 
 def hf_tensors(model: Model) -> dict[str, np.ndarray]:
     """The model's weights under their released names and in their released shapes, unquantised."""
-    arrays, found, by_paths = values(model), {}, operator.attrgetter("paths")
+    arrays, found, by_paths = plain_weights(model), {}, operator.attrgetter("paths")
     for paths, tensors in itertools.groupby(sorted(released_tensors(model.cfg), key=by_paths), by_paths):
         wholes = [on_host(arrays[path]) for path in paths]
         for tensor in tensors:
