@@ -19,7 +19,7 @@ from k3train.ops import mx
 Forms = dict[str, Any]
 
 
-def with_rows(w: Array, axis: int, size: int) -> Array:
+def with_rows(w: Any, axis: int, size: int) -> Array:
     """A new token's row is the mean of the others, so that it starts as an unlikely token."""
     shape = (*w.shape[:axis], size - w.shape[axis], *w.shape[axis + 1 :])
     return jnp.concatenate([w, jnp.broadcast_to(w.mean(axis, keepdims=True), shape)], axis)

@@ -79,7 +79,9 @@ def test_matches_one_device(overrides):
     assert want.reports[0]["stack.mla.max_logit"].max() > 3
 
 
-PACKED = {"lora__rank": 4, "lora__token_ids": (3, 200), "qat__start_step": 0, "model__num_hidden_layers": 3}
+# Random adapters at the default scale would double the weights, and rounding would decide the gradients.
+PACKED = {"lora__rank": 4, "lora__alpha": 1, "lora__token_ids": (3, 200), "qat__start_step": 0}
+PACKED["model__num_hidden_layers"] = 3
 ON_EXPERTS = PACKED | {"qat__start_step": None, "lora__targets": ("attention", "routed_experts")}
 ON_EXPERTS["model__mtp_layers"] = 1
 
