@@ -196,6 +196,8 @@ class Config:
                 "a run with stages" if self.stages else f"the objective {objective}, which makes its data"
             )
             yield f"train.epochs: has no meaning for {reason}. Give train.steps."
+        if objective == "dpo" and self.data.format == "text":
+            yield "data.format: the objective dpo reads preference pairs, not text"
         if rl.budget and objective != "rl":
             yield "rl.budget: is only for the objective rl"
         if not self.samples:

@@ -21,7 +21,7 @@ from jax import Array
 from k3train.config.model import ModelConfig
 from k3train.config.qat import GROUP
 from k3train.config.tuning import Tuning
-from k3train.core.params import ParamSpec, param, variables
+from k3train.core.params import ParamSpec, fill, param, values, variables
 from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.ops import mx
@@ -194,7 +194,5 @@ def unfolded(module: Module, setup: Setup) -> Module:
 def without_adapters(model: Module) -> Module:
     """The base, in the same forms, so that it shares the adapted model's traces."""
 
-    def visit(path: tuple, x: Array) -> Array:
-        return jnp.zeros_like(x) if str(path[-2]).endswith((B, ROWS)) else x
-
-    return jax.tree.map_with_path(visit, jax.lax.stop_gradient(model))
+    model = jax.lax.stop_gradient(model)
+    return fill(model, {path: jnp.zeros_like(x) for path, x in values(model).items() if is_adapter(path)})

@@ -59,7 +59,7 @@ def stack_of(model: Model) -> list[tuple[Sublayer, int]]:
 def mtp_of(config: Config, model: Model) -> list[Sublayer]:
     """The MTP layer's sub-layers, if it runs."""
     runs = config.model.mtp_layers and (config.train.mtp_weight or config.model.draft)
-    return [model.mtp.mla, model.mtp.ffn] if runs else []
+    return [model.mtp.mla, model.mtp.ffn] if runs and config.objective != "dpo" else []
 
 
 def layout_of(mesh: MeshConfig) -> MeshConfig:

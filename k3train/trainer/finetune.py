@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from k3train.config.files import load_config
+from k3train.config.run import UNCOUNTED, TrainConfig
 from k3train.config.schema import Config
 from k3train.console import log
 from k3train.errors import InputError
@@ -58,10 +59,14 @@ def as_begun(config: Config, before: Config) -> Config:
     return _replaced(config, "train", steps=before.train.steps) if config.train.epochs else config
 
 
-def in_steps(config: Config, data: Dataset) -> Config:
+def in_steps(config: Config, data: Dataset, is_new: bool) -> Config:
     """With the steps that `train.epochs` comes to."""
     if (tokens := data.epoch_tokens()) is None:
         raise InputError("train.epochs: this objective's data have no length. Give train.steps.")
     train = config.train
     steps = math.ceil((train.epochs or 1) * tokens / (train.batch_size * train.seq_len))
+    if is_new and train.steps not in (UNCOUNTED, TrainConfig.steps, steps):
+        raise InputError(
+            f"train.epochs: they come to {steps:,} steps, and train.steps is {train.steps:,}. Unset one."
+        )
     return load_config(_replaced(config, "train", steps=steps))

@@ -72,7 +72,7 @@ def _with_data(
     """`counted` is the number of epochs that `train.steps` already stands for."""
     data = objective_for(config).dataset(tokenizer, saved, init_from)
     if config.train.epochs not in (None, counted):
-        data.lasting(config := finetune.in_steps(config, data))
+        data.lasting(config := finetune.in_steps(config, data, saved is None))
     return Inputs(config, tokenizer, data, init_from)
 
 

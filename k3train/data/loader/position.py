@@ -77,7 +77,8 @@ class Position:
             for s in saved["sources"]
         }
         values: dict[str, Any] = {"sources": sources, "kept_out": tuple(saved.get("kept_out", ()))}
-        return cls(**saved | values)
+        # Under DPO, the reference's log-probabilities are saved beside it.
+        return cls(**{name: x for name, x in saved.items() if name != "reference"} | values)
 
 
 def _changes(old: Position, new: Position) -> Iterator[str]:

@@ -33,6 +33,12 @@ class TextDataset(Loader, Dataset):
             self.warn_of_epochs(done, stream)
         return self.corpora[stage].describe(stream, span.last - before)
 
+    def epoch_tokens(self) -> int:
+        return sum(item.train.size for item in self.corpora[0].components)
+
+    def lasting(self, config: Config) -> None:
+        self.config = self._config = config
+
     def can_evaluate(self) -> bool:
         return bool(self.corpora[-1].eval_sets)
 
