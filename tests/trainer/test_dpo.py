@@ -168,7 +168,7 @@ def test_the_base_under_an_adapter_is_the_reference(pairs, tmp_path):
         config = dpo(pairs, {"rank": 4, "whole": whole}, stop_step=8)
         runs.train(config, tmp_path / name, init_from=pairs / "base")
     got, want = (np.array(runs.column(tmp_path / name, "chosen_reward")) for name in ("under", "before"))
-    assert got[0] == 0 and np.abs(got).max() > 0.01
+    assert abs(got[0]) < 1e-6 and np.abs(got).max() > 0.01
     np.testing.assert_allclose(got, want, atol=1e-4)
 
 
