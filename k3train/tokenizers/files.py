@@ -10,6 +10,10 @@ from k3train.tokenizers.hf import HuggingFaceTokenizer, byte_level_alphabet
 from k3train.tokenizers.load import SAVED_TOKENIZER
 from k3train.tokenizers.tiktoken import PATTERN, TiktokenTokenizer
 
+# Noncharacters with which a chat template steers the tokenizer. Neither gives a token.
+CUT = "\ufdd0"  # Ends a token.
+GUARD = "\ufdd1"  # Inside a special token's spelling, keeps it text.
+
 
 def _byte_level_bpe(tokenizer: Tokenizer, pattern: str | None) -> tokenizers.Tokenizer:
     """For a tokenizer whose ids are its ranks: any two pieces that spell a third merge, lowest id first."""
@@ -29,6 +33,19 @@ def _byte_level_bpe(tokenizer: Tokenizer, pattern: str | None) -> tokenizers.Tok
     return built
 
 
+def _steerable(definition: str) -> str:
+    """The same tokenizer, which obeys `CUT` and `GUARD`."""
+    found = json.loads(definition)
+    for token in found["added_tokens"]:
+        token["normalized"] &= not token["special"]  # So it is looked for while the guards are there.
+    guard = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
+    cut = {"type": "Split", "pattern": {"String": CUT}, "behavior": "Removed", "invert": False}
+    for part, key, step in (("normalizer", "normalizers", guard), ("pre_tokenizer", "pretokenizers", cut)):
+        steps = found[part].get(key, [found[part]]) if found[part] else []
+        found[part] = {"type": "Sequence", key: steps if step in steps else [step, *steps]}
+    return json.dumps(found)
+
+
 def tokenizer_files(
     tokenizer: Tokenizer, end_id: int | None = None, chat_template: object = None
 ) -> dict[str, str]:
@@ -45,9 +62,12 @@ def tokenizer_files(
         files["tokenizer.json"] = _byte_level_bpe(tokenizer, PATTERN).to_str()
     else:
         files["tokenizer.json"] = _byte_level_bpe(tokenizer, None).to_str()
+    if "<|open|>" in tokenizer.specials:
+        files["tokenizer.json"] = _steerable(files["tokenizer.json"])
     names = {i: name for name, i in tokenizer.specials.items()}
     end = names[tokenizer.eos_id if end_id is None else end_id]
-    roles = {"bos_token": "[BOS]", "eos_token": end, "pad_token": "[PAD]"}
+    pad = "[PAD]" if "[PAD]" in tokenizer.specials else names[tokenizer.eos_id]
+    roles = {"bos_token": "[BOS]", "eos_token": end, "pad_token": pad}
     config = {
         "added_tokens_decoder": {i: {"content": names[i], "special": True} for i in sorted(names)},
         **({"chat_template": chat_template} if chat_template else {}),

@@ -21,12 +21,12 @@ def toy(**overrides):
     return config(**{f"model__{key}": value for key, value in sizes.items()} | overrides)
 
 
-def save(workdir, run, step=4, weights=None, mesh=None):
+def save(workdir, run, step=4, weights=None, mesh=None, tokenizer=None, **progress):
     model = Model(run.model)
     weights = weights or random_weights(model, step)
     arrays = jax.device_put(weights, shardings(model, mesh) if mesh else None)
-    with Checkpointer(as_path(workdir) / "checkpoints", run, ByteTokenizer()) as saver:
-        saver.save(step, {"weights": arrays}, {"step": step})
+    with Checkpointer(as_path(workdir) / "checkpoints", run, tokenizer or ByteTokenizer()) as saver:
+        saver.save(step, {"weights": arrays}, {"step": step, **progress})
         saver.wait()
     return workdir
 

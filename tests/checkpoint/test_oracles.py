@@ -22,7 +22,8 @@ TEXT = "the cat sat on a mat and then the dog ran under a log, naïvely: 你好"
 def ask(oracle, *directories):
     """What the oracle made of each directory."""
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    subprocess.run([sys.executable, __file__, oracle.__name__, *directories], env=offline, check=True)
+    command = [sys.executable, __file__, oracle.__name__, *directories]
+    subprocess.run(command, env=offline, stdin=subprocess.DEVNULL, check=True)  # Or it asks to run our code.
     return [dict(np.load(f"{directory}.npz")) for directory in directories]
 
 

@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from k3train.tokenizers.files import tokenizer_files
+from k3train.tokenizers.files import CUT, GUARD, tokenizer_files
 from k3train.tokenizers.load import load_tokenizer, tokenizer_from_json
 from tests.data.test_tokenizers import MERGES, byte_level
 
@@ -40,7 +40,9 @@ def test_its_identity_and_its_special_tokens_are_kept(written):
     assert theirs.get_vocab_size() == ours.vocab_size
 
 
-@given(text=st.text() | st.text("helo 1234C's\n你"))
+@given(
+    text=st.text(st.characters(codec="utf-8", exclude_characters=CUT + GUARD)) | st.text("helo 1234C's\n你")
+)
 @example(text="hello hello's 1234567 callCase  a你好\r\n\n DON'T")
 def test_hugging_face_gives_the_same_ids(written, text):
     ours, _, theirs = written

@@ -177,7 +177,7 @@ def test_an_export_is_what_was_imported(tmp_path):
     export(SOURCE, tmp_path / "out", "f32")
     np.testing.assert_equal(stored(tmp_path / "out"), load_file(SOURCE / "model.safetensors"))
     ours, theirs = (json.loads((path / "config.json").read_text()) for path in (tmp_path / "out", SOURCE))
-    assert ours == theirs
+    assert ours == theirs | {"auto_map": ours["auto_map"]}
 
 
 def test_a_directory_has_all_of_the_tower_or_none(tmp_path):

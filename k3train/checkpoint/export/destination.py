@@ -57,17 +57,17 @@ class Staging:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _write(self, name: str, text: str) -> None:
+    def _write(self, name: str, content: bytes) -> None:
         def write() -> None:
             with self.create(name) as file:
-                file.write(text.encode())
+                file.write(content)
 
         storage.retry(self._folder / name, write)
 
     def note(self, name: str, sums: Mapping[str, int]) -> None:
         """Records that a file is done, with its share of each array's checksum."""
         note = {"format_version": NOTES_VERSION, "plan": self._plan, "sums": sums}
-        self._write(f"{NOTES}/{name}.json", json.dumps(note))
+        self._write(f"{NOTES}/{name}.json", json.dumps(note).encode())
 
     def _read_note(self, name: str) -> dict[str, Any]:
         try:
@@ -117,14 +117,14 @@ class Staging:
     def is_published(self) -> bool:
         return storage.exists(self._out / CONFIG)
 
-    def publish(self, texts: Mapping[str, str]) -> None:
+    def publish(self, files: Mapping[str, bytes]) -> None:
         """Adds the small files, of which `config.json` must be the last. Several may do so at once."""
         try:
-            for name, text in texts.items():
-                self._write(name, text)
+            for name, content in files.items():
+                self._write(name, content)
             if not storage.is_bucket(self._out):
                 for path in storage.listing(self._folder):
-                    if path.name not in (NOTES, *texts, *self._sizes):
+                    if path.name not in (NOTES, *files, *self._sizes):
                         storage.remove(path)
                 os.rename(self._folder, os.path.realpath(self._out))
         except OSError:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 from collections import Counter
 from collections.abc import Callable
+from importlib import resources
 from typing import Any
 
 import jax
@@ -14,9 +16,10 @@ from etils import epath
 
 from k3train import __version__, storage
 from k3train.checkpoint.export import destination
+from k3train.checkpoint.export.origin import find_origin
 from k3train.checkpoint.export.tokens import token_settings
 from k3train.checkpoint.export.weights import open_weights, refuse_lossy_merge
-from k3train.checkpoint.hf.config import CONFIG, released_config
+from k3train.checkpoint.hf.config import CONFIG, MODELING, released_config
 from k3train.checkpoint.hf.layout import Tensor
 from k3train.checkpoint.hf.plan import Plan, plan, shards, total_bytes
 from k3train.checkpoint.hf.quantization import Format
@@ -52,8 +55,8 @@ class Exported:
     """False while other processes have shards left to write."""
 
 
-def _json(content: dict[str, Any]) -> str:
-    return json.dumps(content, indent=2, sort_keys=True) + "\n"
+def _json(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
 
 
 def _stored(tensor: Tensor, x: np.ndarray, entry: Entry, qat: QatConfig | None) -> list[np.ndarray]:
@@ -109,21 +112,24 @@ def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: i
         qat = QatConfig(start_step=0)
     if format == "f32" and qat and source.steps:
         log.warning(
-            "f32 keeps the experts' master weights. k3train rounds them as QAT does when it runs them, but "
+            "f32 keeps the experts' master weights. k3train and transformers round them as QAT does, but "
             "other programs will not: give those bf16 or mxfp4, which hold the rounded values."
         )
     if cfg.mtp_layers:
         log.info("The MTP layer is left out, as it is from the released model.")
     if tokenizer is None:
         log.warning(f"{source.path} holds no tokenizer, so the export has none.")
-    extra, token_files = token_settings(source, tokenizer)
+    origin = find_origin(source, cfg, tokenizer)
+    extra, side_files = token_settings(source, origin, tokenizer)
     weight_map = {entry.name: name for name in files for stored in files[name].values() for entry in stored}
-    texts = token_files | {
+    small = side_files | {
+        f"{MODELING}.py": (resources.files(__package__) / "carried" / f"{MODELING}.py").read_bytes(),
         INDEX: _json({"metadata": {"total_size": size}, "weight_map": weight_map}),
-        CONFIG: _json(released_config(cfg, format, qat, extra)),
+        CONFIG: _json(released_config(cfg, format, qat, extra, origin.config)),
     }
     weights = open_weights(source)
-    identity, names = digest([__version__, weights.identity, format, texts]), list(files)
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in small.items()}
+    identity, names = digest([__version__, weights.identity, format, hashes]), list(files)
     sizes = {name: len(_header(shard)) + total_bytes(shard) for name, shard in files.items()}
     result = Exported(str(source.path), str(out), format, qat is not None, len(weight_map), size, len(files))
     if not names[part]:
@@ -138,7 +144,7 @@ def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: i
             storage.retry(out, functools.partial(_write_shard, staging, name, files[name], weights.read, qat))
         if (sums := _all_sums(staging, names)) is not None:
             weights.check(sums)
-            staging.publish(texts)
+            staging.publish(small)
         elif part.step == 1 and not staging.is_published():
             raise K3Error(f"Some shards of {out} were deleted or changed meanwhile. Run the command again.")
         return dataclasses.replace(result, complete=staging.is_published())

@@ -17,6 +17,8 @@ from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
 CONFIG = "config.json"
+MODELING = "modeling_k3train"  # The PyTorch module that an export carries.
+_ARCHITECTURE = "KimiK3ForConditionalGeneration"
 # Our own section, which says that the model runs as QAT runs it. Other programs pass over it.
 _OURS, _OUR_VERSION = "k3train", 1
 _RULES = ("weight_rule", "activation_rule")
@@ -62,6 +64,11 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _POSITIONS = "max_position_embeddings"
 # The release's figure. The model encodes no positions, so no weight depends on it.
 _MOST_POSITIONS = 2**20
+# Keys of a source that describe its own files, and would be false of an export.
+_STALE = {
+    *(_OURS, "_name_or_path", "k3train_max_patches", "language_model_only", "model_file", "quantization"),
+    *("quantization_config", "torch_dtype", "transformers_weights", "vision_config"),
+}
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
@@ -157,10 +164,28 @@ def inherited_keys(path: epath.Path) -> dict[str, Any]:
     return {key: keys[key] for key in (*_TOKEN_IDS, PLACEHOLDER_ID, _POSITIONS) if key in keys}
 
 
+def _over(theirs: Any, ours: dict[str, Any]) -> dict[str, Any]:
+    """Our keys, and in each section those of a source's that we do not know."""
+    if not isinstance(theirs, dict):
+        return ours
+    sections = ("text_config", "linear_attn_config", "vision_config")
+    kept = {key: value for key, value in theirs.items() if key not in _STALE}
+    return kept | ours | {key: _over(theirs.get(key), ours[key]) for key in sections if key in ours}
+
+
+def _code_keys(theirs: Any) -> dict[str, Any]:
+    """Points transformers at our module. A source's own model classes are noted, and its others stay."""
+    ours = {"AutoConfig": f"{MODELING}.KimiK3Config", "AutoModelForCausalLM": f"{MODELING}.{_ARCHITECTURE}"}
+    theirs = theirs if isinstance(theirs, dict) else {}
+    others = {key: name for key, name in theirs.items() if not key.startswith(("AutoConfig", "AutoModel"))}
+    is_replaced = any((others | ours).get(key) != name for key, name in theirs.items())
+    return {"auto_map": others | ours} | ({"source_auto_map": theirs} if is_replaced else {})
+
+
 def released_config(
-    cfg: ModelConfig, format: Format, qat: QatConfig | None, extra: dict[str, Any]
+    cfg: ModelConfig, format: Format, qat: QatConfig | None, extra: dict[str, Any], source: dict[str, Any]
 ) -> dict[str, Any]:
-    """`extra` comes from `token_ids` and `inherited_keys`."""
+    """`extra` comes from `token_ids` and `inherited_keys`. `source` is the config that it came with."""
     both = {key: extra.get(key) for key in _TOKEN_IDS}
     both |= {"dtype": "float32" if format == "f32" else "bfloat16", "tie_word_embeddings": False}
     flat = _FIXED | {theirs: getattr(cfg, ours) for ours, theirs in _NAMES.items()}
@@ -177,15 +202,21 @@ def released_config(
     if format == "mxfp4":
         text["quantization_config"] = QUANTIZATION_CONFIG
     whole = both | {
-        "architectures": ["KimiK3ForConditionalGeneration"],
+        "architectures": [_ARCHITECTURE],
         "ignore_index": -100,
         "model_type": "kimi_k3",
         "text_config": text,
+        **_code_keys(source.get("auto_map")),
     }
     if PLACEHOLDER_ID in extra:
         whole[PLACEHOLDER_ID] = extra[PLACEHOLDER_ID]
     if cfg.vision:
         whole |= vision_keys(cfg.vision, cfg.hidden_size)
+    else:  # Or SGLang would build a tower, and find no weights for it.
+        whole["language_model_only"] = True
     if qat:
         whole[_OURS] = {"format_version": _OUR_VERSION, "qat": {name: getattr(qat, name) for name in _RULES}}
-    return whole
+    if "text_config" not in source:  # A flat config, whose sizes have moved into that section.
+        others = {key: value for key, value in source.items() if key not in text}
+        source = others | {"text_config": {key: source[key] for key in text if key in source}}
+    return _over(source, whole)
