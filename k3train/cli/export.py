@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="mxfp4 packs the routed experts, as the release does (default: bf16)",
     )
     parser.add_argument(
+        "--layout",
+        choices=("released", "vllm"),
+        default="released",
+        help="vllm: the names that vLLM needs for a model with no vision tower (default: released)",
+    )
+    parser.add_argument(
         "--shard-size", type=_size, default="5GB", metavar="SIZE", help="of one file at most (default: 5GB)"
     )
     parser.add_argument(
@@ -87,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
     if len(share) == 1:
         raise InputError("--num-processes and --process-id go together")
     started = time.perf_counter()
-    exported = export(args.src, args.out, args.format, args.shard_size, **share)
+    exported = export(args.src, args.out, args.format, args.shard_size, layout=args.layout, **share)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result: dict[str, Any] = dataclasses.asdict(exported) | {
         "seconds": time.perf_counter() - started,

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -227,3 +228,26 @@ def test_an_f32_export_with_other_logits_is_an_error(with_qat, tmp_path):
     other = save(tmp_path / "other", toy())
     with pytest.raises(K3Error, match="does not give the logits"):
         parity.parity(dataclasses.replace(exported, source=str(other)))
+
+
+@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
+def test_the_layout_for_vllm_is_the_text_model_alone(with_qat, tmp_path, format):
+    export(with_qat, released := tmp_path / "released", format)
+    words = ["export", str(with_qat), f"--out={tmp_path}/flat", f"--format={format}", "--layout=vllm"]
+    assert main([*words, "--no-parity"]) == 0
+    got, config = stored(tmp_path / "flat"), json.loads((tmp_path / "flat/config.json").read_text())
+    np.testing.assert_equal({f"language_model.{name}": x for name, x in got.items()}, stored(released))
+    assert (config["architectures"], config["model_type"]) == (["KimiLinearForCausalLM"], "kimi_linear")
+    assert config["hidden_size"] == 32 and "text_config" not in config
+    if format == "mxfp4":  # vLLM takes every matrix that is not listed to be packed.
+        ignored = "|".join(x.removeprefix("re:") for x in config["quantization_config"]["ignore"])
+        matrices = {name.rpartition(".")[0] for name, x in got.items() if x.ndim == 2}
+        packed = {name.removesuffix(".weight_packed") for name in got if name.endswith("_packed")}
+        assert {name for name in matrices if not re.match(ignored, name)} == packed | {"model.embed_tokens"}
+    export(tmp_path / "flat", tmp_path / "back", format)
+    assert files(tmp_path / "back") == files(released)
+
+
+def test_the_layout_for_vllm_has_no_place_for_a_tower(tmp_path):
+    with pytest.raises(InputError, match="has a vision tower"):
+        export(REFERENCE / "tiny-vision", tmp_path, "f32", layout="vllm")

@@ -18,6 +18,7 @@ from k3train import __version__, storage
 from k3train.checkpoint.export import destination
 from k3train.checkpoint.export.origin import find_origin
 from k3train.checkpoint.export.tokens import token_settings
+from k3train.checkpoint.export.vllm import Layout, text_config, text_plan
 from k3train.checkpoint.export.weights import open_weights, refuse_lossy_merge
 from k3train.checkpoint.hf.config import CONFIG, MODELING, released_config
 from k3train.checkpoint.hf.layout import Tensor
@@ -101,10 +102,12 @@ def _all_sums(staging: destination.Staging, names: list[str]) -> Counter[str] | 
     return total
 
 
-def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: int, part: slice) -> Exported:
+def _export(
+    source: ModelSource, out: epath.Path, format: Format, shard_bytes: int, part: slice, layout: Layout
+) -> Exported:
     with trusting(True):  # Nothing is imported: `plan` refuses a user's sub-layer by its name.
         cfg, qat, tokenizer = source.model_config(), source.qat(), source.tokenizer()
-    planned = plan(cfg, format)
+    planned = text_plan(plan(cfg, format)) if layout == "vllm" else plan(cfg, format)
     files, size = shards(planned, shard_bytes), total_bytes(planned)
     if format == "mxfp4" and not qat:
         refuse_lossy_merge(source)
@@ -122,10 +125,11 @@ def _export(source: ModelSource, out: epath.Path, format: Format, shard_bytes: i
     origin = find_origin(source, cfg, tokenizer)
     extra, side_files = token_settings(source, origin, tokenizer)
     weight_map = {entry.name: name for name in files for stored in files[name].values() for entry in stored}
+    config = released_config(cfg, format, qat, extra, origin.config)
     small = side_files | {
         f"{MODELING}.py": (resources.files(__package__) / "carried" / f"{MODELING}.py").read_bytes(),
         INDEX: _json({"metadata": {"total_size": size}, "weight_map": weight_map}),
-        CONFIG: _json(released_config(cfg, format, qat, extra, origin.config)),
+        CONFIG: _json(text_config(config) if layout == "vllm" else config),
     }
     weights = open_weights(source)
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in small.items()}
@@ -156,6 +160,7 @@ def export(
     format: Format,
     shard_bytes: int = 5 * 10**9,
     *,
+    layout: Layout = "released",
     process_id: int = 0,
     num_processes: int = 1,
 ) -> Exported:
@@ -172,4 +177,4 @@ def export(
         source = ModelSource(source.path, source.steps[:1])
     else:
         destination.refuse_if_taken(path)
-    return source.from_newest(lambda step: _export(step, path, format, shard_bytes, part))
+    return source.from_newest(lambda step: _export(step, path, format, shard_bytes, part, layout))

@@ -46,6 +46,8 @@ def _locate(directory: epath.Path) -> dict[str, Located]:
         for located in read_header(directory / shard):
             if (first := found.setdefault(located.entry.name, located)) is not located:
                 raise InputError(f"{directory}: {first.entry.name} is in both {first.file.name} and {shard}")
+    if "lm_head.weight" in found and f"{PREFIX}lm_head.weight" not in found:  # A text model by itself.
+        return {PREFIX + name: located for name, located in found.items()}
     return found
 
 
