@@ -1,5 +1,6 @@
 """The package works away from the checkout. Its dependencies are those already installed."""
 
+import configparser
 import json
 import os
 import shutil
@@ -42,3 +43,10 @@ def test_an_installed_copy_trains(route, tmp_path):
     summary = run(target / "bin" / "k3train", "train", "--config", "smoke", "--json", env=env)
     assert json.loads(summary)["step"] == 20
     assert (tmp_path / "runs" / "smoke" / "checkpoints" / "20").is_dir()
+
+
+def test_the_wheel_lists_every_package():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    found = {".".join(x.parent.relative_to(ROOT).parts) for x in ROOT.glob("k3train/**/__init__.py")}
+    assert found - set(setup["options"]["packages"].split()) == set()

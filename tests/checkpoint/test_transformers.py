@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import pickle
+import random
 import shutil
 import subprocess
 import sys
@@ -123,21 +124,28 @@ def test_apply_chat_template_gives_our_ids(tmp_path):
 
 @pytest.fixture(scope="module")
 def chat(tmp_path_factory):
-    """A model with GPT-2's tokenizer that has learnt two replies: its folder, and its greedy ones as ids."""
-    folder, tokenizer = tmp_path_factory.mktemp("chat"), from_the_hub(GPT2)
-    (folder / "tokenizer.json").write_text(tokenizer.to_json()["definition"])
+    """Pretrained with GPT-2's own tokenizer, then taught two replies by an adapter: its folder, and those."""
+    folder, tokenizer, pick = tmp_path_factory.mktemp("chat"), from_the_hub(GPT2), random.Random(0)
+    pieces = [*ANSWERS, *ANSWERS.values(), "Easy.", "message", "think", "response"]
+    texts = ["\n".join(pick.choices(pieces, k=12)) for _ in range(200)]
     replies = [{"role": "assistant", "reasoning_content": "Easy.", "content": x} for x in ANSWERS.values()]
-    records = [{"messages": [*asked, reply]} for asked, reply in zip(QUESTIONS, replies, strict=True)]
-    (folder / "chat.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records * 8))
+    chats = [{"prompt": asked, "completion": [x]} for asked, x in zip(QUESTIONS, replies, strict=True)]
+    for name, records in (("text", [{"text": text} for text in texts]), ("chat", chats * 8)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     config = runs.toy(
-        folder / "chat.jsonl",
-        model={"vocab_size": 50304, "hidden_size": 32, "kda_num_heads": 2, "num_attention_heads": 2},
-        data={"tokenizer": str(folder / "tokenizer.json"), "format": "chat", "held_out": 0.0},
-        train={"steps": 80, "batch_size": 2, "seq_len": 64},
+        folder / "text.jsonl",
+        model={"vocab_size": 50257, "hidden_size": 32, "kda_num_heads": 2, "num_attention_heads": 2},
+        data={"tokenizer": GPT2, "held_out": 0.0},
+        train={"steps": 60, "batch_size": 2, "seq_len": 64},
         optimizer={"peak_lr": 0.02},
         checkpoint={"every": 0},
     )
-    runs.train(config, folder / "run")
+    runs.train(config, folder / "base")
+    tuning = {"objective": "sft", "lora.rank": 8, "data.path": str(folder / "chat.jsonl"), "train.epochs": 50}
+    for stop in (5, None):
+        runs.train(
+            config, folder / "run", init_from=folder / "base", overrides=tuning | {"train.stop_step": stop}
+        )
     prompts = [render(tokenizer, asked, prefix=True).ids.tolist() for asked in QUESTIONS]
     end, model = tokenizer.specials["<|end_of_msg|>"], k3train.load(folder / "run")
     greedy = k3train.generate(model, prompts, max_tokens=60, temperature=0, stop_ids=[end])
@@ -146,6 +154,16 @@ def chat(tmp_path_factory):
     for format in ("f32", "mxfp4"):
         export(folder / "run", folder / format, format)
     return folder, greedy
+
+
+def test_a_fine_tune_has_new_rows_and_the_same_logits(chat):
+    folder, greedy = chat
+    model, ids = k3train.load(folder / "run"), [greedy[0]]
+    assert model.cfg.vocab_size == 50264 and greedy[0][-1] == 50260
+    (got,) = ask(folder, ("logits", folder / "f32", ids))
+    errors = [float(np.abs(got[name] - model(np.array(ids))).max()) for name in ("whole", "cached")]
+    print("fine-tune", errors)
+    assert max(errors) < 1e-4
 
 
 def test_a_chat_model_stops_by_itself(chat):
