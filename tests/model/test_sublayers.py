@@ -12,9 +12,11 @@ import k3train
 from k3train.checks.sublayers import check_sublayer
 from k3train.cli.main import main
 from k3train.config.files import load_config
-from k3train.core.params import fill, initialize, matrix, shardings, vector
+from k3train.core.params import fill, initialize, matrix, shardings, values, vector
 from k3train.errors import Damaged, InputError
 from k3train.execution.build import unfilled
+from k3train.execution.convert import plain_weights
+from k3train.execution.model import Model
 from k3train.execution.stack import PADDING
 from k3train.execution.stage_plan import plan_stages
 from k3train.model.setup import Setup, Tokens
@@ -237,3 +239,11 @@ def test_what_it_cannot_do_is_refused():
 def test_a_wrong_entry_is_named(entries, message):
     with pytest.raises(InputError, match=message):
         config(*entries)
+
+
+def test_a_users_sublayer_sees_its_adapted_matrices_merged():
+    cfg = config(*BOTH, lora__rank=2)
+    tuned = Model(cfg.model, Setup(tuning=cfg.tuning))
+    tuned = fill(tuned, random_weights(tuned))
+    assert any(path.startswith("stack.running_mean.") and "_lora_" in path for path in values(tuned))
+    np.testing.assert_allclose(tuned(IDS), fill(Model(cfg.model), plain_weights(tuned))(IDS), atol=1e-4)

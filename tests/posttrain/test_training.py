@@ -9,6 +9,7 @@ import pytest
 
 import k3train
 from k3train.chat import xtml
+from k3train.checkpoint.export.write import export
 from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
@@ -271,3 +272,18 @@ def test_the_rollout_command_gives_the_run_s_own_held_out_figures(rl, whole, cap
     found = json.loads(capsys.readouterr().out)
     assert found["reward"] == rows(whole)[-1]["eval_reward"] and len(found["shown"]) == 2
     assert abs(found["teacher_kl"]) < 1e-5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("objective", ["rl", "distill"])
+def test_an_adapter_on_packed_experts_samples_as_it_trains(rl, unbroken, tmp_path, objective):
+    export(unbroken, packed := tmp_path / "packed", "mxfp4")
+    export(unbroken / "checkpoints/1", teacher := tmp_path / "teacher", "mxfp4")
+    keys = {"lora__rank": 4, "rl__finish_fraction": 1.0, "train__steps": 3, "objective": objective}
+    if objective == "distill":
+        teachers = [{"path": str(teacher), "environment": rl.environment}]
+        keys |= {"rl__environment": None, "distill__teachers": teachers}
+    train(rl(**keys), tmp_path / "run", init_from=packed)
+    assert all(row["log_ratio"] < 1e-4 and row["grad_norm"] > 0 for row in rows(tmp_path / "run"))
+    saved = runs.arrays(tmp_path / "run", 3)
+    assert saved["stack.kda.q_proj_lora_b"].any() and "stack.kda.q_proj" not in saved

@@ -182,3 +182,11 @@ def test_a_long_quantised_step_has_no_large_array_and_no_backward_pass_of_the_ta
 )
 def test_it_reads_the_first_and_fourth_blocks_if_there_are_so_many(blocks, taps):
     assert Model(dataclasses.replace(program().config.model, num_hidden_layers=blocks)).mtp.taps == taps
+
+
+@pytest.mark.long
+def test_under_lora_only_the_mtp_layers_adapters_and_its_fusion_train():
+    tuned = program(lora__rank=2, qat__start_step=0)
+    changes = run_steps(tuned, random_state(tuned), BATCHES[:1]).changes
+    changed = {path for path, x in changes.items() if x.any()}
+    assert changed == {x for x in changes if x.startswith("mtp.") and "_lora_" in x} | {"mtp.fuse"}

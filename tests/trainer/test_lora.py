@@ -13,7 +13,7 @@ from k3train.checkpoint.export.write import export
 from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import open_source
-from k3train.config.files import load_config
+from k3train.config.files import load_config, to_yaml
 from k3train.core.params import fill, values
 from k3train.errors import InputError
 from k3train.model.tuning import is_adapter
@@ -23,6 +23,7 @@ from k3train.trainer.step import gradients
 from tests.checkpoint import sources
 from tests.toys import random_batch, random_weights
 from tests.trainer import runs
+from tests.trainer.commands import assert_exit
 from tests.vectors import error
 
 pytest_plugins = ["tests.trainer.fixtures"]
@@ -274,3 +275,15 @@ def test_unpacking_equals_the_plain_table():
     for dtype in ("float32", "bfloat16"):
         got = np.asarray(mx.Packed(codes, scales).unpacked(dtype), "f4")
         np.testing.assert_array_equal(got[normal | (want == 0)], want[normal | (want == 0)])
+
+
+@pytest.mark.long
+def test_two_processes_train_as_one_does_and_resume(corpus, adapter, bases, commands, tmp_path):
+    (config := tmp_path / "toy.yaml").write_text(to_yaml(tuned(corpus, mesh={"expert": 2})))
+    for stop in (3, None):
+        flags = f"--init-from={bases / 'packed'}", f"--config.train.stop_step={stop}"
+        assert_exit(commands.train(str(config), tmp_path / "run", *flags, processes=2), 0)
+    np.testing.assert_allclose(*(runs.column(x, "loss") for x in (tmp_path / "run", adapter)), atol=1e-3)
+    mesh = jax.make_mesh((2, 2), ("data", "expert"), devices=jax.devices()[:4])
+    got, want = (values(k3train.load(adapter, mesh=each)) for each in (mesh, None))
+    assert max(error(got[path], want[path]) for path in want if want[path].any()) < 1e-6

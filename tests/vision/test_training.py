@@ -195,3 +195,11 @@ def test_the_preset_names_digits_by_looking_at_them(tmp_path, capsys):
     assert k3train.train("vision", tmp_path, devices=jax.devices()[:2])["eval_accuracy"] >= 0.9
     assert main(["eval", str(tmp_path), "--held-out", "--shuffle-images", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["accuracy"] < 0.16
+
+
+@pytest.mark.long
+def test_a_frozen_tower_stays_while_its_projector_learns():
+    found = trajectory(train__freeze=("tower",))
+    moved = {path for path, x in found.changes.items() if x.any()}
+    assert {path.split(".")[1] for path in moved if path.startswith("vision.")} == {"projector"}
+    assert "lm_head" in moved and not any("tower" in path for path in found.first_gradients)
