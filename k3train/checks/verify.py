@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from k3train.checkpoint.load import load
+from k3train.checkpoint.save import save
 from k3train.checks.equivalence import STEPS, Check, compare, routing_flips, run_steps
 from k3train.checks.sublayers import check_sublayer
 from k3train.config.execution import MeshConfig
@@ -20,6 +21,7 @@ from k3train.core.params import values
 from k3train.data.batch import Batch
 from k3train.data.loader import Loader
 from k3train.errors import InputError
+from k3train.execution.build import build
 from k3train.planning.memory import estimate_memory
 from k3train.trainer.capacity import physical_memory
 from k3train.trainer.program import Program
@@ -62,9 +64,11 @@ def _resume_checks(config: Config) -> list[Check]:
     """Through the real loop and real checkpoints. Accelerators may sum in any order, so only CPU is exact."""
     with tempfile.TemporaryDirectory(prefix="k3train-verify-") as scratch:
         whole, broken = pathlib.Path(scratch, "unbroken"), pathlib.Path(scratch, "resumed")
+        if base := pathlib.Path(scratch, "base") if config.lora.rank or config.objective == "dpo" else None:
+            save(build(config), base)
         for workdir, stop in ((whole, STEPS), (broken, 2), (broken, STEPS)):
-            train(_with(config, train={"stop_step": stop}), workdir)
-        got, want = (values(load(workdir, trust_code=True)) for workdir in (broken, whole))
+            train(_with(config, train={"stop_step": stop}), workdir, init_from=base)
+        got, want = (values(load(workdir, trust_code=True, packed=False)) for workdir in (broken, whole))
         rows = [(workdir / "metrics.jsonl").read_text().splitlines() for workdir in (broken, whole)]
     pairs = [(json.loads(a), json.loads(b)) for a, b in zip(*rows, strict=True)]
     losses = [abs(a["loss"] - b["loss"]) if a["loss"] and b["loss"] else np.inf for a, b in pairs]
@@ -83,7 +87,7 @@ def verify(config: Config) -> Verdict:
     """In float32 and with exact saved activations, whatever the config says, so that the bounds are tight."""
     config = _with(
         config,
-        train={"steps": max(config.steps, STEPS), "stop_step": None},
+        train={"steps": max(config.steps, STEPS), "stop_step": None, "epochs": None},
         # A long warm-up would leave the first steps' changes as small as float32's rounding.
         optimizer={"warmup_fraction": 0.0, "warmup_tokens": None, "decay_tokens": None},
         compute={"dtype": "float32", "saved_activations": "exact"},

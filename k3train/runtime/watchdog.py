@@ -11,6 +11,13 @@ from k3train.config.run import RecoveryConfig
 
 _TICK = 0.1
 _STDERR = 2
+_beats = 0
+
+
+def note_progress() -> None:
+    """For a task of many short parts, whose whole may take any time: restarts the clock."""
+    global _beats
+    _beats += 1
 
 
 class Watchdog:
@@ -50,10 +57,11 @@ class Watchdog:
         self.expect_step()
 
     def _watch(self) -> None:
-        watched, waited = None, 0.0
+        watched, beats, waited = None, _beats, 0.0
         # Ticks are counted and no clock is read, so that time spent suspended does not count.
         while not self._closed.wait(_TICK):
-            waited = waited + _TICK if watched is self._limit else 0.0
+            waited = waited + _TICK if watched is self._limit and beats == _beats else 0.0
+            beats = _beats
             seconds, complaint = watched = self._limit
             if waited > seconds:
                 message = f"k3train train: {complaint}. Stacks:\n"

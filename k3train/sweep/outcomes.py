@@ -9,12 +9,14 @@ from etils import epath
 
 from k3train import storage
 from k3train.checkpoint.metadata import read_metadata
+from k3train.config.files import load_config
 from k3train.config.schema import Config
 from k3train.errors import Damaged, InputError
 from k3train.report.runs import EVENTS, Series, read_runs
 
 SPEEDS = ("tokens_per_second", "mfu")
-HIGHER_IS_BETTER = ("eval_accuracy", "eval_reward", "reward", "acceptance_rate", *SPEEDS)
+HIGHER_IS_BETTER: tuple[str, ...] = ("eval_accuracy", "eval_reward", "reward", "acceptance_rate", *SPEEDS)
+HIGHER_IS_BETTER += ("preference_accuracy", "eval_preference_accuracy", "chosen_reward")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +46,8 @@ def read_outcome(folder: epath.Path, config: Config, metric: str) -> Outcome | N
     ended = run.events[-1].kind if run.events else None
     if ended == "diverged":
         return Outcome(None, 0, Series())
+    if config.train.epochs:  # The run has counted its steps.
+        config = load_config(str(folder / "config.yaml"))
     curve, last = run.series.get(metric, Series()), config.last_step
     # A run that is killed just after its last save never notes that it has finished.
     if last not in curve.steps[-1:]:

@@ -94,7 +94,7 @@ def _sized(sweep: Sweep, row: Row, held_out: bool) -> Row:
     stages = [(config.stage(i).train, span.last - span.first + 1) for i, span in enumerate(config.spans)]
     with trusting(sweep.trust_code, sweep.user_code):
         model = trusted_model(config.model)
-    costs = [flops_per_token(model, train.seq_len) for train, _ in stages]
+    costs = [flops_per_token(model, train.seq_len, config.tuning) for train, _ in stages]
     shares = [steps * train.batch_size * train.seq_len for train, steps in stages]
     return {
         "arm": row["name"],

@@ -24,8 +24,13 @@ def with_new_tokens(config: Config, before: Tokenizer, after: Tokenizer) -> Conf
     """Tokens that were added to a model's tokenizer take its spare rows, or else new ones."""
     if not (added := sorted(after.specials.keys() - before.specials.keys())):
         return config
-    if "head" in config.train.freeze and not config.lora.rank:
-        raise InputError("train.freeze: with the head frozen, the model could not learn the new chat tokens.")
+    if not config.lora.rank and (frozen := {"embedding", "head"}.intersection(config.train.freeze)):
+        raise InputError(
+            f"train.freeze: with the {min(frozen)} frozen, the new chat tokens could not be learnt."
+        )
+    new, own = {after.specials[name] for name in added}, config.lora.token_ids
+    if own is not None and not new <= set(own):
+        raise InputError(f"lora.token_ids: must include the new chat tokens, {sorted(new)}, or be unset.")
     size = config.model.vocab_size
     if before.vocab_size <= size < after.vocab_size:
         config = _replaced(config, "model", vocab_size=after.vocab_size + -after.vocab_size % _ROW_MULTIPLE)

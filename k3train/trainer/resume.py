@@ -145,7 +145,8 @@ def retire_lost_run(workdir: Workdir, config: Config) -> None:
 def tidy_checkpoints(workdir: Workdir, damage: dict[int, str], restored: bool) -> None:
     """Frees the names that later saves need. What rollbacks set aside goes only once a step is restored."""
     for path in steps.undone_steps(workdir.checkpoints) if restored else ():
-        storage.remove(path)
+        if not storage.exists(path / steps.MILESTONE):  # An adapter may need it.
+            storage.remove(path)
     for step in steps.remove_leftovers(workdir.checkpoints):
         workdir.event(step, "damaged", f"Skipped the checkpoint of step {step}: it was half-written.")
     for step, reason in damage.items():

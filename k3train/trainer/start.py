@@ -128,6 +128,8 @@ def as_saved(workdir: epath.Path, branch_from: str | None) -> Start:
         start = Start.of(newest[0], workdir)
     if start:
         values = read_yaml(str(workdir / CONFIG)) if storage.exists(workdir / CONFIG) else start.config
+        if isinstance(train := values.get("train"), dict) and train.get("epochs"):
+            values = values | {"train": train | {"steps": None}}  # The run counted them, and not the user.
         return dataclasses.replace(start, config=_without(start.anchored(values), "data", "allow_change"))
     if branch_from is None:
         raise InputError(f"{workdir} holds no run to resume. To start one, give --config.")

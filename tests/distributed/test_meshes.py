@@ -12,6 +12,7 @@ from k3train.checks.equivalence import STEPS, compare, routing_flips, run_steps
 from k3train.core.mesh import AXES, device_count
 from k3train.execution import stream
 from k3train.execution.kernels import OPS
+from k3train.ops import mx
 from k3train.trainer.program import Program
 from tests.toys import config, random_batch, random_state
 from tests.vectors import REFERENCE, error, vectors
@@ -97,7 +98,9 @@ ON_EXPERTS["model__mtp_layers"] = 1
         ]
     ],
 )
-def test_adapters_match_one_device(tuning, overrides):
+def test_adapters_match_one_device(tuning, overrides, monkeypatch):
+    """The experts' inputs are not rounded to 8 bits: one that lies on a tie moves a gradient by 1%."""
+    monkeypatch.setattr(mx, "fake_quantize", lambda x, element, rule: x)
     got, want = trajectory(**tuning, **overrides), trajectory(**tuning)
     assert [check for check in compare(got, want) if not check.passed] == []
     assert all(x.any() == ("_lora_" in path) for path, x in got.changes.items())

@@ -21,6 +21,8 @@ from k3train.data.batch import Batch
 from k3train.errors import InputError
 from k3train.objectives.preference.dpo import Dpo
 from k3train.objectives.preference.pairs import as_pairs
+from k3train.storage import as_path
+from k3train.sweep.outcomes import HIGHER_IS_BETTER, read_outcome
 from k3train.trainer.program import Program
 from k3train.trainer.step import _loss
 from tests.toys import config, random_state, segments
@@ -147,7 +149,9 @@ def test_it_learns_and_resumes_without_the_reference(pairs, tmp_path):
     result = runs.train(dpo(pairs), tmp_path / "whole", init_from=pairs / "base")
     first = runs.rows(tmp_path / "whole")[0]
     print(f"Step 1: {first['preference_accuracy']}. At the end: {result}")
-    assert abs(first["loss"] - math.log(2)) < 1e-4 and result["eval_preference_accuracy"] > 0.9
+    assert abs(first["loss"] - math.log(2)) < 1e-4 and first["preference_accuracy"] == 0.5
+    outcome = read_outcome(as_path(tmp_path / "whole"), dpo(pairs), metric := "eval_preference_accuracy")
+    assert metric in HIGHER_IS_BETTER and outcome.value == result["eval_preference_accuracy"] > 0.9
     position = json.loads((tmp_path / f"whole/checkpoints/{result['step']}/run/run.json").read_text())
     assert 2 * 0.8 * 600 <= position["progress"]["data"]["sources"][0]["rows"] <= 2 * 0.9 * 600
 

@@ -9,15 +9,19 @@ import numpy as np
 import pytest
 
 import k3train
+from k3train.checkpoint.export.parity import parity
 from k3train.checkpoint.export.write import export
 from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import open_source
+from k3train.checks.verify import verify
 from k3train.config.files import load_config, to_yaml
 from k3train.core.params import fill, values
 from k3train.errors import InputError
 from k3train.model.tuning import is_adapter
 from k3train.ops import mx
+from k3train.tokenizers.base import ByteTokenizer
+from k3train.trainer.finetune import with_new_tokens
 from k3train.trainer.program import Program
 from k3train.trainer.step import gradients
 from tests.checkpoint import sources
@@ -139,9 +143,12 @@ def test_an_adapters_checkpoint_holds_it_alone_and_exports_merged(adapter, bases
 def test_a_resume_equals_an_unbroken_run_and_finds_a_base_that_has_moved(corpus, adapter, bases, tmp_path):
     shutil.copytree(bases / "packed", tmp_path / "here/base")
     runs.train(tuned(corpus, train={"stop_step": 3}), tmp_path / "here/run", init_from=tmp_path / "here/base")
+    (tmp_path / "here/base/LICENSE").write_text("Terms")
     (tmp_path / "here").rename(tmp_path / "there")
     runs.train(tuned(corpus, qat={"start_step": 0}), tmp_path / "there/run")
     runs.assert_same_run(tmp_path / "there/run", adapter)
+    export(tmp_path / "there/run", tmp_path / "out", "bf16")
+    assert (tmp_path / "out/LICENSE").read_text() == "Terms"
 
 
 def test_a_base_that_is_gone_or_changed_is_refused(corpus, bases, tmp_path, monkeypatch):
@@ -238,6 +245,34 @@ def test_an_adapter_on_an_adapter_with_a_new_mtp_layer(corpus, adapter, tmp_path
     assert {"lm_head", "mtp.ffn.w1", "mtp.ffn.bias", "embed_tokens_lora_rows"} <= saved.keys()
     export(tmp_path / "run", tmp_path / "out", "f32")
     assert error(k3train.load(tmp_path / "out")(IDS), k3train.load(tmp_path / "run")(IDS)) < 1e-5
+
+
+@pytest.mark.long
+def test_a_later_run_without_qat_exports_the_experts_that_it_saw(corpus, bases, tmp_path):
+    config = tuned(corpus, qat={"start_step": 0}, train={"stop_step": 1})
+    runs.train(config, tmp_path / "first", init_from=bases / "plain")
+    runs.train(config, tmp_path / "second", init_from=tmp_path / "first", overrides={"qat.start_step": None})
+    assert parity(export(tmp_path / "second", tmp_path / "out", "f32"))["export"]["max_difference"] < 1e-5
+    got, want = (values(k3train.load(x, packed=False)) for x in (tmp_path / "out", bases / "packed"))
+    np.testing.assert_array_equal(got["stack.moe.w1"], want["stack.moe.w1"])
+
+
+@pytest.mark.long
+def test_verify_brings_a_base_of_its_own(corpus):
+    assert [
+        check for check in verify(tuned(corpus, train={"batch_size": 16})).checks if not check.passed
+    ] == []
+
+
+def test_new_chat_tokens_must_be_able_to_learn(corpus):
+    before = ByteTokenizer()
+    before.specials = {"[EOS]": before.eos_id}
+    for config, message in [
+        (tuned(corpus), "must include the new chat tokens"),
+        (runs.toy(corpus, train={"freeze": ("embedding",)}), "with the embedding frozen"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            with_new_tokens(config, before, ByteTokenizer())
 
 
 def test_what_cannot_be_done_is_refused(corpus, adapter, bases, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from k3train import storage
+from k3train.checkpoint.base import find_base
 from k3train.checkpoint.hf.config import CONFIG, read_json, read_model_config
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.model import ModelConfig
@@ -69,7 +70,7 @@ def find_origin(source: ModelSource, cfg: ModelConfig, tokenizer: Tokenizer | No
             return Origin()
         seen.add(start)
         try:
-            source = open_source(start)
+            source = find_base(source.steps[0], metadata).source if metadata.base else open_source(start)
             if source.steps:
                 source.metadata()
             elif _trunk(read_model_config(source.path / CONFIG, tower=False)) != _trunk(cfg):

@@ -29,7 +29,7 @@ read, some slept, and the rest stood at the rail to watch the weather come in fr
 '''
 # Loading, rounding and the forward pass each make a copy of some weights.
 _COPIES = 4
-_USUAL_KL = 0.05
+_USUAL_KL, _MERGING_ERROR = 0.05, 1e-5
 
 
 def _memory_limit() -> int:
@@ -75,15 +75,21 @@ def parity(exported: Exported) -> dict[str, Any]:
     def logits(model: Model) -> np.ndarray:
         return np.asarray(model(jnp.asarray(ids_T[None]))[0], np.float64)
 
-    want = logits(load(exported.source, packed=False))
+    exact, model = exported.format == "f32", load(exported.source, packed=False)
+    # The sums that merge an adapter may be taken in another order, so its weights are compared instead.
+    merged = values(model) if exact and source.steps and source.metadata().base else {}
+    want = logits(model)
+    del model
     model = load(exported.out, packed=False)
+    for path, x in values(model).items() if merged else ():
+        if jnp.abs(x - merged[path]).max() > _MERGING_ERROR * jnp.abs(x).max():
+            raise K3Error(f"{exported.out} does not have the {path} of {exported.source}. Do not use it.")
     got = {"export": logits(model)}
     if model.setup.qat:
         got["plain"] = logits(fill(Model(cfg, dataclasses.replace(model.setup, qat=None)), values(model)))
     if not np.isfinite(want).all():
         return {"skipped": "the source's logits are not finite, although its weights are"}
-    # The sums that merge an adapter may be taken in another order.
-    exact = exported.format == "f32" and not (source.steps and source.metadata().base)
+    exact &= not merged
     if not all(np.isfinite(x).all() for x in got.values()) or (exact and (got["export"] != want).any()):
         raise K3Error(f"{exported.out} does not give the logits of {exported.source}. Do not use it.")
     report = {name: _compare(x, want) for name, x in got.items()}

@@ -16,7 +16,7 @@ from k3train.core.params import values
 from k3train.errors import Damaged, InputError
 from k3train.execution.convert import with_rows
 from k3train.model.k3 import K3
-from k3train.model.tuning import FORMS, PACKED, VOCABULARY_AXIS, A, merged
+from k3train.model.tuning import FORMS, PACKED, VOCABULARY_AXIS, merged
 from k3train.ops import mx
 
 _OF_BASE = "base/"
@@ -67,12 +67,7 @@ class StepWeights:
         with _in_base():
             x = self._base.read(self._theirs[tensor.name], own)
         sums.update({_OF_BASE + path: share for path, share in own.items()})
-        if (
-            self._qat
-            and self._tuning.packed
-            and tensor.is_routed
-            and tensor.paths[0] + A in self._slices.stored
-        ):
+        if self._qat and self._tuning.packed and tensor.is_routed:
             x = np.asarray(_round(x, mx.FP4, self._qat.weight_rule))
         for path in tensor.paths:
             found[path] = from_released(self._cfg, path, self._shapes[path].shape[len(tensor.place) :], x)

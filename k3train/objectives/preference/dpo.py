@@ -28,13 +28,16 @@ if TYPE_CHECKING:
     from k3train.core.stats import Stats
     from k3train.execution.model import Model
 
+# In nats. Two passes of the same model differ by less.
+_TIE = 1e-3
+
 
 def dpo_values(beta: float, chosen: Array, rejected: Array) -> dict[str, Array]:
     """From each side's log-probability less the reference's. A tie is half right."""
-    margin = beta * (chosen - rejected)
+    margin, gap = beta * (chosen - rejected), jax.lax.stop_gradient(chosen - rejected)
     return {
         "loss": -jax.nn.log_sigmoid(margin),
-        "preference_accuracy": (1 + jnp.sign(jax.lax.stop_gradient(margin))) / 2,
+        "preference_accuracy": jnp.where(jnp.abs(gap) < _TIE, 0.5, gap > 0),
         "chosen_reward": beta * chosen,
         "rejected_reward": beta * rejected,
     }

@@ -22,6 +22,7 @@ from k3train.errors import InputError
 from k3train.execution.model import Model
 from k3train.objectives.rl.teachers import for_sampling, log_probs
 from k3train.runtime import hosts
+from k3train.runtime.watchdog import note_progress
 
 VERSION = 1
 _ENTRY = np.dtype([("key", "<u8"), ("log_prob", "<f4")])
@@ -71,6 +72,7 @@ class Reference:
             found_BT = log_probs(model, batch, max(1, len(batch.inputs) // like.setup.microbatches))
             sums = [(key, found_BT[row, at].sum(dtype=float)) for key, row, at in _sides(batch)]
             parts.append(np.array(sums, _ENTRY))
+            note_progress()
         entries = np.concatenate(parts)
         entries = entries[np.unique(entries["key"], return_index=True)[1]]
         if not np.isfinite(entries["log_prob"]).all():
