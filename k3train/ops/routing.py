@@ -17,7 +17,11 @@ def choose_experts(scores_SE: Array, bias_E: Array, k: int) -> tuple[Array, Arra
 def routing_weights(scores_SK: Array, scale: float) -> Array:
     """The chosen experts' unbiased scores, renormalised. A lone expert keeps its score, as in the release."""
     if scores_SK.shape[1] > 1:
-        scores_SK /= scores_SK.sum(-1, keepdims=True) + 1e-20
+        # A quotient's gradient squares the divisor, which for tiny scores would overflow. So it is made 1.
+        total_S1 = scores_SK.sum(-1, keepdims=True)
+        fixed_S1 = jax.lax.stop_gradient(total_S1)
+        size_S1 = fixed_S1 + 1e-20
+        scores_SK = scores_SK / size_S1 / (1 + (total_S1 - fixed_S1) / size_S1)
     return scores_SK * scale
 
 

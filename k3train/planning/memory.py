@@ -35,6 +35,8 @@ from k3train.planning.shapes import (
 )
 
 _SAVED_SHARE = {"none": 1, "matmuls": 0.3, "selective": 0, "full": 0}
+# The gradients that are written by hand make the rest of MLA's and the MoE's values again. Fitted to a trace.
+_MTP_SAVES = 0.65
 # How far buffers overlap, fitted to compiles of K3: outside a stream without a pipeline, and with one.
 _OVERLAP = 1.4, 0.8
 
@@ -101,7 +103,8 @@ def _saved_by_mtp(config: Config, setup: Setup) -> float:
     if not (inside := sum(intermediates(module, config, setup) for module in modules)):
         return 0
     # The norms and the projection that join the two inputs; each sub-layer's input; and the head's norm.
-    return 11 * config.model.hidden_size * setup.dtype.itemsize + _SAVED_SHARE[config.compute.remat] * inside
+    kept = min(_SAVED_SHARE[config.compute.remat], _MTP_SAVES)
+    return 11 * config.model.hidden_size * setup.dtype.itemsize + kept * inside
 
 
 def _vision(config: Config, setup: Setup, tokens: int) -> tuple[int, int]:

@@ -155,7 +155,7 @@ def test_deep_stacks_match_one_device(overrides):
     """
     programs = program(**DEEP, **overrides), program(**DEEP)
     fresh = jax.device_get(programs[1].initial_state())
-    for seed in range(8):
+    for seed in range(24):
         batches = [BATCHES[0], *(random_batch(8, 64, 288, STEPS * seed + step) for step in range(1, STEPS))]
         got, want = (
             run_steps(each, jax.device_put(fresh, each.state_shardings), batches) for each in programs

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from k3train.ops.depth_mix.api import depth_mix
 from k3train.ops.elementwise import gated, rms_norm
 from k3train.ops.matmul import project
 from k3train.ops.situ import SituGlu
@@ -45,3 +46,14 @@ def test_a_gradient_equals_that_of_the_formula(name, size):
 
     got, want = (jax.jit(with_gradients, static_argnums=0)(function) for function in functions)
     assert max(map(error, got, want)) < 1e-5
+
+
+def test_a_mix_of_more_slots_than_are_unrolled():
+    rng = np.random.default_rng(0)
+    inputs = [jnp.float32(rng.standard_normal(shape)) for shape in ((11, 2, 3, 8), (2, 3, 8), (8,))]
+
+    def loss(impl, *inputs):
+        return jnp.sin(depth_mix(*inputs, jnp.arange(12) != 10, 1e-5, impl=impl)[0]).sum()
+
+    got, want = (jax.value_and_grad(loss, (1, 2, 3))(impl, *inputs) for impl in ("xla", "reference"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), got, want)

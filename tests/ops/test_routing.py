@@ -75,3 +75,15 @@ def test_every_row_gets_one_slot_in_a_tile_of_its_expert(ids, tile):
     assert (tiles.row_of_slot_NT < 24).sum() == len(rows)
     assert (tiles.row_of_slot_NT < 24).any(1).sum() == tiles.used
     assert (tiles.slot_SK.ravel()[ids == 5] >= tiles.row_of_slot_NT.size).all()
+
+
+def test_the_weights_of_tiny_scores_have_the_gradient_of_float64():
+    logits = np.array([[0.3, -1.0], [-44.0, -45.0], [-50.0, -60.0], [-120.0, -130.0]])
+    scores = 1 / (1 + np.exp(-logits))
+    total = scores.sum(1, keepdims=True) + 1e-20
+    want = scores * (1 - scores) * (np.array([1, 0]) - scores[:, :1] / total) / total
+
+    def first(x):
+        return routing.routing_weights(jax.nn.sigmoid(x), 1.0)[:, 0].sum()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(first))(jnp.float32(logits)), want, rtol=1e-3, atol=1e-12)

@@ -13,6 +13,8 @@ from k3train.ops.matmul import einsum
 # `depth_mix`'s arguments -> the mix; and `[M, B, T]` each slot's logit, and the scale that normalises it.
 # Those of a slot that is not filled may be anything finite.
 Forward = Callable[[Array, Array, Array, Array, float], tuple[Array, Array, Array]]
+# Up to so many slots, as in K3, are written out one by one, and so fuse. More would only grow the program.
+_UNROLLED = 8
 
 
 def _weights(logits_MBT: Array, filled_M: Array) -> Array:
@@ -31,8 +33,13 @@ def _mix(
 ) -> tuple[Array, Array, Array]:
     scales_MBT = jax.lax.rsqrt(_of_each(lambda x: (x * x).mean(-1), bank, partial) + eps)
     logits_MBT = _of_each(lambda x: (x * query_D).sum(-1), bank, partial) * scales_MBT
-    terms = zip(_weights(logits_MBT, filled_M), (*bank, partial), strict=True)
-    mixed = functools.reduce(jnp.add, (weight_BT[..., None] * x for weight_BT, x in terms))
+    weights_MBT1 = _weights(logits_MBT, filled_M)[..., None]
+    if len(bank) > _UNROLLED:
+        mixed = (weights_MBT1[:-1] * bank).sum(0) + weights_MBT1[-1] * partial
+    else:
+        mixed = functools.reduce(
+            jnp.add, (weight * x for weight, x in zip(weights_MBT1, (*bank, partial), strict=True))
+        )
     return mixed.astype(partial.dtype), logits_MBT, scales_MBT
 
 
@@ -48,7 +55,9 @@ def _backward(forward: Forward, eps: float, saved: Any, cotangents: tuple[Array,
     bank, partial, query_D, weights_MBT, logits_MBT, scales_MBT = saved
     # Else XLA skips the rounding of the cotangent, and stores it in float32.
     dy_BTD = jax.lax.optimization_barrier(cotangents[0]).astype(jnp.float32)
-    d_weights = jnp.stack([(x * dy_BTD).sum(-1) for x in (*bank, partial)]) + cotangents[1]
+    slots = (bank, partial) if len(bank) > _UNROLLED else (*bank, partial)
+    products = ((x * dy_BTD).sum(-1).reshape(-1, *dy_BTD.shape[:2]) for x in slots)
+    d_weights = jnp.concatenate([*products]) + cotangents[1]
     by_query = weights_MBT * (d_weights - (weights_MBT * d_weights).sum(0)) * scales_MBT
     by_itself = by_query * logits_MBT * scales_MBT / len(query_D)
 
