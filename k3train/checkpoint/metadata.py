@@ -51,7 +51,8 @@ class Metadata:
     tokenizer_sha256: str | None
 
     def to_json(self) -> dict[str, Any]:
-        version = FORMAT_VERSION if self.base or self.tuning.packed else 1
+        is_packed = any(name.endswith("_mx_codes") for name in self.checksums.get("weights", ()))
+        version = FORMAT_VERSION if self.base or is_packed else 1
         return {"format_version": version, "sha256": digest(vars(self)), **vars(self)}
 
     @property

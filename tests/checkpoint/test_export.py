@@ -82,7 +82,7 @@ def test_every_format_runs_the_experts_that_qat_trained_against(tmp_path, rule):
     want = values(quantized(source))
     for format in ("f32", "bf16", "mxfp4"):
         export(run, tmp_path / format, format)
-        model = k3train.load(tmp_path / format)
+        model = k3train.load(tmp_path / format, packed=False)
         assert model.setup.qat == QatConfig(0, rule, "floor")
         for path in ("stack.moe.w1", "stack.moe.w2", "stack.moe.w3"):
             np.testing.assert_array_equal(values(quantized(model))[path], want[path])
@@ -102,7 +102,7 @@ def test_mxfp4_without_our_section_loads_quantised_into_shards(plain, tmp_path, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     sharded = k3train.load(tmp_path, mesh=build_mesh(MeshConfig(expert=2, context=2), jax.devices()[:8]))
     assert sharded.setup.qat == QatConfig(0)
-    experts = values(sharded)["stack.moe.w1"]
+    experts = values(sharded)["stack.moe.w1_mx_codes"]
     assert experts.addressable_shards[0].data.size == experts.size // 8
     np.testing.assert_equal(k3train.hf_tensors(sharded), k3train.hf_tensors(k3train.load(tmp_path)))
 

@@ -72,9 +72,9 @@ def test_load_passes_over_damage_only_in_a_workdir(unbroken, copy_until, said):
 def test_a_newer_format_and_other_folders_are_refused(copy_until, tmp_path):
     workdir = copy_until(4, 8)
     path = workdir / "checkpoints/8" / METADATA
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     for src, message in [
-        (workdir, "version 2"),
+        (workdir, "version 3"),
         (tmp_path, "neither"),
         (tmp_path / "absent", "no such folder"),
     ]:

@@ -61,7 +61,7 @@ def released(tmp_path_factory):
     ],
 )
 def test_a_replica_reads_each_row_once(released, mesh):
-    reader, model = ReleasedReader(as_path(released)), k3train.load(released)
+    reader, model = ReleasedReader(as_path(released)), k3train.load(released, packed=False)
     where = shardings(model, build_mesh(mesh, jax.devices()[: device_count(mesh)]))
     for path in KINDS:
         want, asked = values(model)[path], []
