@@ -15,6 +15,7 @@ from k3train.checkpoint.metadata import METADATA, Metadata, read_metadata, read_
 from k3train.checkpoint.steps import whole_steps
 from k3train.config.model import ModelConfig
 from k3train.config.qat import QatConfig
+from k3train.config.schema import trains_on_chats
 from k3train.console import log
 from k3train.errors import Damaged, InputError
 from k3train.tokenizers.base import Tokenizer
@@ -90,8 +91,7 @@ class ModelSource:
         if objective == "draft" and metadata.progress.get("init_from"):  # Only the MTP layer was trained.
             with contextlib.suppress(InputError):  # That source may have been moved since.
                 return open_source(metadata.progress["init_from"]).chats(tokenizer)
-        is_sft = (objective, format) == ("sft", "auto")
-        return objective in ("rl", "distill", "dpo") or format == "chat" or is_sft
+        return trains_on_chats(objective, format)
 
     def tokenizer(self) -> Tokenizer | None:
         """None if it holds none, as a saved model or a Hugging Face directory may."""

@@ -29,6 +29,10 @@ from k3train.config.tuning import LoraConfig, Tuning
 OBJECTIVES = ("pretrain", "sft", "rl", "distill", "draft", "dpo")
 
 
+def trains_on_chats(objective: str, format: str) -> bool:
+    return objective in ("rl", "distill", "dpo") or format == "chat" or (objective, format) == ("sft", "auto")
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     """Everything that defines a run."""
@@ -83,9 +87,7 @@ class Config:
     @property
     def chats(self) -> bool:
         """Whether it trains on conversations, and so needs the chat tokens."""
-        if self.samples or self.objective == "dpo":
-            return True
-        return self.data.format == "chat" or (self.data.format, self.objective) == ("auto", "sft")
+        return trains_on_chats(self.objective, self.data.format)
 
     @property
     def reads_images(self) -> bool:

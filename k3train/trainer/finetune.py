@@ -45,7 +45,7 @@ def for_adapter(config: Config, tokenizer: Tokenizer, has_mtp: bool) -> Config:
         return config
     ids = lora.token_ids
     if ids is None:
-        ids = tuple(sorted(tokenizer.specials[name] for name in CHAT_TOKENS * config.chats))
+        ids = tuple(sorted(tokenizer.specials[name] for name in CHAT_TOKENS)) if config.chats else ()
     if bad := [i for i in ids if not 0 <= i < config.model.vocab_size]:
         raise InputError(f"lora.token_ids: {bad[0]} is not one of the model's {config.model.vocab_size} ids")
     is_new = config.model.mtp_layers and not has_mtp and "mtp" not in lora.whole

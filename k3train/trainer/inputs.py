@@ -117,7 +117,8 @@ def _resumed(
             )
         asked, config = config, dataclasses.replace(config, model=metadata.model)
         has_grown = asked.model.vocab_size < saved.vocab_size
-        guards.refuse_other_model(asked, config, set(named) - {"model.vocab_size" * has_grown}, init_from)
+        checked = set(named) - {"model.vocab_size"} if has_grown else named
+        guards.refuse_other_model(asked, config, checked, init_from)
         config = load_config(_keeping_qat(config, before.qat, named))
     config = finetune.as_begun(config, before)
     guards.refuse_other_state(config, metadata, workdir)

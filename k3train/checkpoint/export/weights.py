@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from k3train.checkpoint.base import find_base
+from k3train.checkpoint.base import find_base, fingerprint
 from k3train.checkpoint.export.slices import SliceReader
 from k3train.checkpoint.hf.layout import Tensor, from_released, released_tensors, to_released
 from k3train.checkpoint.source import ModelSource
@@ -21,7 +21,7 @@ from k3train.ops import mx
 
 _OF_BASE = "base/"
 _merged = jax.jit(merged, static_argnums=(1, 2))
-_round = jax.jit(mx.fake_quantize, static_argnums=(1, 2))
+rounded = jax.jit(mx.fake_quantize, static_argnums=(1, 2))
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ class StepWeights:
     def __init__(self, source: ModelSource) -> None:
         metadata, self._slices = source.metadata(), SliceReader(source.path)
         self._cfg, self._tuning, self._qat = metadata.model, metadata.tuning, metadata.qat
-        self.identity: Any = [metadata.checksums["weights"], (metadata.base or {}).get("fingerprint")]
+        self.identity: Any = fingerprint(source)
         self._base = None
         if metadata.base:
             base = find_base(source.path, metadata).source
@@ -68,7 +68,7 @@ class StepWeights:
             x = self._base.read(self._theirs[tensor.name], own)
         sums.update({_OF_BASE + path: share for path, share in own.items()})
         if self._qat and self._tuning.packed and tensor.is_routed:
-            x = np.asarray(_round(x, mx.FP4, self._qat.weight_rule))
+            x = np.asarray(rounded(x, mx.FP4, self._qat.weight_rule))
         for path in tensor.paths:
             found[path] = from_released(self._cfg, path, self._shapes[path].shape[len(tensor.place) :], x)
             if path in VOCABULARY_AXIS and len(x) < self._cfg.vocab_size:

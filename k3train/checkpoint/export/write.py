@@ -19,7 +19,7 @@ from k3train.checkpoint.export import destination
 from k3train.checkpoint.export.origin import find_origin
 from k3train.checkpoint.export.tokens import token_settings
 from k3train.checkpoint.export.vllm import Layout, text_config, text_plan
-from k3train.checkpoint.export.weights import open_weights, refuse_lossy_merge
+from k3train.checkpoint.export.weights import open_weights, refuse_lossy_merge, rounded
 from k3train.checkpoint.hf.config import CONFIG, MODELING, released_config
 from k3train.checkpoint.hf.layout import Tensor
 from k3train.checkpoint.hf.plan import Plan, plan, shards, total_bytes
@@ -38,7 +38,6 @@ from k3train.ops import mx
 Read = Callable[[Tensor, Counter[str]], np.ndarray]
 
 _encode = jax.jit(mx.encode, static_argnums=(1, 2))
-_round = jax.jit(mx.fake_quantize, static_argnums=(1, 2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +69,7 @@ def _stored(tensor: Tensor, x: np.ndarray, entry: Entry, qat: QatConfig | None) 
         return [x]
     if qat and tensor.is_routed:
         # Master weights in bfloat16 would round to other codes. The codes' own values fit in it exactly.
-        x = np.asarray(_round(x, mx.FP4, qat.weight_rule))
+        x = np.asarray(rounded(x, mx.FP4, qat.weight_rule))
     if max(x.max(), -x.min()) > float(jax.dtypes.finfo(DTYPES[entry.dtype]).max):
         raise InputError(f"{tensor.name} is too large for bfloat16. Use --format f32.")
     return [x.astype(DTYPES[entry.dtype])]
