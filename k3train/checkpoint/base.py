@@ -1,5 +1,6 @@
 """The frozen model under an adapter: how the adapter's checkpoints name it, find it and check it."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from k3train.checkpoint.source import ModelSource, open_source
 from k3train.checkpoint.steps import MILESTONE
 from k3train.console import log
 from k3train.errors import Damaged, InputError, K3Error
+from k3train.runtime import hosts
 
 VARIABLE = "K3TRAIN_BASE"
 
@@ -52,6 +54,15 @@ class Base:
                 storage.write_atomically(path / MILESTONE, "")
             except (K3Error, OSError):
                 log.warning(f"{path} cannot be marked as a milestone. Keep it: the adapter needs it.")
+
+
+@contextlib.contextmanager
+def in_base() -> Iterator[None]:
+    """Damage found here is the base's: the adapter's own checkpoint is good, and must not be passed over."""
+    try:
+        yield
+    except Damaged as error:
+        raise hosts.shared(InputError(f"The adapter's base is damaged: {error}")) from error
 
 
 def _places(step: epath.Path, saved: dict[str, Any]) -> Iterator[str]:

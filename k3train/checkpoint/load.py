@@ -10,20 +10,19 @@ from etils import epath
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from k3train.checkpoint.base import Base, find_base
+from k3train.checkpoint.base import Base, find_base, in_base
 from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import ModelSource, open_source
 from k3train.config.execution import ComputeConfig
 from k3train.config.qat import QatConfig
 from k3train.config.trust import trusting
 from k3train.core.params import fill, shardings, values
-from k3train.errors import Damaged, InputError
+from k3train.errors import InputError
 from k3train.execution.build import unfilled
 from k3train.execution.convert import converted
 from k3train.execution.model import Model
 from k3train.model.k3 import K3
 from k3train.model.tuning import PACKED, SCALE, is_adapter
-from k3train.runtime import hosts
 from k3train.tokenizers.base import Tokenizer
 
 
@@ -85,10 +84,8 @@ def read_weights(source: ModelSource, model: Model) -> dict[str, jax.Array]:
 
 
 def read_base(base: Base, model: Model) -> dict[str, jax.Array]:
-    try:
+    with in_base():
         return read_weights(base.source, model)
-    except Damaged as error:  # The adapter's own checkpoint is good, and must not be passed over.
-        raise hosts.shared(InputError(f"The adapter's base is damaged: {error}")) from error
 
 
 def load(

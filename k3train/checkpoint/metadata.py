@@ -12,7 +12,7 @@ from k3train.config.model import ModelConfig
 from k3train.config.parse import parse
 from k3train.config.qat import QatConfig
 from k3train.config.trust import trusted_model
-from k3train.config.tuning import LoraConfig, Tuning
+from k3train.config.tuning import PACKED, LoraConfig, Tuning
 from k3train.errors import Damaged, InputError, K3Error
 from k3train.tokenizers.base import Tokenizer
 from k3train.tokenizers.load import SAVED_TOKENIZER, tokenizer_from_json
@@ -51,7 +51,7 @@ class Metadata:
     tokenizer_sha256: str | None
 
     def to_json(self) -> dict[str, Any]:
-        is_packed = any(name.endswith("_mx_codes") for name in self.checksums.get("weights", ()))
+        is_packed = any(name.endswith(PACKED) for name in self.checksums.get("weights", ()))
         version = FORMAT_VERSION if self.base or is_packed else 1
         return {"format_version": version, "sha256": digest(vars(self)), **vars(self)}
 

@@ -9,6 +9,8 @@ from k3train.config.qat import QatConfig
 
 Target = Literal["attention", "dense", "shared_experts", "latent", "routed_experts"]
 Part = Literal[Target, "routers", "residuals", "embedding", "head", "mtp", "tower", "projector"]
+PACKED = "_mx_codes"
+"""It ends the path of a packed weight."""
 
 
 @dataclasses.dataclass(frozen=True)

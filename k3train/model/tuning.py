@@ -20,14 +20,15 @@ from jax import Array
 
 from k3train.config.model import ModelConfig
 from k3train.config.qat import GROUP
-from k3train.config.tuning import Tuning
+from k3train.config.tuning import PACKED, Tuning
 from k3train.core.params import ParamSpec, fill, param, values, variables
 from k3train.model.k3 import K3
 from k3train.model.setup import Setup
 from k3train.ops import mx
 from k3train.ops.matmul import LowRank
 
-A, B, PACKED, SCALE, ROWS = FORMS = "_lora_a", "_lora_b", "_mx_codes", "_mx_scales", "_lora_rows"
+A, B, SCALE, ROWS = "_lora_a", "_lora_b", "_mx_scales", "_lora_rows"
+FORMS = A, B, PACKED, SCALE, ROWS
 VOCABULARY_AXIS = {"embed_tokens": 0, "lm_head": 1}
 
 Module = TypeVar("Module")

@@ -24,6 +24,7 @@ from k3train.objectives.preference.pairs import as_pairs
 from k3train.storage import as_path
 from k3train.sweep.outcomes import HIGHER_IS_BETTER, read_outcome
 from k3train.trainer.program import Program
+from k3train.trainer.start import as_saved
 from k3train.trainer.step import _loss
 from tests.toys import config, random_state, segments
 from tests.trainer import runs
@@ -160,6 +161,7 @@ def test_it_learns_and_resumes_without_the_reference(pairs, tmp_path):
     print(f"After one step: {early}")
     assert 0.3 < early["eval_preference_accuracy"] < 0.7
     shutil.rmtree(tmp_path / "base")
+    assert as_saved(as_path(tmp_path / "resumed"), None).config["train"]["steps"] is None  # Counted again.
     runs.train(dpo(pairs), tmp_path / "resumed")
     runs.assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -14,15 +15,18 @@ from k3train.checkpoint.export.write import export
 from k3train.checkpoint.load import read_weights
 from k3train.checkpoint.metadata import read_metadata
 from k3train.checkpoint.source import open_source
+from k3train.checkpoint.steps import MILESTONE
 from k3train.checks.verify import verify
 from k3train.config.files import load_config, to_yaml
 from k3train.core.params import fill, values
 from k3train.errors import InputError
 from k3train.model.tuning import is_adapter
 from k3train.ops import mx
+from k3train.storage import as_path
 from k3train.tokenizers.base import ByteTokenizer
 from k3train.trainer.finetune import with_new_tokens
 from k3train.trainer.program import Program
+from k3train.trainer.resume import tidy_checkpoints
 from k3train.trainer.step import gradients
 from tests.checkpoint import sources
 from tests.toys import random_batch, random_weights
@@ -167,6 +171,14 @@ def test_a_base_that_is_gone_or_changed_is_refused(corpus, bases, tmp_path, monk
     assert runs.contents(tmp_path / "run") == before
     monkeypatch.setenv("K3TRAIN_BASE", str(bases / "packed"))
     k3train.load(tmp_path / "run")
+
+
+def test_a_rollback_of_the_bases_run_keeps_the_step_under_an_adapter(tmp_path):
+    for step in (3, 6):
+        (tmp_path / f"{step}.undone").mkdir()
+    (tmp_path / "6.undone" / MILESTONE).touch()
+    tidy_checkpoints(types.SimpleNamespace(checkpoints=as_path(tmp_path)), {}, restored=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["6.undone"]
 
 
 @pytest.mark.long

@@ -95,7 +95,7 @@ def test_the_watchdog_allows_for_slow_work_then_dumps_stacks():
     script = """
 import time
 from k3train.config.run import RecoveryConfig
-from k3train.runtime.watchdog import Watchdog
+from k3train.runtime.watchdog import Watchdog, note_progress
 
 def stuck_here():
     time.sleep(600)
@@ -103,6 +103,9 @@ def stuck_here():
 with Watchdog(RecoveryConfig(step_timeout=0.5)) as watchdog:
     with watchdog.allowing("Compiling"):
         time.sleep(1)
+    for _ in range(20):
+        time.sleep(0.05)
+        note_progress()
     print("compiled", flush=True)
     stuck_here()
 """

@@ -1,19 +1,18 @@
 """Stored weights of any kind as float32 tensors in the released layout, with any adapter merged."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from k3train.checkpoint.base import find_base, fingerprint
+from k3train.checkpoint.base import find_base, fingerprint, in_base
 from k3train.checkpoint.export.slices import SliceReader
 from k3train.checkpoint.hf.layout import Tensor, from_released, released_tensors, to_released
 from k3train.checkpoint.source import ModelSource
 from k3train.core.params import values
-from k3train.errors import Damaged, InputError
+from k3train.errors import InputError
 from k3train.execution.convert import with_rows
 from k3train.model.k3 import K3
 from k3train.model.tuning import FORMS, PACKED, VOCABULARY_AXIS, merged
@@ -22,14 +21,6 @@ from k3train.ops import mx
 _OF_BASE = "base/"
 _merged = jax.jit(merged, static_argnums=(1, 2))
 rounded = jax.jit(mx.fake_quantize, static_argnums=(1, 2))
-
-
-@contextlib.contextmanager
-def _in_base() -> Iterator[None]:
-    try:
-        yield
-    except Damaged as error:  # An earlier step of the adapter would do no better.
-        raise InputError(f"The adapter's base is damaged: {error}") from error
 
 
 class ReleasedWeights:
@@ -56,7 +47,7 @@ class StepWeights:
         self._base = None
         if metadata.base:
             base = find_base(source.path, metadata).source
-            with _in_base():
+            with in_base():
                 self._base, cfg = open_weights(base), base.model_config()
             self._theirs, self._shapes = {x.name: x for x in released_tensors(cfg)}, values(K3(cfg))
 
@@ -64,7 +55,7 @@ class StepWeights:
         """By path, in our layout, and as the adapter saw it."""
         assert self._base
         own, found = Counter[str](), {}
-        with _in_base():
+        with in_base():
             x = self._base.read(self._theirs[tensor.name], own)
         sums.update({_OF_BASE + path: share for path, share in own.items()})
         if self._qat and self._tuning.packed and tensor.is_routed:
@@ -89,7 +80,7 @@ class StepWeights:
     def check(self, sums: Mapping[str, int]) -> None:
         self._slices.check({path: x for path, x in sums.items() if not path.startswith(_OF_BASE)})
         if self._base:
-            with _in_base():
+            with in_base():
                 self._base.check(
                     {k.removeprefix(_OF_BASE): x for k, x in sums.items() if k.startswith(_OF_BASE)}
                 )
