@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--data: {args.data} holds no prompts")
     model = arguments.read_weights(args)
     for count in args.draft_tokens:
-        check_draft(model, count)
+        check_draft(model.cfg, count)
     batches = [prompts[start : start + args.batch] for start in range(0, len(prompts), args.batch)]
     stops = [tokenizer.eos_id, *([xtml.marks_of(tokenizer).end] if args.chat else [])]
     how = {"max_tokens": args.max_tokens, "temperature": args.temperature, "vocab_size": tokenizer.vocab_size}

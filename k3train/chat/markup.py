@@ -1,9 +1,10 @@
 """XTML's tags as tokens. A tag is `<|open|>name key="value"<|sep|>`, and `<|close|>name<|sep|>` ends it."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,18 @@ _HEADER = ("message", " role", '="', "user", '"')
 
 class Malformed(InputError):
     """Tokens that are not XTML, or messages that cannot become it."""
+
+
+class TooLong(InputError):
+    """Too long for the tokens that it may have, whatever its text."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A part of a message that is ids already, such as an image's; and what they stand for."""
+
+    ids: tuple[int, ...]
+    content: Any = dataclasses.field(default=None, repr=False, compare=False)
 
 
 class Marks(NamedTuple):
@@ -85,16 +98,25 @@ class Writer:
         if tag == "message":
             self._add(self._marks.end)
 
-    def element(self, tag: str, text: str, **attributes: str) -> None:
-        if not isinstance(text, str):  # `_add` would take a number for an id.
-            raise Malformed(f"the text of a {tag} is {type(text).__name__}, not a string")
+    def element(self, tag: str, text: str | list[str | Span], **attributes: str) -> None:
+        parts = text if isinstance(text, list) and any(isinstance(x, Span) for x in text) else [text]
         self.open(tag, **attributes)
-        self._add(text)
+        for part in parts:
+            if not isinstance(part, str | Span):  # `_add` would take a number for an id.
+                raise Malformed(f"the text of a {tag} is {type(part).__name__}, not a string")
+            self._add(*part.ids if isinstance(part, Span) else [part])
         self.close(tag)
 
-    def finish(self) -> Rendered:
+    def finish(self, most: int | None = None) -> Rendered:
+        """What cannot fit `most` tokens is refused before it is encoded. What passes may still be longer."""
+        if most is not None:
+            longest = self._tokenizer.longest_token
+            if sum(len(x) // longest if isinstance(x, str) else 1 for x, _ in self._pieces) > most:
+                raise TooLong(f"The conversation has more than {most:,} tokens.")
         texts = list(dict.fromkeys(piece for piece, _ in self._pieces if isinstance(piece, str)))
-        known: dict[str | int, np.ndarray] = {mark: np.array([mark]) for mark in self._marks}
+        known: dict[str | int, np.ndarray] = {
+            x: np.array([x]) for x in {piece for piece, _ in self._pieces} if not isinstance(x, str)
+        }
         try:
             known.update(zip(texts, self._tokenizer.encode_batch(texts), strict=True))
         except Unencodable as error:

@@ -11,26 +11,38 @@ class ReplyStream:
     def __init__(self, tokenizer: Tokenizer, thinking: bool) -> None:
         self._tokenizer, self._marks, self._thinking = tokenizer, marks_of(tokenizer), thinking
         self._texts, self.ids = {"think": "", "response": ""}, list[int]()
+        self._text, self._inside, self._tag_start = (
+            TextStream(tokenizer),
+            "think" if thinking else "response",
+            0,
+        )
 
-    def _pieces(self, ids: Iterable[int]) -> Iterator[tuple[str, str, bool]]:
-        decoder, inside, tag_start = TextStream(self._tokenizer), "think" if self._thinking else "response", 0
-        for token in ids:
-            if token not in self._marks:
-                yield inside, decoder.add(token), False
-            else:
-                yield inside, decoder.held(), True
-                decoder, tag, tag_start = TextStream(self._tokenizer), self.ids[tag_start:], len(self.ids)
-                opens = token == self._marks.sep and tag[:1] == [self._marks.open]
-                inside = self._tokenizer.decode(tag[1:]) if opens else ""
-            self.ids.append(token)
-        yield inside, decoder.held(), True
+    def _said(self, text: str, ends: bool) -> tuple[str, str, bool]:
+        if self._inside in self._texts:
+            self._texts[self._inside] += text
+        return self._inside, text, ends
+
+    def add(self, token: int) -> tuple[str, str, bool]:
+        """The name of the element that it is in, any new text, and whether that part ends."""
+        if token not in self._marks:
+            said = self._said(self._text.add(token), False)
+        else:
+            said, tag = self.end(), self.ids[self._tag_start :]
+            opens = token == self._marks.sep and tag[:1] == [self._marks.open]
+            self._inside, self._tag_start = self._tokenizer.decode(tag[1:]) if opens else "", len(self.ids)
+        self.ids.append(token)
+        return said
+
+    def end(self) -> tuple[str, str, bool]:
+        """As `add`, for the text that was held back."""
+        held, self._text = self._text.held(), TextStream(self._tokenizer)
+        return self._said(held, True)
 
     def read(self, ids: Iterable[int]) -> Iterator[tuple[str, str, bool]]:
-        """For each id inside "think" or "response": that name, any new text, and whether that part ends."""
-        for inside, text, ends in self._pieces(ids):
-            if inside in self._texts:
-                self._texts[inside] += text
-                yield inside, text, ends
+        """What `add` and `end` give inside "think" or "response"."""
+        yield from (said for said in map(self.add, ids) if said[0] in self._texts)
+        if self._inside in self._texts:
+            yield self.end()
 
     def message(self) -> tuple[Message, Malformed | None]:
         """What was read, and what is wrong with it."""

@@ -89,11 +89,13 @@ def render(
     tool_choice: str | Message | None = None,
     response_format: Message | None = None,
     prefix: bool = False,
+    most: int | None = None,
 ) -> Rendered:
     """A conversation's tokens; with `prefix`, followed by the tags that start the next reply.
 
     Contents are strings, arguments are dicts, and tool results have a `name` and come in call order:
-    `chat_records.read_conversation` brings the looser forms of data sets to that.
+    `chat_records.read_conversation` brings the looser forms of data sets to that. A content with images is
+    a list of strings and `Span`s. For `most`, see `Writer.finish`.
     """
     out = Writer(tokenizer)
     _option(out, "tool-declare", list(tools))
@@ -108,7 +110,7 @@ def render(
     if prefix:
         out.open("message", role="assistant")
         out.open("think" if thinking else "response")
-    return out.finish()
+    return out.finish(most)
 
 
 def render_turns(tokenizer: Tokenizer, messages: Sequence[Message], *, thinking: bool = True) -> np.ndarray:

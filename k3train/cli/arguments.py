@@ -183,6 +183,18 @@ def processes(args: argparse.Namespace) -> Iterator[bool]:
         yield hosts.is_leader()
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port")
+    return int(text)
+
+
+def add_address(parser: argparse.ArgumentParser, port: int) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", metavar="H", help="to listen on (default: this machine alone)")
+    add("--port", type=_port, default=port, metavar="P", help=f"0 takes any free one (default: {port})")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
 

@@ -65,8 +65,10 @@ def _with_images(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list
 def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
     chat.check_arguments(args)
-    if (args.image or args.video) and (args.chat or args.draft):
-        raise InputError(f"--{'chat' if args.chat else 'draft'} takes no --image or --video.")
+    if (args.image or args.video) and args.chat:
+        raise InputError(
+            "--chat takes no --image or --video. `k3train serve` takes images in a conversation."
+        )
     args.max_tokens = args.max_tokens or (1024 if args.chat else 128)
 
     from k3train.chat.xtml import marks_of

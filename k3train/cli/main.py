@@ -20,6 +20,8 @@ COMMANDS = (
     "report",
     "sweep",
     "generate",
+    "serve",
+    "fleet",
     "rollout",
     "plan",
     "verify",

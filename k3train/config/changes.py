@@ -13,7 +13,7 @@ Changes = dict[str, tuple[Any, Any]]
 _FREE = re.compile(
     r"(stages\[\d+\]\.)?(mesh|compute|microbatches)\b.*|(cluster|eval|checkpoint|recovery|monitor)\..*"
     r"|train\.(microbatches|stop_step)|rl\.(timeout|workers|rows|cache_blocks?)"
-    r"|distill\.keep_on_host"
+    r"|rl\.(host_cache_gib|optimizer_folder)|distill\.keep_on_host"
 )
 # The checkpoint's weights and data position are checked against these, by their content.
 _CHECKED = re.compile(

@@ -54,9 +54,19 @@ class RlConfig:
     workers: int = key(2, "Processes that run those.", least=1)
     rows: int | None = key(None, "Rollouts that decode together. Unset: `train.batch_size`.", least=1)
     cache_block: int = key(
-        64, "Tokens in a block of the prefix cache, which also holds a KDA state.", least=1
+        64, "Tokens in a hash block of the prefix cache, and in a chunk of prefill.", least=1
     )
-    cache_blocks: int = key(256, "Most blocks in the prefix cache; 0 turns it off.", least=0)
+    cache_blocks: int = key(
+        256,
+        "The prefix cache has room for this many blocks, each with a KDA checkpoint; 0 turns it off.",
+        least=0,
+    )
+    host_cache_gib: float = key(0.0, "Host memory for the prefixes that each device evicts.", least=0)
+    optimizer_folder: str | None = key(
+        None,
+        "A folder on each host's own disk, where the optimiser's state waits during rollouts. The host "
+        "memory that this frees is added to `host_cache_gib`.",
+    )
 
     def budget_at(self, step: int, steps: int) -> float | None:
         if self.budget is None or self.budget_start is None:
@@ -65,6 +75,10 @@ class RlConfig:
         return self.budget_start + (self.budget - self.budget_start) * done
 
     def problems(self) -> Iterator[str]:
+        if self.host_cache_gib and not self.cache_blocks:
+            yield "rl.host_cache_gib: has no effect when rl.cache_blocks is 0"
+        if "://" in (self.optimizer_folder or ""):
+            yield "rl.optimizer_folder: must be a local folder"
         if self.budget_start and not self.budget:
             yield "rl.budget_start: has no effect without rl.budget"
         if self.anneal_steps and not self.budget_start:

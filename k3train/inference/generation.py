@@ -5,16 +5,12 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from jax import Array
-
-from k3train.errors import InputError
-from k3train.execution.arguments import checked_images
-from k3train.execution.model import Model, on_rows
-from k3train.inference.cache import WHOLE, place
+from k3train.execution.model import Model
 from k3train.inference.draft import check_draft
 from k3train.inference.engine import Engine
-from k3train.inference.request import EngineConfig, Request, SamplingParams, checked_prompt
+from k3train.inference.images import split_images
+from k3train.inference.request import Request, SamplingParams, checked_prompt
+from k3train.inference.sizes import Budget, EngineConfig
 
 PREFILL_CHUNK = 512
 
@@ -22,27 +18,6 @@ PREFILL_CHUNK = 512
 def _bucket(length: int) -> int:
     """Lengths are rounded up to a power of two, so that few shapes are ever compiled."""
     return max(16, 1 << (length - 1).bit_length())
-
-
-def _embedding(model: Model, ids_BT: Array, segment_ids_BT: Array, x_BTD: Array) -> tuple[Array, None]:
-    return x_BTD, None
-
-
-def embed_images(model: Model, prompts: list[list[int]], block: int, pixels: Any, grids: Any) -> Any:
-    """For each prompt, the `embedded` of `Engine.submit`. Lengths are padded to whole blocks."""
-    if pixels is None and grids is None:
-        return [None] * len(prompts)
-    lengths_B, all_ids = np.array(list(map(len, prompts))), np.concatenate(prompts)
-    try:
-        images = checked_images(model.cfg.vision, all_ids, pixels, grids)
-    except ValueError as error:
-        raise InputError(str(error)) from error
-    padded = (np.pad(x, [(0, _bucket(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in images)
-    real_BT = np.arange(-(-lengths_B.max() // block) * block) < lengths_B[:, None]
-    ids_BT = np.zeros(real_BT.shape, np.int32)
-    ids_BT[real_BT] = all_ids
-    x_BTD, _ = on_rows(_embedding, model, ids_BT, real_BT.astype(np.int32), tuple(padded))
-    return np.asarray(place(model.mesh, x_BTD, WHOLE))
 
 
 def submit_batch(
@@ -57,21 +32,21 @@ def submit_batch(
 ) -> tuple[Engine, list[Request]]:
     """An engine and its requests, from `generate`'s arguments. There are none if no token is wanted."""
     if draft_tokens is not None:
-        if pixel_values is not None:
-            raise InputError("draft_tokens: speculative decoding takes no images")
-        check_draft(model, draft_tokens)
+        check_draft(model.cfg, draft_tokens)
     params = SamplingParams(**sampling)
     checked = [checked_prompt(f"prompts[{at}]", ids, model.cfg.vocab_size) for at, ids in enumerate(prompts)]
     longest = max(map(len, checked), default=1)
-    capacity, block = _bucket(longest + int(params.max_tokens) - 1), min(PREFILL_CHUNK, _bucket(longest))
-    cfg = EngineConfig(len(checked) or 1, capacity, block, 0, vocab_size, draft_tokens, static_batch=True)
-    engine = Engine(cfg)
+    capacity, rows = _bucket(longest + int(params.max_tokens) - 1), len(checked) or 1
+    cfg = EngineConfig([Budget(rows)], capacity, [min(PREFILL_CHUNK, _bucket(longest))], rows, decode_rows=())
+    engine = Engine(
+        dataclasses.replace(cfg, vocab_size=vocab_size, draft_tokens=draft_tokens, static_batch=True)
+    )
     if not checked or not params.max_tokens:
         return engine, []
-    embedded = embed_images(model, checked, block, pixel_values, grid_thws)
+    images = split_images(model.cfg, checked, pixel_values, grid_thws)
     engine.load(model)
     own = (dataclasses.replace(params, index=at) for at in range(len(checked)))
-    return engine, list(map(engine.submit, checked, own, embedded))
+    return engine, list(map(engine.submit, checked, own, images))
 
 
 def stream(model: Model, prompts: Sequence[Sequence[int]], **options: Any) -> Iterator[list[int | None]]:

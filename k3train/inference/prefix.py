@@ -1,65 +1,40 @@
-"""The prefix cache's bookkeeping: which tokens each slot of the pool stands for."""
+"""Names for the prefixes of a request, by which the pool knows what it holds."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+import hashlib
 
-_ROOT = -1
-# The slot of the block before, and this block's tokens.
-_Key = tuple[int, tuple[int, ...]]
+import numpy as np
+
+from k3train.inference.request import Request
+
+Key = tuple[bytes, bytes]
+"""The chained hash of a prefix's whole hash blocks, and the tokens after those."""
+_WIDTH = 8
 
 
-class PrefixTree:
-    """A slot holds one block's entries and the state after it, so it has both or neither.
+class Prefixes:
+    """A draft reads each token with the next, so with `ahead` at 1 a prefix is named with one token more."""
 
-    A block is short where a prompt or a response ended, and then has no children.
-    """
+    def __init__(self, request: Request, block: int, ahead: int) -> None:
+        self._tokens, self._block, self._ahead = request.tokens, block, ahead
+        content = np.array(request.tokens, np.int64)
+        for image in request.images:  # All placeholders have one id.
+            words = np.frombuffer(image.digest, np.int64) | np.int64(-(2**63))
+            content[image.places_N] = np.resize(words, len(image.places_N))
+        self._content, self._hashes = bytearray(content.tobytes()), [b""]
 
-    def __init__(self, slots: int, block: int) -> None:
-        self.size, self.block = slots, block
-        # Least recently used first. A parent always comes after its children, so the first is a leaf.
-        self._slots: OrderedDict[_Key, int] = OrderedDict()
+    def _between(self, start: int, stop: int) -> bytes:
+        if stop > (known := len(self._content) // _WIDTH):
+            self._content += np.array(self._tokens[known:], np.int64).tobytes()
+        return bytes(self._content[_WIDTH * start : _WIDTH * stop])
 
-    def _whole_blocks(self, ids: Sequence[int]) -> tuple[list[_Key], int]:
-        """Those that are cached, from the start of `ids`, and the slot of the last."""
-        path, parent = [], _ROOT
-        for end in range(self.block, len(ids) + 1, self.block):
-            key = parent, tuple(ids[end - self.block : end])
-            if (slot := self._slots.get(key)) is None:
-                break
-            path.append(key)
-            parent = slot
-        return path, parent
+    def key(self, length: int) -> Key:
+        """`length` is less than the number of the request's tokens."""
+        whole, block = length // self._block, self._block
+        for count in range(len(self._hashes), whole + 1):
+            tokens = self._between((count - 1) * block, count * block)
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens).digest())
+        return self._hashes[whole], self._between(whole * block, length + self._ahead)
 
-    def _use(self, path: list[_Key]) -> None:
-        for key in reversed(path):
-            self._slots.move_to_end(key)
-
-    def match(self, ids: Sequence[int]) -> tuple[list[int], int]:
-        """The slots of the longest cached prefix of `ids`, and its length."""
-        if not self._slots:
-            return [], 0
-        path, parent = self._whole_blocks(ids)
-        start = len(path) * self.block
-        for end in range(min(len(ids), start + self.block - 1), start, -1):
-            if (key := (parent, tuple(ids[start:end]))) in self._slots:
-                path.append(key)
-                break
-        self._use(path)
-        return [self._slots[key] for key in path], sum(len(tokens) for _, tokens in path)
-
-    def add(self, ids: Sequence[int]) -> int | None:
-        """The slot to fill with the last block of `ids`.
-
-        None if it is cached already, if a block before it is not, or if those take the whole pool.
-        """
-        earlier = (len(ids) - 1) // self.block
-        path, parent = self._whole_blocks(ids[: earlier * self.block])
-        self._use(path)
-        if len(path) < earlier or earlier == self.size:
-            return None
-        key, slot = (parent, tuple(ids[earlier * self.block :])), None
-        if key not in self._slots:
-            slot = len(self._slots) if len(self._slots) < self.size else self._slots.popitem(last=False)[1]
-            self._slots[key] = slot
-        self._use([*path, key])
-        return slot
+    def length_after(self, key: Key) -> int:
+        """How far its prefix reaches past the last whole block."""
+        return len(key[1]) // _WIDTH - self._ahead

@@ -1,13 +1,16 @@
-"""What a caller gives the engine, checked: its sizes and modes, and requests."""
+"""What a caller asks of the engine, checked, and what it gets."""
 
 import dataclasses
+import hashlib
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from k3train.errors import InputError
+
+MOST_ALTERNATIVES = 20
 
 
 def is_whole(number: Any, least: int, below: float = math.inf) -> bool:
@@ -24,32 +27,6 @@ def checked_prompt(name: str, prompt: Any, vocabulary: int) -> list[int]:
 
 
 @dataclasses.dataclass
-class EngineConfig:
-    rows: int
-    """Requests that decode together."""
-    capacity: int
-    """Tokens that a row holds: a prompt, and all but the last of its response."""
-    block: int
-    """Tokens in a chunk of prefill, and in a page of the prefix cache."""
-    pool_blocks: int = 0
-    """The most blocks that the prefix cache holds; 0 turns it off."""
-    vocab_size: int | None = None
-    """Ids from this one up are never drawn."""
-    draft_tokens: int | None = None
-    """Guesses by the MTP layer for each pass of the model."""
-    static_batch: bool = False
-    """The requests come all at once, so every program takes all rows, and samples only if they do."""
-
-    def __post_init__(self) -> None:
-        for name in ("rows", "capacity", "block", "vocab_size"):
-            if (value := getattr(self, name)) is not None and not is_whole(value, 1):
-                raise InputError(f"{name} must be a positive integer, got {value!r}")
-        if self.draft_tokens and self.pool_blocks:
-            raise InputError("draft_tokens: speculative decoding cannot use the prefix cache")
-        self.block = min(self.block, self.capacity)
-
-
-@dataclasses.dataclass
 class SamplingParams:
     """As `generate` takes them. A draw depends only on `seed`, `index` and the token's position."""
 
@@ -60,6 +37,10 @@ class SamplingParams:
     stop_ids: Collection[int] = ()
     index: int = -1
     """From 0, its place among the requests that share the seed."""
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each place, up to `MOST_ALTERNATIVES`."""
+    scores_prompt: bool = False
+    """The prompt's tokens get log-probabilities too, so none of them comes from the cache."""
 
     def __post_init__(self) -> None:
         given = self.stop_ids
@@ -76,28 +57,52 @@ class SamplingParams:
         self.stop_ids = frozenset(stops)
 
 
+class Image:
+    """One image of a prompt, or a chunk of video."""
+
+    def __init__(self, places_N: np.ndarray, grid: Sequence[int], pixel_values: np.ndarray) -> None:
+        """`places` are those of its placeholders in the prompt. The others are as a model takes them."""
+        self.places_N, self.grid, self.pixel_values = places_N, tuple(map(int, grid)), pixel_values
+        described = repr((self.grid, pixel_values.dtype)).encode()
+        self.digest = hashlib.sha256(described + pixel_values.tobytes()).digest()
+
+
+class Scored(NamedTuple):
+    """A token. Log-probabilities are the model's own, at temperature 1 and over its whole head."""
+
+    token: int
+    log_prob: float
+    alternatives: Sequence[tuple[int, float]] = ()
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     tokens: list[int]
     """The prompt, and then `ids`."""
     params: SamplingParams
-    embedded_TD: np.ndarray | None = None
-    """For a prompt with images, what replaces its embedding."""
+    images: Sequence[Image] = ()
     ids: list[int] = dataclasses.field(default_factory=list)
     """What has been drawn so far."""
     log_probs: list[float] = dataclasses.field(default_factory=list)
-    """The model's own, at temperature 1 and over its whole head."""
+    alternatives: list[Sequence[tuple[int, float]]] = dataclasses.field(default_factory=list)
+    prompt_scores: list[Scored] = dataclasses.field(default_factory=list)
+    """If they are asked for: those of the prompt's tokens after the first."""
     done: bool = False
     stopped: bool = False
     """It ended at a stop id, which is the last of `ids`."""
+    broken: bool = False
+    """It ended at logits that were not finite."""
+    cached: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
     row: int = -1
     computed: int = 0
-    """How many of `tokens` its row of the cache holds."""
+    """How many of `tokens` the devices have been given. While that is all, they may be further still."""
 
-    def append(self, token: int, log_prob: float) -> None:
+    def append(self, token: int, log_prob: float, alternatives: Sequence[tuple[int, float]] = ()) -> None:
         self.computed = len(self.tokens)
         self.tokens.append(token)
         self.ids.append(token)
         self.log_probs.append(log_prob)
+        self.alternatives.append(alternatives)
         self.stopped = token in self.params.stop_ids
         self.done = self.stopped or len(self.ids) == self.params.max_tokens

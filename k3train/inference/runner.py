@@ -1,129 +1,202 @@
-"""The engine's side on the devices: it holds the weights, the cache and the pool, and starts programs."""
+"""The engine's side on the devices: it holds the weights and the cache, and starts programs."""
 
-import collections
 import functools
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
 import numpy as np
 
 from k3train.core.mesh import device_count
 from k3train.execution.model import Model
-from k3train.inference.cache import NOWHERE, copy
+from k3train.inference.copies import Copier
 from k3train.inference.decoder import Decoder
-from k3train.inference.request import EngineConfig, Request, SamplingParams
+from k3train.inference.images import embed_image, padded_size
+from k3train.inference.pool import Copy
+from k3train.inference.request import Image, Request, SamplingParams, Scored
 from k3train.inference.sampling import Sampler
+from k3train.inference.sizes import EngineConfig, lay_out
 from k3train.inference.steps import Inputs
+from k3train.ops.pages import NOWHERE
 
-# Rows that a device prefills at once, and rows that one call copies to or from the pool.
-PREFILL_ROWS, COPIES = 4, 8
 # It fills the places of a batch that no request has, and is fed nothing.
-_IDLE = Request([0], SamplingParams(), row=NOWHERE)
-# For each request, a function that waits for its new tokens and their log-probabilities.
-InFlight = dict[Request, Callable[[], list[tuple[int, float]]]]
+_IDLE = Request([0], SamplingParams())
+# For each request, a function that waits for its new tokens.
+InFlight = dict[Request, Callable[[], list[Scored]]]
 
 
-def _in_batches(copies: list) -> list[list]:
-    return [copies[start : start + COPIES] for start in range(0, len(copies), COPIES)]
+class _Results:
+    """Of one pass. They come to the host when the first is asked for."""
+
+    def __init__(self, drawn: Any, scores: Any) -> None:
+        self._drawn, self._scores = drawn, scores
+
+    @functools.cached_property
+    def _tokens(self) -> list[list]:
+        return [np.asarray(x).tolist() for x in self._drawn]
+
+    def scored(self, at: int, first: int, tokens: list[int], count: int) -> list[Scored]:
+        """The tokens that follow a row's places from `first` on, with `count` alternatives each."""
+        own, ids, others = (np.asarray(x)[at, first : first + len(tokens)].tolist() for x in self._scores)
+        likeliest = (list(zip(*pair, strict=True))[:count] for pair in zip(ids, others, strict=True))
+        return list(map(Scored, tokens, own, likeliest))
+
+    def drawn(self, at: int, first: int, count: int) -> list[Scored]:
+        tokens, log_probs = self._tokens[0][at], self._tokens[1][at]
+        return self.scored(at, first, tokens, count) if count else list(map(Scored, tokens, log_probs))
 
 
 class Runner:
-    """Row `r` lives on device `r % devices`, so that the first few rows spread over all of them."""
-
     def __init__(self, model: Model, cfg: EngineConfig) -> None:
-        self.cfg, self.mesh, self.devices = cfg, model.mesh, device_count(model.setup.mesh)
-        self.per_device, self.pages = -(-cfg.rows // self.devices), -(-cfg.capacity // cfg.block)
-        self._decoding: list[Request] = []
+        self.cfg, self.devices = cfg, device_count(model.setup.mesh)
+        self.per_device, drafts = -(-cfg.rows // self.devices), bool(cfg.draft_tokens)
         self.decoder = Decoder(model, cfg.vocab_size)
-        self.cache = self.decoder.empty_cache(cfg.rows, self.pages * cfg.block, bool(cfg.draft_tokens))
-        self.pool: Any = self.decoder.empty_cache(cfg.pool_blocks, cfg.block) if cfg.pool_blocks else None
+        self.layout = lay_out(cfg, self.decoder.cache_shapes(drafts), self.devices)
+        self.cache = self.decoder.empty_cache(self.per_device, self.layout, drafts)
+        self._copier: Any = Copier(model.mesh, self.layout, self.cache) if cfg.caches else None
+        fewer = (
+            [self.per_device // 4] * (self.per_device >= 16) if cfg.decode_rows is None else cfg.decode_rows
+        )
+        self._widths = sorted({min(x, self.per_device) for x in (*fewer, self.per_device)})
+        self._decoding: list[Request] = []
+        self._embedded: weakref.WeakKeyDictionary[Image, np.ndarray] = weakref.WeakKeyDictionary()
 
-    def _index(self, request: Request) -> int:
-        return request.row % self.devices * self.per_device + request.row // self.devices
+    def copy(self, copies: list[Copy]) -> None:
+        if copies:
+            self.cache = self._copier.copy(self.cache, copies)
 
-    def restore(self, hits: dict[Request, list[int]]) -> None:
-        """Each request's row starts again from the prefix in its slots."""
-        for some in _in_batches(list(hits.items()) if self.pool else []):
-            states, pages = (np.full((2, COPIES, n), NOWHERE, np.int32) for n in (1, self.pages))
-            for at, (request, slots) in enumerate(some):
-                states[:, at, 0] = slots[-1] if slots else NOWHERE, self._index(request)
-                pages[0, at, : len(slots)] = slots
-                pages[1, at] = self._index(request) * self.pages + np.arange(self.pages)
-            indices = states.reshape(2, -1), pages.reshape(2, -1)
-            self.cache = copy(self.mesh, self.cfg.block, self.pool, self.cache, *indices)
+    def wait(self) -> None:
+        jax.block_until_ready(self.cache.length_B)
 
-    def save(self, slots: dict[int, Request]) -> None:
-        """Fills each slot with the state and the last page of a request's row."""
-        for some in _in_batches(list(slots.items())):
-            states, pages = np.full((2, 2, COPIES), NOWHERE, np.int32)
-            for at, (slot, request) in enumerate(some):
-                row, page = self._index(request), (request.computed - 1) // self.cfg.block
-                states[:, at], pages[:, at] = (row, slot), (row * self.pages + page, slot)
-            self.pool = copy(self.mesh, self.cfg.block, self.cache, self.pool, states, pages)
-
-    def _batches(self, requests: Collection[Request], width: int) -> list[list[Request]]:
-        """Batches of `width` places on each device. In one of all rows, a request's place is its row."""
-        batches: dict[int, list[Request]] = collections.defaultdict(lambda: [_IDLE] * (width * self.devices))
-        taken = [0] * self.devices
+    def _batch(self, requests: Collection[Request], widths: list[int]) -> list[Request]:
+        """Of the first width that has places for them on each device. With all rows, a place is a row."""
+        by_device: list[list[Request]] = [[] for _ in range(self.devices)]
         for request in requests:
-            own, device = divmod(request.row, self.devices)
-            number, at = divmod(own if width == self.per_device else taken[device], width)
-            batches[number][device * width + at] = request
-            taken[device] += 1
-        return list(batches.values())
+            by_device[request.row % self.devices].append(request)
+        width = next(width for width in widths if width >= max(map(len, by_device)))
+        batch = [_IDLE] * (width * self.devices)
+        for device, own in enumerate(by_device):
+            for at, request in enumerate(own):
+                batch[device * width + (request.row // self.devices if width == self.per_device else at)] = (
+                    request
+                )
+        return batch
 
     def _sampler(self, batch: list[Request]) -> Sampler:
-        params = [request.params for request in batch]
+        params, always = [request.params for request in batch], not self.cfg.static_batch
         temperatures, top_ps = [x.temperature for x in params], [x.top_p for x in params]
         return Sampler(
             np.array([x.seed for x in params], np.uint32),
             np.array([x.index for x in params], np.int32),
-            np.array(temperatures, np.float32) if any(temperatures) or not self.cfg.static_batch else None,
-            np.array(top_ps, np.float32) if min(top_ps) < 1 else None,
+            np.array(temperatures, np.float32) if always or any(temperatures) else None,
+            np.array(top_ps, np.float32) if always or min(top_ps) < 1 else None,
         )
 
-    def _launch(self, batch: list[Request], inputs: Inputs, guesses: int = 0) -> InFlight:
-        is_whole = len(batch) == self.per_device * self.devices
-        rows = None if is_whole else np.array([request.row // self.devices for request in batch], np.int32)
-        drawn, self.cache = self.decoder.step(self.cache, rows, inputs, guesses)
-        fetched: list[list] = []
+    def _launch(self, rows_B: np.ndarray, table: np.ndarray, inputs: Inputs, **options: Any) -> _Results:
+        is_whole = len(rows_B) == self.per_device * self.devices
+        index_B = None if is_whole else np.where(rows_B < 0, NOWHERE, rows_B // self.devices)
+        drawn, scores, self.cache = self.decoder.step(self.cache, index_B, table[rows_B], inputs, **options)
+        return _Results(drawn, scores)
 
-        def result(at: int) -> list[tuple[int, float]]:
-            fetched[:] = fetched or [np.asarray(x).tolist() for x in drawn]
-            return list(zip(fetched[0][at], fetched[1][at], strict=True))
-
-        return {x: functools.partial(result, at) for at, x in enumerate(batch) if x is not _IDLE}
-
-    def _chunks(self, batch: list[Request], ends: dict[Request, int]) -> Inputs:
-        ids, embedded = np.zeros((len(batch), self.cfg.block), np.int32), None
-        counts, following = np.full((2, len(batch)), -1, np.int32)
+    def _images(self, batch: list[Request], chunks: dict[Request, range], size: int) -> Any:
+        """The embeddings that replace those of the ids, and where they do; or None."""
+        found = None
         for at, request in enumerate(batch):
-            start, end = request.computed, ends.get(request, 0)
-            ids[at, : end - start], counts[at] = request.tokens[start:end], end - start
-            if end < len(request.tokens):
-                following[at] = request.tokens[end]
-            if (x_TD := request.embedded_TD) is not None:
-                embedded = np.zeros((*ids.shape, x_TD.shape[1]), x_TD.dtype) if embedded is None else embedded
-                ids[at, : end - start], embedded[at, : end - start] = -1, x_TD[start:end]
-        fresh = np.array([request in ends and not request.computed for request in batch])
-        return Inputs(ids, counts, self._sampler(batch), fresh, following, embedded)
+            for image in request.images:
+                chunk = chunks[request]
+                inside_N = (image.places_N >= chunk.start) & (image.places_N < chunk.stop)
+                if not inside_N.any():
+                    continue
+                if image not in self._embedded:
+                    self._embedded[image] = embed_image(self.decoder.ends, image)
+                found, places_N = found or self._no_images(len(batch), size), image.places_N[inside_N]
+                found[0][at, places_N - chunk.start] = self._embedded[image][inside_N]
+                found[1][at, places_N - chunk.start] = True
+        return found
 
-    def prefill(self, ends: dict[Request, int]) -> InFlight:
-        """Feeds each request its tokens up to its end, which is at most a block away."""
-        width = self.per_device if self.cfg.static_batch else min(PREFILL_ROWS, self.per_device)
-        drawn: InFlight = {}
-        for batch in self._batches(ends, width):
-            drawn |= self._launch(batch, self._chunks(batch, ends))
-        return drawn
+    def _no_images(self, rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        model = self.decoder.ends
+        return np.zeros((rows, size, model.cfg.hidden_size), model.setup.dtype), np.zeros((rows, size), bool)
 
-    def decode(self, requests: list[Request]) -> InFlight:
+    def _inputs(self, batch: list[Request], chunks: dict[Request, range], size: int) -> Inputs:
+        ids, (counts, following) = (
+            np.zeros((len(batch), size), np.int32),
+            np.full((2, len(batch)), -1, np.int32),
+        )
+        for at, request in enumerate(batch):
+            chunk = chunks.get(request, range(0))
+            ids[at, : len(chunk)], counts[at] = request.tokens[chunk.start : chunk.stop], len(chunk)
+            if chunk.stop < len(request.tokens):
+                following[at] = request.tokens[chunk.stop]
+        fresh = np.array([request in chunks and not chunks[request].start for request in batch])
+        return Inputs(ids, counts, self._sampler(batch), fresh, following)
+
+    def _prefill_batch(self, requests: Collection[Request]) -> tuple[list[Request], np.ndarray]:
+        batch = self._batch(requests, [min(self.cfg.prefill_rows, self.per_device)])
+        return batch, np.array([request.row for request in batch], np.int32)
+
+    def prefill(self, chunks: dict[Request, range], table: np.ndarray) -> InFlight:
+        """Those whose chunk reaches their last token draw the next."""
+        (batch, rows_B), longest = self._prefill_batch(chunks), max(map(len, chunks.values()))
+        size, drawing = next(size for size in self.cfg.chunks if size >= longest), InFlight()
+        ending = [x for x, chunk in chunks.items() if chunk.stop == len(x.tokens)]
+        scoring = [x for x in chunks if x.params.scores_prompt and not x.ids]
+        options = {"scores": bool(scoring) or any(x.params.alternatives for x in ending)}
+        options["images"] = self._images(batch, chunks, size)
+        results = self._launch(rows_B, table, self._inputs(batch, chunks, size), **options)
+        for request in scoring:
+            following = request.tokens[chunks[request].start + 1 : chunks[request].stop + 1]
+            request.prompt_scores += results.scored(
+                batch.index(request), 0, following, request.params.alternatives
+            )
+        for request in ending:
+            where = batch.index(request), len(chunks[request]) - 1
+            drawing[request] = functools.partial(results.drawn, *where, request.params.alternatives)
+        return drawing
+
+    def _prepare(self, batch: list[Request]) -> None:
+        """Until a request comes or goes, only the ids change."""
+        self._batch_now, self._rows_B = batch, np.array([request.row for request in batch], np.int32)
+        self._fixed = np.int32(self._rows_B >= 0), self._sampler(batch)
+
+    def _decode(self, table: np.ndarray, scores: bool) -> _Results:
+        ids = np.array([request.tokens[-1:] for request in self._batch_now], np.int32)
+        options = {"guesses": self.cfg.draft_tokens or 0, "scores": scores}
+        return self._launch(self._rows_B, table, Inputs(ids, *self._fixed), **options)
+
+    def decode(self, requests: list[Request], table: np.ndarray) -> InFlight:
         """Feeds each request its last token."""
-        if requests != self._decoding:  # Until one comes or goes, only the ids change.
-            width = self.per_device // 4
-            # Once few rows are left, it pays to take them out and compute only those.
-            if self.cfg.static_batch or width < PREFILL_ROWS or len(self._batches(requests, width)) > 1:
-                width = self.per_device
-            self._decoding, [self._batch] = requests, self._batches(requests, width)
-            self._fixed = np.array([x is not _IDLE for x in self._batch], "i4"), self._sampler(self._batch)
-        ids = np.array([request.tokens[-1:] for request in self._batch], np.int32)
-        return self._launch(self._batch, Inputs(ids, *self._fixed), self.cfg.draft_tokens or 0)
+        if requests != self._decoding:
+            self._decoding = requests
+            self._prepare(self._batch(requests, self._widths))
+        results = self._decode(table, any(request.params.alternatives for request in requests))
+        return {
+            request: functools.partial(results.drawn, at, 0, request.params.alternatives)
+            for at, request in enumerate(self._batch_now)
+            if request is not _IDLE
+        }
+
+    def rehearsals(self, table: np.ndarray) -> list[Callable[[], Any]]:
+        """Before any request has come, these compile every program that one may need."""
+        vision, (batch, rows_B) = self.decoder.ends.cfg.vision, self._prefill_batch([])
+
+        def prefill(size: int) -> None:
+            images = self._no_images(len(batch), size) if vision else None
+            self._launch(rows_B, table, self._inputs(batch, {}, size), scores=True, images=images)
+
+        def decode(width: int) -> None:
+            self._prepare(self._batch([], [width]))
+            self._decode(table, scores=True)
+
+        def copy() -> None:
+            self.cache = self._copier.rehearse(self.cache)
+
+        found: list[Callable[[], Any]] = [functools.partial(prefill, size) for size in self.cfg.chunks]
+        found += [functools.partial(decode, width) for width in self._widths] + [copy] * self.cfg.caches
+        if vision:
+            image = Image(np.arange(1), (1, 2, 2), np.zeros((4, 3, *[vision.patch_size] * 2), np.uint8))
+            most = min(self.cfg.capacity, vision.max_patches // 4)
+            sizes = sorted({padded_size(min(most, 4**n)) for n in range(most.bit_length())})
+            found += [functools.partial(embed_image, self.decoder.ends, image, size) for size in sizes]
+        return found

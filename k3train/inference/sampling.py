@@ -1,5 +1,6 @@
 """From logits to tokens. The functions take one row, and `Sampler` a batch."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -82,5 +83,15 @@ class Sampler(NamedTuple):
         keys_B, fold_in = jax.vmap(jax.random.key)(self.seed_B), jax.vmap(jax.random.fold_in)
         return fold_in(jnp.where(self.index_B < 0, keys_B, fold_in(keys_B, self.index_B)), position_B)
 
+    def by_row(self, function: Callable, *arrays: Array) -> Any:
+        """`function` of each row's arrays, temperature and `top_p`. Sorting is skipped if no row needs it."""
+
+        def run(top_p_B: Array | None = None) -> Any:
+            return jax.vmap(function)(*arrays, self.temperature_B, top_p_B)
+
+        if self.top_p_B is None:
+            return run()
+        return jax.lax.cond((self.top_p_B < 1).any(), lambda: run(self.top_p_B), run)
+
     def draw(self, keys_B: Array, logits_BV: Array) -> Array:
-        return jax.vmap(sample)(keys_B, logits_BV, self.temperature_B, self.top_p_B)
+        return self.by_row(sample, keys_B, logits_BV)

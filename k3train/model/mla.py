@@ -1,6 +1,5 @@
 """The gated Multi-head Latent Attention sub-layer, with no position encoding."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,10 +17,12 @@ from k3train.core.stats import Max, Stats
 from k3train.model.setup import Setup, Tokens
 from k3train.model.sublayer import Cache, Sublayer
 from k3train.ops.attention.api import Mask, attention
+from k3train.ops.attention.paged import paged_attention
 from k3train.ops.attention.trial import Attention
 from k3train.ops.blocks import join_blocks, split_blocks
 from k3train.ops.elementwise import gated, rms_norm
 from k3train.ops.matmul import einsum, matmul, project
+from k3train.ops.pages import Pages
 from k3train.parallel import context
 from k3train.parallel.links import sent_along
 
@@ -29,8 +30,6 @@ from k3train.parallel.links import sent_along
 LATENT_EPS = 1e-6
 # For up to this many queries, attending to the cached latents costs less than expanding them.
 _FEW_QUERIES = 16
-# The fewest places of the cache that they attend to.
-_SHORTEST_SPAN = 256
 
 
 def expand_latent(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Array, Array]:
@@ -41,36 +40,39 @@ def expand_latent(weights: tuple[Array, Array], latent_BSL: Array) -> tuple[Arra
     return jnp.concatenate([k_BSHK, shared], axis=-1), project(own, weights[1])
 
 
+def _expand_pages(weights: tuple[Array, Array], pages: Pages, addresses_BS: Array) -> tuple[Array, Array]:
+    return expand_latent(weights, pages.at(addresses_BS))
+
+
+def _in_latent_space(weights: tuple[Array, Array], q_BTHK: Array) -> Array:
+    """The queries `[B, T H, L]`."""
+    size = weights[0].shape[-1]
+    own_BTHL = einsum("bthk,lhk->bthl", q_BTHK[..., :size], weights[0], q_BTHK.dtype)
+    return jax.lax.collapse(jnp.concatenate([own_BTHL, q_BTHK[..., size:]], axis=-1), 1, 3)
+
+
+def _values(weights: tuple[Array, Array], mixed_BTHL: Array, dtype: DTypeLike) -> Array:
+    return einsum("bthl,lhv->bthv", mixed_BTHL[..., : len(weights[1])], weights[1], dtype)
+
+
 def latent_logits(weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array) -> Array:
     """Scaled logits `[B, T, H, S]`, from queries that are moved into the latent's space."""
-    dtype, size = q_BTHK.dtype, weights[0].shape[-1]
-    own_BTHL = einsum("bthk,lhk->bthl", q_BTHK[..., :size], weights[0], dtype)
-    q_BTHL = jnp.concatenate([own_BTHL, q_BTHK[..., size:]], axis=-1)
-    # In this order XLA:CPU transposes the queries, and not the cache.
-    logits_BSQ = matmul(latent_BSL, jax.lax.collapse(q_BTHL, 1, 3).mT, dtype)
+    # In this order XLA:CPU transposes the queries, and not the latents.
+    logits_BSQ = matmul(latent_BSL, _in_latent_space(weights, q_BTHK).mT, q_BTHK.dtype)
     return logits_BSQ.mT.reshape(*q_BTHK.shape[:3], -1) * q_BTHK.shape[-1] ** -0.5
 
 
 def latent_values(weights: tuple[Array, Array], p_BTHS: Array, latent_BSL: Array) -> Array:
     """The mix of values `[B, T, H, V]`, from the mix of latents."""
-    mixed_BTHL = einsum("bths,bsl->bthl", p_BTHS, latent_BSL, latent_BSL.dtype)[..., : len(weights[1])]
-    return einsum("bthl,lhv->bthv", mixed_BTHL, weights[1], latent_BSL.dtype)
+    return _values(weights, einsum("bths,bsl->bthl", p_BTHS, latent_BSL, latent_BSL.dtype), latent_BSL.dtype)
 
 
-def attend_to_latents(
-    weights: tuple[Array, Array], q_BTHK: Array, latent_BSL: Array, tokens: Tokens
-) -> Array:
-    """Attention that never makes a key or a value. It reads the least power of two that holds the rows."""
-    capacity, position_BT = latent_BSL.shape[1], tokens.positions_BT
-
-    def attend(span: int) -> Array:
-        visible, some_BSL = jnp.arange(span) <= position_BT[..., None, None], latent_BSL[:, :span]
-        p_BTHS = jax.nn.softmax(jnp.where(visible, latent_logits(weights, q_BTHK, some_BSL), -jnp.inf))
-        return latent_values(weights, p_BTHS, some_BSL)
-
-    spans = [*(_SHORTEST_SPAN << n for n in range(((capacity - 1) // _SHORTEST_SPAN).bit_length())), capacity]
-    too_short = np.array(spans) <= jnp.where(tokens.real_BT, position_BT, 0).max()
-    return jax.lax.switch(too_short.sum(), [functools.partial(attend, span) for span in spans])
+def attend_to_latents(weights: tuple[Array, Array], q_BTHK: Array, pages: Pages, tokens: Tokens) -> Array:
+    """Attention that never makes a key or a value."""
+    last_BQ = jnp.repeat(jnp.where(tokens.real_BT, tokens.positions_BT, -1), q_BTHK.shape[2], axis=1)
+    q_BQL, scale = _in_latent_space(weights, q_BTHK).astype(q_BTHK.dtype), q_BTHK.shape[-1] ** -0.5
+    mixed_BQL = paged_attention(q_BQL, last_BQ, pages, scale, tokens.setup.platform)
+    return _values(weights, mixed_BQL.reshape(*q_BTHK.shape[:3], -1), q_BTHK.dtype)
 
 
 def peak_stats(peak_BTH: Array, tokens: Tokens) -> Stats:
@@ -88,7 +90,7 @@ class MLA(Sublayer):
     `s` stays within the document of `t`. Decoding keeps only `c`.
     """
 
-    context_parallel = True
+    context_parallel = reads_pages = True
     takes_folded = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "g_proj", "o_proj"
 
     def __init__(self, cfg: ModelConfig) -> None:
@@ -147,18 +149,21 @@ class MLA(Sublayer):
 
     def decode(self, x_BTD: Array, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
         q_BTHK, latent_BTL, weights = self.inputs(x_BTD)
-        latent_BSL, capacity = tokens.write(cache.entries, latent_BTL), cache.entries.shape[1]
+        is_paged, places = isinstance(cache.entries, Pages), (tokens.positions_BT, tokens.real_BT)
+        pages = (cache.entries if is_paged else Pages.of(cache.entries)).written(*places, latent_BTL)
         if x_BTD.shape[1] <= _FEW_QUERIES:
-            o_BTHV = attend_to_latents(weights, q_BTHK, latent_BSL, tokens)
+            o_BTHV = attend_to_latents(weights, q_BTHK, pages, tokens)
         else:
-            # Rows differ in length, so the new tokens go after the whole cache. No query has its unused
-            # part's id, not even one that is padding, so that part is skipped.
-            keys = jnp.concatenate([cache.entries, latent_BTL], axis=1)
-            cached_BS = jnp.arange(capacity) < tokens.cached_B[:, None]
-            ids_BS = jnp.concatenate([jnp.where(cached_BS, 1, 2), jnp.ones(x_BTD.shape[:2], int)], axis=1)
+            # Rows differ in length, so the new tokens go after a whole row. No query has its unused part's
+            # id, not even one that is padding, so that part is skipped.
+            cached_BS, capacity = pages.addresses_below(tokens.cached_B), pages.capacity
+            keys = jnp.concatenate([cached_BS, pages.addresses(*places)], axis=1)
+            ids_BS = jnp.concatenate([jnp.where(cached_BS > 0, 1, 2), jnp.ones(x_BTD.shape[:2], int)], axis=1)
             mask, impl = Mask(ids_BS[:, capacity:], ids_BS, capacity), tokens.setup.compute.attention
-            o_BTHV, _ = attention(q_BTHK, keys, Partial(expand_latent, weights), mask, impl=impl)
-        return self.output(o_BTHV, x_BTD), Cache(entries=latent_BSL)
+            o_BTHV, _ = attention(q_BTHK, keys, Partial(_expand_pages, weights, pages), mask, impl=impl)
+        return self.output(o_BTHV, x_BTD), Cache(
+            entries=pages if is_paged else pages.words_PS.view(pages.dtype)
+        )
 
     @property
     def _heads(self) -> tuple[int, int, int]:

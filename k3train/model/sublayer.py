@@ -35,15 +35,17 @@ class Sublayer(nnx.Module):
 
     context_parallel: ClassVar[bool] = False
     """Whether it is right when `mesh.context` gives each device only a piece of every row."""
+    reads_pages: ClassVar[bool] = False
+    """Whether `decode` takes `Pages` for each array of entries. If not, whole rows are copied out for it."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A class that changes the mathematics must not decode by its parent's."""
         super().__init_subclass__(**options)
         own, stale = set(vars(cls)), set[str]()
         if "decode" in own:
-            stale = {"speculate", "rewind"}
+            stale = {"speculate", "rewind", "reads_pages"}
         elif "__call__" in own and not issubclass(cls, TokenwiseSublayer):
-            stale = {"decode", "speculate", "rewind"}
+            stale = {"decode", "speculate", "rewind", "reads_pages"}
         for name in stale - own:
             setattr(cls, name, getattr(Sublayer, name))
 

@@ -47,6 +47,8 @@ class BatchIterator(abc.ABC):
 
     next_batch: int
     """Counted from 0 over the whole run, skipped ones included."""
+    lent_bytes = 0
+    """For each device, the host memory that `take` may use because the optimiser's state is on disk."""
 
     @abc.abstractmethod
     def take(self, step: int, model: Callable[[], "Model"]) -> tuple[Any, dict[str, Any]]:

@@ -15,6 +15,7 @@ from k3train.core.mesh import device_count
 from k3train.execution.images import spread_of
 from k3train.execution.model import Model
 from k3train.execution.stage_plan import plan_stages
+from k3train.inference.sizes import lay_out, rollout_sizes
 from k3train.model.setup import Setup
 from k3train.model.sublayer import Sublayer
 from k3train.objectives.registry import objective_for
@@ -137,26 +138,20 @@ def offloaded_by_kind(config: Config, platform: str) -> dict[str, int]:
         "optimizer": moments * config.compute.offload_optimizer,
         "activations": int(microbatch_tokens(config) * _saved(config, setup_of(config, platform))[1]),
         "models": objective_for(config).models_on_host * weights,
+        "prefixes": int(config.rl.host_cache_gib * 2**30) * config.samples,
     }
 
 
 def cache_bytes(config: Config, dtype: DTypeLike) -> int:
-    """One device's share of the rows that decode together, and of the prefix cache."""
-
-    def size(rows: int, capacity: int) -> int:
-        rows = -(-rows // device_count(config.mesh))
-        return sum(
-            count * x.size * x.dtype.itemsize
-            for module, count in stack_of(held_model(config, "cpu"))
-            for x in jax.tree.leaves(
-                jax.eval_shape(functools.partial(module.empty_cache, rows, capacity, dtype))
-            )
-        )
-
-    rl = config.rl
-    return size(rl.rows or config.train.batch_size, config.train.seq_len) + size(
-        rl.cache_blocks, rl.cache_block
-    )
+    """One device's share of the states of the rows that decode together, and of the pool."""
+    cfg = rollout_sizes(config.rl, config.rl.rows or config.train.batch_size, config.train.seq_len)
+    caches = [
+        cache
+        for module, count in stack_of(held_model(config, "cpu"))
+        for cache in [jax.eval_shape(functools.partial(module.empty_cache, 1, 1, dtype))] * count
+    ]
+    layout = lay_out(cfg, caches, device_count(config.mesh))
+    return -(-cfg.rows // layout.devices) * layout.state_bytes + layout.pages * layout.page_bytes
 
 
 def _kept_weights(model: Model, mesh: MeshConfig) -> int:

@@ -39,6 +39,15 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in texts]
 
 
+def broadcast(content: bytes) -> bytes:
+    """Process 0's."""
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(content))))
+    if not size:
+        return b""
+    padded = content[:size].ljust(max(_BLOCK, 1 << (size - 1).bit_length()))
+    return multihost_utils.broadcast_one_to_all(np.frombuffer(padded, np.int32)).tobytes()[:size]
+
+
 def on_host(x: jax.Array | np.ndarray) -> np.ndarray:
     """The whole array, which may share its memory. If it spans hosts, all of them must call this."""
     is_local = getattr(x, "is_fully_addressable", True)

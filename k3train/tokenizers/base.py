@@ -91,6 +91,11 @@ class Tokenizer(abc.ABC):
         return np.array([len(piece) for piece in self.pieces()], np.int32)
 
     @functools.cached_property
+    def longest_token(self) -> int:
+        """In bytes. It bounds the text that may fit some number of tokens, without encoding it."""
+        return int(self.token_bytes.max())
+
+    @functools.cached_property
     def _spellings(self) -> dict[int, bytes]:
         return dict(enumerate(self.pieces())) | {i: name.encode() for name, i in self.specials.items()}
 

@@ -30,6 +30,7 @@ from k3train.trainer.callbacks.guard import UserCallbacks
 from k3train.trainer.cluster.check import check_cluster
 from k3train.trainer.inputs import Inputs
 from k3train.trainer.monitor import Monitor
+from k3train.trainer.parking import Parked
 from k3train.trainer.program import Program
 from k3train.trainer.recovery import Health, first_bad_layer
 from k3train.trainer.rollback import roll_back
@@ -134,7 +135,7 @@ class Trainer:
         asked = time.perf_counter()
         while (number := self.batches.next_batch) in self.progress.rollbacks.skipped_batches:
             self.batches.skip()
-        batch, figures = self.batches.take(step, functools.partial(self.model, step))
+        batch, figures = self.next_batch(step)
         batch, rate = self.program.put(batch), learning_rate(self.config, step)
         figures = {"lr": rate, "data_wait": time.perf_counter() - asked, **figures}
         if self.objective.samples:
@@ -143,6 +144,19 @@ class Trainer:
         ended = time.perf_counter() if self.program.setup.platform == "cpu" else None
         self.watchdog.expect_step()
         return _Running(number, figures, report, self.should_stop(), ended)
+
+    def next_batch(self, step: int) -> tuple[Any, dict[str, Any]]:
+        take = functools.partial(self.batches.take, step, functools.partial(self.model, step))
+        if not self.objective.optimizer_folder:
+            return take()
+        with hosts.sync_errors():
+            parked = Parked(self.state.optimizer, self.objective.optimizer_folder)
+        parked.free()
+        self.batches.lent_bytes = parked.host_bytes
+        taken = take()
+        with hosts.sync_errors():
+            self.state = self.state._replace(optimizer=parked.restored())
+        return taken
 
     def finish_step(self, running: _Running) -> dict[str, Any]:
         """Waits for the step, judges it, and returns its row of metrics."""

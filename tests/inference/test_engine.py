@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
+import math
 
 import jax
 import numpy as np
@@ -17,8 +19,10 @@ from k3train.config.qat import QatConfig
 from k3train.core.params import fill, values
 from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
+from k3train.inference import decoder
 from k3train.inference.engine import Engine
-from k3train.inference.request import EngineConfig, Request, SamplingParams
+from k3train.inference.request import Request, SamplingParams
+from k3train.inference.sizes import Budget, EngineConfig
 from tests.conftest import ROOT
 from tests.inference.test_generation import CFG, toy
 from tests.toys import config, random_weights
@@ -33,9 +37,9 @@ def model():
     return toy(SMALL)
 
 
-def loaded(model, **changes):
-    sizes = {"rows": 16, "capacity": CAPACITY, "block": 8, "pool_blocks": 64}
-    engine = Engine(EngineConfig(**sizes | {"vocab_size": VOCAB} | changes))
+def loaded(model, rows=16, block=8, **changes):
+    sizes = {"budgets": [Budget(rows)], "capacity": CAPACITY, "chunks": [block], "block": block, "page": 24}
+    engine = Engine(EngineConfig(**sizes | {"cache_blocks": 64, "vocab_size": VOCAB} | changes))
     engine.load(model)
     return engine
 
@@ -113,31 +117,96 @@ BRANCHES = st.builds(
     st.sampled_from([3, 12, 64]),
     st.sets(st.integers(0, 19)),
 )
-def test_the_cache_eviction_and_pauses_change_nothing(model, groups, pool_blocks, pauses):
+def test_the_cache_eviction_and_pauses_change_nothing(model, groups, cache_blocks, pauses):
     prompts = [ids for ids, count in groups for _ in range(count)]
-    asked, found = converse(loaded(model, pool_blocks=pool_blocks), prompts, pauses)
-    assert_same(found, converse(loaded(model, pool_blocks=0), prompts)[1])
+    asked, found = converse(loaded(model, cache_blocks=cache_blocks), prompts, pauses)
+    assert_same(found, converse(loaded(model, cache_blocks=0), prompts)[1])
     for prompt, sample in zip(asked, found, strict=True):
         assert errors(model, prompt, sample).max() < 1e-4
         assert max(sample.ids) < VOCAB and not set(sample.ids[:-1]) & set(STOPS)
         assert sample.stopped == (sample.ids[-1] in STOPS) and (sample.stopped or len(sample.ids) == 10)
 
 
+def under_traffic(engine, seed, **options):
+    """Each request's prompt and result. They share prefixes, some leave early, and the pool is too small."""
+    rng, asked = np.random.default_rng(seed), {}
+    for turn in itertools.count():
+        for _ in range(rng.poisson(0.5) * (turn < 60)):
+            earlier = list(asked)[rng.integers(len(asked))].tokens if asked else TEXT
+            ids = earlier[: rng.integers(20, 90)][:50] + rng.integers(0, 3, rng.integers(1, 20)).tolist()
+            asked[engine.submit(ids, params(max_tokens=24, seed=turn, **options))] = ids
+        if turn % 9 == 8:
+            engine.cancel(*list(asked)[-2:-1])
+        if turn >= 60 and not engine.is_busy:
+            assert not engine.scheduler.pool.counts()["pinned"]
+            return asked
+        engine.launch()
+        engine.collect()
+
+
+CROWDED = {
+    "budgets": [Budget(3, 40, 100, 16), Budget(13, math.inf, 170, 8)],
+    "cache_blocks": 2,
+    "host_bytes": 2**16,
+}
+
+
+@pytest.mark.parametrize("sizes", [{}, pytest.param({"data": 2, "expert": 2}, marks=pytest.mark.long)])
+def test_arrivals_cancellations_and_both_pools_change_no_answer(model, sizes):
+    engine, plain = loaded(toy(SMALL, **sizes), **CROWDED), loaded(model, cache_blocks=0)
+    for seed in range(2):
+        for request, ids in under_traffic(engine, seed, stop_ids=range(4)).items():
+            want = plain.submit(ids, request.params)
+            finish(plain)
+            assert request.ids == want.ids[: len(request.ids)]
+            np.testing.assert_allclose(request.log_probs, want.log_probs[: len(request.ids)], atol=1e-4)
+    assert engine.counts["reused"] > 500 and engine.scheduler.pool.counts()["on_host"]
+    assert engine.counts["preempted"] or sizes
+
+
+@pytest.mark.long
+def test_a_draft_guesses_as_well_from_the_cache():
+    model, found = toy(dataclasses.replace(SMALL, mtp_layers=1)), []
+    for options in ({"cache_blocks": 0}, {"cache_blocks": 2, "host_bytes": 2**16}):
+        engine = loaded(model, rows=2, vocab_size=3, draft_tokens=2, **options)
+        prompts = [TEXT[: 8 * (n % 4 + 2)] + [n % 3] * (n // 4 + 1) for n in range(24)]
+        found.append([respond(engine, [ids], stop_ids=())[0] for ids in prompts] + [engine.draft_stats])
+    assert found[0].pop() == found[1].pop() and engine.counts["reused"] > 200
+    assert_same(*found)
+
+
+def test_prompts_and_alternatives_get_the_full_passs_log_probabilities(model):
+    engine, prompt = loaded(model), TEXT[:21]
+    respond(engine, [prompt])
+    [request] = respond(engine, [prompt], alternatives=3, scores_prompt=True, stop_ids=())
+    scored = [*request.prompt_scores, *zip(request.ids, request.log_probs, request.alternatives, strict=True)]
+    assert not request.cached and [x[0] for x in scored] == request.tokens[1:]
+    for (token, log_prob, others), want in zip(scored, full_pass(model, request.tokens), strict=False):
+        likeliest = np.argsort(-want[:VOCAB])[:3]
+        np.testing.assert_allclose(
+            [(token, log_prob), *others], [(x, want[x]) for x in (token, *likeliest)], atol=1e-4
+        )
+
+
 @pytest.mark.parametrize("length", [20, 61, 80])
 def test_a_group_reads_its_prompt_once(model, length):
     work = []
-    for pool_blocks in (0, 64):
-        engine, fed = loaded(model, pool_blocks=pool_blocks), []
+    for cache_blocks in (0, 64):
+        engine, fed = loaded(model, cache_blocks=cache_blocks), []
 
-        def step(cache, rows, inputs, guesses, fed=fed, run=engine._runner.decoder.step):
+        def step(cache, rows, table, inputs, fed=fed, run=engine._runner.decoder.step, **options):
             fed.append(0 if inputs.fresh_B is None else inputs.count_B.sum())
-            return run(cache, rows, inputs, guesses)
+            return run(cache, rows, table, inputs, **options)
 
         engine._runner.decoder.step = step
         respond(engine, [TEXT[:length]] * 8)
         # With the cache, a prompt's last token goes in with the first draw.
-        assert engine.prefilled == sum(fed) + 8 * bool(pool_blocks) == 8 * length - engine.reused
-        work.append(engine.prefilled)
+        assert (
+            engine.counts["prefilled"]
+            == sum(fed) + 8 * bool(cache_blocks)
+            == 8 * length - engine.counts["reused"]
+        )
+        work.append(engine.counts["prefilled"])
     assert work == [8 * length, length + 7] and work[0] >= 5 * work[1]
 
 
@@ -146,13 +215,13 @@ def test_a_next_turn_reads_only_what_is_new(model):
     [first] = respond(engine, [TEXT[:21]], max_tokens=30, stop_ids=())
     prompt = TEXT[:21] + first.ids + TEXT[:5]
     [second] = respond(engine, [prompt])
-    assert (engine.prefilled, engine.reused) == (21 + 1 + 5, 21 + 29)
+    assert (engine.counts["prefilled"], engine.counts["reused"]) == (21 + 1 + 5, 21 + 29)
     assert errors(model, prompt, second).max() < 1e-4
 
 
-@pytest.mark.parametrize("pool_blocks", [0, 64])
-def test_requests_start_in_order_and_a_cancelled_one_frees_its_row(model, pool_blocks):
-    engine, most = loaded(model, pool_blocks=pool_blocks), {3: 2, 5: 2, 16: 1}
+@pytest.mark.parametrize("cache_blocks", [0, 64])
+def test_requests_start_in_order_and_a_cancelled_one_frees_its_row(model, cache_blocks):
+    engine, most = loaded(model, cache_blocks=cache_blocks), {3: 2, 5: 2, 16: 1}
     requests = [
         engine.submit(TEXT[: n + 1], params(max_tokens=most.get(n, 9), stop_ids=())) for n in range(21)
     ]
@@ -186,18 +255,13 @@ def test_a_users_sublayers_generate_share_prefixes_and_speculate():
     want = k3train.generate(model, prompts, max_tokens=12, vocab_size=3)
     for prompt, ids in zip(prompts, want, strict=True):
         assert ids == full_pass(model, prompt + ids)[len(prompt) - 1 :][:12, :3].argmax(-1).tolist()
-    sharing, drafting = (
-        loaded(model, rows=2, vocab_size=3, **x) for x in ({}, {"pool_blocks": 0, "draft_tokens": 2})
-    )
+    sharing, drafting = (loaded(model, rows=2, vocab_size=3, **x) for x in ({}, {"draft_tokens": 2}))
     for engine in (sharing, drafting):
         requests = respond(engine, prompts, temperature=0, stop_ids=())
         assert [request.ids for request in requests] == want
         assert max(errors(model, *pair).max() for pair in zip(prompts, requests, strict=True)) < 1e-4
-    assert sharing.reused and 0 < drafting.draft_stats["accepted"] < drafting.draft_stats["drafted"]
-    with pytest.raises(InputError, match="cannot use the prefix cache"):
-        loaded(model, draft_tokens=2)
-    with pytest.raises(InputError, match="takes images"):
-        sharing.submit([1], params(), np.zeros((1, model.cfg.hidden_size)))
+        assert engine.counts["reused"]
+    assert 0 < drafting.draft_stats["accepted"] < drafting.draft_stats["drafted"]
 
 
 def test_draws_follow_the_tempered_distribution_and_zero_is_greedy(model):
@@ -218,6 +282,24 @@ def compiling_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.long
+def test_no_program_copies_the_pool(model, monkeypatch):
+    """That would cost a server the whole pool's bytes for every token."""
+
+    def measured(*key, program=decoder.program):
+        def run(*inputs):
+            temporaries.append(program(*key).lower(*inputs).compile().memory_analysis().temp_size_in_bytes)
+            return program(*key)(*inputs)
+
+        return run
+
+    temporaries = []
+    monkeypatch.setattr(decoder, "program", measured)
+    engine = loaded(model, rows=2, block=32, page=32, cache_bytes=2**25)
+    respond(engine, [TEXT], max_tokens=2, stop_ids=())
+    assert max(temporaries) < 2**23
+
+
 def test_new_weights_are_copied_and_forget_every_prefix(model, caplog):
     engine, prompts = loaded(model), [TEXT[:30]] * 8
     respond(engine, prompts)
@@ -227,7 +309,7 @@ def test_new_weights_are_copied_and_forget_every_prefix(model, caplog):
         engine.load(lent)
         jax.tree.map(lambda x: x.delete(), lent)
         samples = respond(engine, prompts, temperature=0)
-    assert engine.prefilled == 2 * 37 and errors(other, prompts[0], samples[0]).max() < 1e-4
+    assert engine.counts["prefilled"] == 2 * 37 and errors(other, prompts[0], samples[0]).max() < 1e-4
 
 
 def test_unloading_frees_the_devices(model, caplog):
@@ -253,11 +335,11 @@ def test_a_mesh_gives_the_same_samples_at_the_same_steps(model, sizes, rows, cap
         requests = [engine.submit(TEXT[: 5 + n // 3 * 7 % 40], params(seed=n)) for n in range(4 * rows)]
         steps = [[requests.index(request) for request in engine.step()] for _ in range(9)]
         engine.cancel(*requests)
-        return requests + respond(engine, [TEXT[:50]] * 3), (steps, engine.prefilled, engine.reused)
+        return requests + respond(engine, [TEXT[:50]] * 3), steps, engine.counts["reused"]
 
-    sharded, options = toy(SMALL, **sizes), {"rows": rows, "pool_blocks": 12}
-    (found, work), (want, same_work) = (history(loaded(each, **options)) for each in (sharded, model))
-    assert work == same_work and work[-1] > 0
+    sharded, options = toy(SMALL, **sizes), {"rows": rows, "cache_blocks": 12}
+    (found, *work), (want, *same_work) = (history(loaded(each, **options)) for each in (sharded, model))
+    assert work[0] == same_work[0] and work[1] > 0.9 * same_work[1] > 0  # Each device evicts by itself.
     assert_same(found, want)
     with compiling_nothing(caplog):
         assert_same(history(loaded(sharded, **options))[0], found, atol=0)
@@ -280,7 +362,7 @@ def test_a_trainers_models_match_the_full_pass(changes, dtype, qat, block, bound
     )
     engine = loaded(fill(Model(plain.cfg, setup), values(plain)), rows=3, block=block)
     asked, found = converse(engine, [TEXT[:45]] * 4 + [TEXT[:1]])
-    assert engine.reused > 0
+    assert engine.counts["reused"] > 0
     assert np.concatenate([errors(plain, *pair) for pair in zip(asked, found, strict=True)]).mean() < bound
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import k3train
 from k3train.cli.main import main
@@ -19,8 +19,11 @@ from k3train.errors import InputError, K3Error
 from k3train.execution.model import Model
 from k3train.inference.decoder import Decoder
 from k3train.inference.sampling import Sampler, sample
+from k3train.inference.sizes import Budget, EngineConfig, lay_out
 from k3train.inference.steps import Inputs, features
 from k3train.model.setup import Setup
+from k3train.ops.attention.paged import paged_attention
+from k3train.ops.pages import Pages
 from k3train.tokenizers.base import ByteTokenizer
 from tests.toys import config, random_weights
 from tests.vectors import REFERENCE, error, vectors
@@ -42,20 +45,29 @@ def last_logits(model, flow, counts):
     return model.logits(features(model, flow)[np.arange(len(counts)), counts - 1, None])[:, 0]
 
 
-def advance(decoder, cache, ids, counts):
-    cache, (flow, *_), _ = decoder.feed(cache, None, Inputs(ids, counts, Sampler(counts, counts, None, None)))
+def empty_cache(decoder, rows, capacity, page):
+    """The rows' pages lie in no order, and hold NaN, which a mask alone would not keep out of a product."""
+    layout = lay_out(EngineConfig([Budget(rows)], capacity, [1], page=page), decoder.cache_shapes(False), 1)
+    states, entries = (cache := decoder.empty_cache(rows, layout)).halves()
+    table = np.random.default_rng(0).permutation(layout.pages).astype(np.int32).reshape(rows, -1)
+    return cache.with_halves(states, jax.tree.map(jnp.invert, entries)), table
+
+
+def advance(decoder, cache, table, ids, counts):
+    inputs = Inputs(ids, counts, Sampler(counts, counts, None, None))
+    cache, (flow, *_), _ = decoder.feed(cache, None, table, inputs)
     return last_logits(decoder.ends, flow, counts), cache._replace(length_B=cache.length_B + counts)
 
 
 def cached_logits(model, ids, feeds, capacity=128):
     """(row, position, logits) after each feed, which is a width and how many ids each row takes."""
     decoder = Decoder(model)
-    cache, done = decoder.empty_cache(len(ids), capacity), np.zeros(len(ids), int)
+    (cache, table), done = empty_cache(decoder, len(ids), capacity, 24), np.zeros(len(ids), int)
     for width, counts in feeds:
         piece = np.stack(
             [np.resize(np.roll(row, -start), width) for row, start in zip(ids, done, strict=True)]
         )
-        logits, cache = advance(decoder, cache, piece, np.int32(counts))
+        logits, cache = advance(decoder, cache, table, piece, np.int32(counts))
         done += counts
         yield from ((row, done[row] - 1, logits[row]) for row in np.flatnonzero(counts))
 
@@ -173,26 +185,24 @@ def test_samples_follow_the_distribution(top_p, kept):
 
 
 def test_the_cache_holds_latents_and_a_fixed_state(model):
-    small, large = (Decoder(model).empty_cache(1, n) for n in (16, 1016))
+    small, large = (empty_cache(Decoder(model), 1, n, 8)[0] for n in (16, 1016))
     small, large = (sum(x.size for x in jax.tree.leaves(cache)) for cache in (small, large))
     assert large - small == 1000 * (CFG.kv_lora_rank + CFG.qk_rope_head_dim)
 
 
-def test_attention_reads_only_the_part_of_the_cache_that_is_filled():
-    """Past that the cache holds NaN, which a mask would not keep out of a product."""
-    model = toy(dataclasses.replace(CFG, num_hidden_layers=1, full_attn_layers=(1,)))
-    ids = np.random.default_rng(0).integers(0, 256, (2, 515), np.int32)
-    decoder, want, done = Decoder(model), np.asarray(model(ids)), np.zeros(2, int)
-    cache = decoder.empty_cache(2, 1300)
-    feeds = [(255, [255, 3], 512), (1, [1, 1], 256), (1, [0, 1], 256), (1, [1, 1], 512), (255, [255, 9], 512)]
-    for width, counts, read in [*feeds, (1, [1, 1], 1024)]:
-        layers = jax.tree.map(
-            lambda x, read=read: jnp.nan_to_num(x).at[:, read:1280].set(np.nan), cache.layers
-        )
-        piece = np.stack([row[start : start + width] for row, start in zip(ids, done, strict=True)])
-        logits, cache = advance(decoder, cache._replace(layers=layers), piece, np.int32(counts))
-        done += counts
-        assert all(error(logits[row], want[row, done[row] - 1]) < 1e-4 for row in np.flatnonzero(counts))
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_paged_attention_is_plain_attention_and_keeps_a_nan_to_its_row(platform):
+    rng, last = np.random.default_rng(0), np.array([[-1, -1], [0, -1], [37, 38], [7, 8], [20, 21]])
+    q, c = rng.standard_normal((5, 2, 6), "f4"), rng.standard_normal((5, 40, 6), "f4")
+    c[np.arange(40) > last.max(1, keepdims=True)], c[3, 2] = np.nan, np.nan
+    table, words = rng.permutation(25).reshape(5, 5), np.zeros((25, 8, 6), np.uint32)
+    words[table.ravel()] = c.reshape(25, 8, 6).view(np.uint32)
+    pages = Pages(jnp.asarray(words), jnp.asarray(table), c.dtype)
+    found = jax.jit(paged_attention, static_argnums=(3, 4))(q, last, pages, 0.5, platform)
+    for row, query in np.ndindex(last.shape):
+        seen = c[row, : last[row, query] + 1]
+        want = special.softmax(0.5 * seen @ q[row, query]) @ seen if len(seen) else np.zeros(6)
+        np.testing.assert_allclose(found[row, query], want, atol=1e-6)
 
 
 def test_a_deeper_model_compiles_no_more(caplog):

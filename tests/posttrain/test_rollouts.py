@@ -44,7 +44,7 @@ class Reciter:
     def __init__(self, *scripts):
         self.scripts, self.running, self.loads = [list(script) for script in scripts], [], 0
 
-    def load(self, model):
+    def load(self, model, lent_bytes):
         self.loads += 1
 
     def unload(self):

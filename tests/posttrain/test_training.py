@@ -14,8 +14,10 @@ from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.errors import Diverged, InputError, K3Error
+from k3train.inference.engine import Engine
 from k3train.objectives.rl import iterator
 from k3train.objectives.rl.responses import Responses
+from k3train.trainer.parking import Parked
 from tests.trainer import runs
 from tests.trainer.runs import column, rows, train
 
@@ -108,6 +110,41 @@ def test_a_resumed_run_equals_an_unbroken_one_with_its_paused_rollouts(rl, unbro
     with pytest.raises(InputError, match="rl.group_size: 4 -> 2"):
         train(rl(**longer), tmp_path)
     assert train(rl(**longer, data__allow_change=True), tmp_path)["step"] == 5
+
+
+def test_the_optimisers_state_waits_on_disk_while_the_host_pool_has_its_room(
+    rl, unbroken, whole, tmp_path, monkeypatch
+):
+    def load(engine, model, lent_bytes, load=Engine.load):
+        load(engine, model, lent_bytes)
+        seen.append(engine.scheduler.layout.host_pages)
+
+    seen = []
+    monkeypatch.setattr(Engine, "load", load)
+    train(rl(**BUDGET, rl__optimizer_folder=str(tmp_path / "disk")), tmp_path / "run", init_from=unbroken)
+    runs.assert_same_run(tmp_path / "run", whole)
+    assert any(seen) and not list((tmp_path / "disk").iterdir())
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned_host"])
+def test_parked_shards_are_freed_and_come_back_to_the_bit(tmp_path, kind):
+    mesh, whole = jax.make_mesh((2, 2), ("a", "b")), np.arange(24).reshape(4, 6).astype(jax.numpy.bfloat16)
+    where = [jax.NamedSharding(mesh, spec, memory_kind=kind) for spec in (jax.P("b", None), jax.P())]
+    parked = Parked(arrays := jax.device_put([whole, np.int32(7)], where), str(tmp_path))
+    parked.free()
+    assert all(x.is_deleted() for x in arrays) and parked.host_bytes == 24 + 4
+    back = parked.restored()
+    assert (
+        [x.sharding for x in back] == where
+        and (np.asarray(back[0]) == whole).all()
+        and int(np.asarray(back[1])) == 7
+    )
+    (parked := Parked(back, str(tmp_path)))._file.truncate(9)
+    with pytest.raises(K3Error, match="other bytes"):
+        parked.restored()
+    (tmp_path / "file").touch()
+    with pytest.raises(K3Error, match="cannot be written"):
+        Parked(back, str(tmp_path / "file"))
 
 
 def test_the_update_has_the_rollouts_log_probabilities_and_the_formula_s_gradient(

@@ -137,9 +137,8 @@ def test_generate_names_the_flag_that_cannot_be_served(tmp_path, capsys):
     still = seeing(model__vision__init_pos_emb_time=1).model.vision
     with pytest.raises(InputError, match="--video: this model takes no videos"):
         with_images(["see"], {"videos": [str(clip)]}, ByteTokenizer(), still)
-    for flags in (["--chat"], ["--draft", "2"]):
-        assert main(["generate", str(tmp_path), "--prompt", "see", "--image", str(clip), *flags]) == 2
-        assert f"{flags[0]} takes no --image" in capsys.readouterr().err
+    assert main(["generate", str(tmp_path), "--prompt", "see", "--image", str(clip), "--chat"]) == 2
+    assert "--chat takes no --image" in capsys.readouterr().err
 
 
 def test_a_text_model_has_no_trace_of_the_tower():

@@ -3,9 +3,11 @@
 A null is the same as a missing field, since tables give every record the fields of all.
 """
 
+import itertools
 import json
 from typing import Any
 
+from k3train.chat.markup import Span
 from k3train.chat.xtml import Malformed, Message
 from k3train.data.formats.json_records import parse_json
 from k3train.data.formats.records import MAX_VALUES, Struct, TooLarge
@@ -74,15 +76,25 @@ def text_of(content: Any, what: str) -> str:
     return "".join(expect(part.get("text"), "a part's text", str) for part in parts)
 
 
-def _result(content: Any) -> str:
+def _content(content: Any) -> Any:
+    """Its text; or if it has images, a list of those and the texts between them."""
+    if not (isinstance(content, list) and any(isinstance(part, Span) for part in content)):
+        return text_of(content, "the content")
+    runs = itertools.groupby(content, lambda part: isinstance(part, Span))
+    return [x for is_span, run in runs for x in (run if is_span else [text_of(list(run), "the content")])]
+
+
+def _result(content: Any) -> Any:
     """Tools often return JSON values."""
     listed = content if isinstance(content, list) else []
     if content is None or isinstance(content, str) or any(_is_part(part) for part in listed):
-        return text_of(content, "the content")
+        return _content(content)
     return json.dumps(exact(content, "the result"), ensure_ascii=False, default=str)
 
 
 def _is_part(part: Any) -> bool:
+    if isinstance(part, Span):
+        return True
     return isinstance(part, dict) and part.get("type") in _PARTS and part.keys() & _PARTS != set()
 
 
@@ -147,7 +159,7 @@ class _History:
             return self._answer(turn, content)
         self.check_answered()
         if role != "assistant":
-            self.messages.append({"role": role, "content": text_of(content, "the content")})
+            self.messages.append({"role": role, "content": _content(content)})
         elif speaker != "function_call":
             self.messages.append(_assistant(turn, content, first_of(turn, "tool_calls", "function_call")))
         else:

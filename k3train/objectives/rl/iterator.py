@@ -165,14 +165,15 @@ class RolloutIterator(BatchIterator):
         self._top_up()
         if self.tasks.reference:
             self._measure_reference(self.tasks.reference, step)
-        engine = self.sampler.engine
-        prefilled, reused = engine.prefilled, engine.reused
+        counts = self.sampler.engine.counts
+        counts.clear()
         try:
-            self.sampler.sample(as_policy(model()), list(self.groups.values()), self.prompts)
+            self.sampler.sample(
+                as_policy(model()), list(self.groups.values()), self.prompts, lent_bytes=self.lent_bytes
+            )
         except NotFinite:
             self.skip()
             return responses.not_finite(self.train.batch_size, self.train.seq_len), {}
-        prefilled, reused = engine.prefilled - prefilled, engine.reused - reused
         serials = [serial for serial, group in self.groups.items() if group.done][: self.prompts]
         groups = [self.groups.pop(serial) for serial in serials]
         lengths = [self.lengths.pop(serial, ReferenceLength(math.inf, math.inf)) for serial in serials]
@@ -183,7 +184,7 @@ class RolloutIterator(BatchIterator):
         figures["paused_rollouts"] = sum(
             x.status == "running" for g in self.groups.values() for x in g.rollouts
         )
-        figures["prefix_hits"] = reused / max(prefilled + reused, 1)
+        figures["prefix_hits"] = counts["reused"] / max(counts["prefilled"] + counts["reused"], 1)
         distils = self.tasks.config.distill.teachers
         signals, more = (
             (self.teacher_scores(groups), {}) if distils else self._advantages(groups, lengths, step)

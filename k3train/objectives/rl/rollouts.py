@@ -12,7 +12,8 @@ from k3train.console import log
 from k3train.errors import K3Error
 from k3train.execution.model import Model
 from k3train.inference.engine import Engine
-from k3train.inference.request import EngineConfig, Request, SamplingParams
+from k3train.inference.request import Request, SamplingParams
+from k3train.inference.sizes import rollout_sizes
 from k3train.objectives.rl.environment import Problem
 from k3train.objectives.rl.tasks import Task
 from k3train.objectives.rl.workers import Call, Result
@@ -81,9 +82,7 @@ class Sampler:
         run_calls: Callable[[Sequence[Call]], list[Result]],
     ) -> None:
         self.cfg, self._tokenizer, self._seq_len, self._run_calls = cfg, tokenizer, seq_len, run_calls
-        self.engine = Engine(
-            EngineConfig(rows, seq_len, cfg.cache_block, cfg.cache_blocks, tokenizer.vocab_size)
-        )
+        self.engine = Engine(rollout_sizes(cfg, rows, seq_len, tokenizer.vocab_size))
         self._stop_ids = [xtml.marks_of(tokenizer).end]
         self.failures, self.last_failure = 0, ""
         self.is_resumed = False
@@ -121,9 +120,16 @@ class Sampler:
                     f"Every one of {self._streaks[name]} calls of {name[1]} failed. The last: {own[-1]}"
                 )
 
-    def sample(self, model: Model, groups: Sequence[Group], needed: int, temperature: float = 1.0) -> None:
+    def sample(
+        self,
+        model: Model,
+        groups: Sequence[Group],
+        needed: int,
+        temperature: float = 1.0,
+        lent_bytes: int = 0,
+    ) -> None:
         """Goes on with `groups`, earliest first, until `needed` of them are done. The rest are paused."""
-        self.engine.load(model)
+        self.engine.load(model, lent_bytes)
         ready = [(group, x) for group in groups for x in group.rollouts if x.status == "running"]
         running: dict[Request, tuple[Group, Rollout]] = {}
         while True:
