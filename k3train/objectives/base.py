@@ -38,8 +38,6 @@ class Objective(abc.ABC):
     """Whether the model generates the batches. That may take long, and needs room for a cache."""
     models_on_host = 0
     """Other models, each as large as this one, that it keeps in the hosts' memory."""
-    optimizer_folder: str | None = None
-    """Where the optimiser's state waits while a batch is made, if not in memory."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

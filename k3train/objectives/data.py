@@ -47,8 +47,10 @@ class BatchIterator(abc.ABC):
 
     next_batch: int
     """Counted from 0 over the whole run, skipped ones included."""
+    optimizer_folder: str | None = None
+    """Where the optimiser's state waits during `take`, if not in memory."""
     lent_bytes = 0
-    """For each device, the host memory that `take` may use because the optimiser's state is on disk."""
+    """For each device, the host memory that this leaves to `take`."""
 
     @abc.abstractmethod
     def take(self, step: int, model: Callable[[], "Model"]) -> tuple[Any, dict[str, Any]]:

@@ -147,10 +147,10 @@ class Trainer:
 
     def next_batch(self, step: int) -> tuple[Any, dict[str, Any]]:
         take = functools.partial(self.batches.take, step, functools.partial(self.model, step))
-        if not self.objective.optimizer_folder:
+        if not self.batches.optimizer_folder:
             return take()
         with hosts.sync_errors():
-            parked = Parked(self.state.optimizer, self.objective.optimizer_folder)
+            parked = Parked(self.state.optimizer, self.batches.optimizer_folder)
         parked.free()
         self.batches.lent_bytes = parked.host_bytes
         taken = take()

@@ -46,6 +46,7 @@ class RolloutIterator(BatchIterator):
     def __init__(self, tasks: PromptSet, saved: Position, model: Model) -> None:
         self.tasks, self.cfg, self.train = tasks, tasks.config.rl, tasks.config.train
         self.frozen = FrozenModels(model, tasks.config.distill.keep_on_host)
+        self.optimizer_folder = self.cfg.optimizer_folder
         self._workers = Workers(self.cfg.workers, self.cfg.timeout)
         rows, run_calls = self.cfg.rows or self.train.batch_size, functools.partial(on_leader, self._workers)
         self.sampler = Sampler(self.cfg, tasks.tokenizer, rows, self.train.seq_len, run_calls)

@@ -42,10 +42,6 @@ class Policy(Objective):
     samples = True
     reported: tuple[str, ...] = ("loss", "log_ratio", "masked", "with_advantage")
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.optimizer_folder = config.rl.optimizer_folder
-
     def advantages(self, log_probs_BT: Array, batch: responses.Responses) -> tuple[Array, dict[str, Array]]:
         """With the values of any terms that they came from."""
         return batch.signal, {}
