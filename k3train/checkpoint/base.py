@@ -14,7 +14,6 @@ from k3train.checkpoint.source import ModelSource, open_source
 from k3train.checkpoint.steps import MILESTONE
 from k3train.console import log
 from k3train.errors import Damaged, InputError, K3Error
-from k3train.runtime import hosts
 
 VARIABLE = "K3TRAIN_BASE"
 
@@ -62,6 +61,8 @@ def in_base() -> Iterator[None]:
     try:
         yield
     except Damaged as error:
+        from k3train.runtime import hosts  # It imports JAX, which checking a run's inputs must not.
+
         raise hosts.shared(InputError(f"The adapter's base is damaged: {error}")) from error
 
 
