@@ -106,6 +106,9 @@ async def ask(session: aiohttp.ClientSession, body: dict[str, Any], leaves: bool
     ) as reply:
         if reply.status != 200:
             return Reply(reply.status, time.perf_counter() - start, {}, await reply.text())
+        if leaves and len(body["prompt"]) > 16:  # While it waits, or its prompt is read.
+            reply.close()
+            return Reply(200, 0, {}, "")
         async for line in reply.content:
             if line.startswith(b"data: {"):
                 first, chunk = first or time.perf_counter() - start, json.loads(line[6:])
@@ -208,7 +211,13 @@ async def endure(url: str) -> None:
         while (number := next(numbers)) < 10_000:
             leaves = number % 10 == 0
             statuses[
-                (await ask(session, completion(rng.randint(2, 16), 500 if leaves else 2), leaves)).status
+                (
+                    await ask(
+                        session,
+                        completion(rng.randint(2, 32 if leaves else 16), 500 if leaves else 2),
+                        leaves,
+                    )
+                ).status
             ] += 1
             if number % 1000 == 999:
                 print(

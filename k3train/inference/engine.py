@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class Engine:
         self._runner: Any = None
         self.scheduler: Any = None
         self._in_flight: InFlight = {}
+        self._numbers = itertools.count()
         # Prompt tokens that were `prefilled` and that were `reused`, and requests that were `preempted`.
         self.counts: collections.Counter[str] = collections.Counter()
         # Speculative `rounds`, their guesses `drafted` and `accepted`, and all the `tokens` that they gave.
@@ -57,11 +59,14 @@ class Engine:
         """If all these are called straight after `load`, no request waits for the compiler."""
         return self._runner.rehearsals(self.scheduler.table)
 
-    def submit(self, ids: Sequence[int], params: SamplingParams, images: Sequence[Image] = ()) -> Request:
+    def submit(
+        self, ids: Sequence[int], params: SamplingParams, images: Sequence[Image] = (), recurring: int = 0
+    ) -> Request:
         """The requests of a class start in the order in which they come. The result grows as they run."""
         if not self._runner:
             raise RuntimeError("the engine has no weights: load a model first")
-        request = Request(checked_prompt("ids", ids, self._vocabulary), params, images)
+        request = Request(checked_prompt("ids", ids, self._vocabulary), params, images, recurring)
+        request.number = next(self._numbers)
         room, wanted = self.cfg.capacity + 1 - len(ids), params.max_tokens
         if not 0 < wanted <= room:
             raise InputError(f"max_tokens must be from 1 to {room} after {len(ids)} ids, got {wanted}")
@@ -105,7 +110,7 @@ class Engine:
     def collect(self) -> list[Request]:
         """Waits for what was started. Returns those that have one more token, or several, or are `broken`."""
         self._runner.wait()
-        requests = sorted(self._in_flight, key=lambda request: request.row)
+        requests = sorted(self._in_flight, key=lambda request: request.number)
         for request in requests:
             self._extend(request, self._in_flight.pop(request)())
         self.cancel(*(request for request in requests if request.done))

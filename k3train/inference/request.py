@@ -81,6 +81,10 @@ class Request:
     """The prompt, and then `ids`."""
     params: SamplingParams
     images: Sequence[Image] = ()
+    recurring: int = 0
+    """How much of the prompt the next turn will start with, if that is known to be less than all."""
+    number: int = 0
+    """In the order of coming."""
     ids: list[int] = dataclasses.field(default_factory=list)
     """What has been drawn so far."""
     log_probs: list[float] = dataclasses.field(default_factory=list)

@@ -15,7 +15,7 @@ def nucleus(logits_V: Array, top_p: Array) -> Array:
     """Keeps the fewest likeliest tokens whose probabilities reach `top_p`, and those tied with the last."""
     ranked_V = jnp.sort(logits_V, descending=True)
     p_V = jax.nn.softmax(ranked_V)
-    lowest = jnp.where(jnp.cumsum(p_V) - p_V < top_p, ranked_V, jnp.inf).min()
+    lowest = jnp.where(jnp.cumsum(p_V) - p_V < jnp.maximum(top_p, 1e-30), ranked_V, jnp.inf).min()
     return jnp.where((logits_V >= lowest) | (top_p >= 1), logits_V, -jnp.inf)
 
 

@@ -82,10 +82,13 @@ class Scheduler:
         return request.row % self.layout.devices
 
     def _seat(self, lane: Lane) -> None:
+        """Each takes the first free row of a device that has the fewest of its class."""
         while lane.waiting and len(lane.seated) < lane.budget.rows:
             del lane.waiting[request := next(iter(lane.waiting))]
-            lane.seated[request], request.row = None, self.rows.index(None)
-            self.rows[request.row] = request
+            seated, devices = collections.Counter(map(self._device, lane.seated)), self.layout.devices
+            free = (row for row, taken in enumerate(self.rows) if not taken)
+            request.row = min(free, key=lambda row: seated[row % devices])
+            lane.seated[request], self.rows[request.row] = None, request
 
     def _give(self, request: Request, pages: list[Block]) -> None:
         state = self.states[request]
@@ -94,12 +97,15 @@ class Scheduler:
             state.pages.append(block)
         state.lane.pages_left[self._device(request)] -= len(pages)
 
-    def _checkpoints(self, state: _State, hit: Hit) -> dict[int, Key]:
+    def _checkpoints(self, request: Request, hit: Hit) -> dict[int, Key]:
         """At a prompt's last hash boundary, and where it parts from a cached prompt or from a waiting one."""
+        state = self.states[request]
         ends, block, marks = list(state.marks), self.layout.block, state.marks
         others = [state.lane.wanted[key] for key in marks.values()]
         found = {end for end, here, on in zip(ends, others, [*others[1:], 0], strict=False) if here > on}
-        found |= {end - end % block for end in ends[-1:]}
+        found |= (
+            {end - end % block for end in (ends[-1], min(request.recurring, ends[-1]))} if ends else set()
+        )
         if hit.shared >= hit.length + block:
             found.add(hit.shared)
         return {end: marks[end] for end in sorted(found) if end > hit.length}
@@ -119,7 +125,7 @@ class Scheduler:
             return False
         self._give(request, pages)
         _discount(state.lane.wanted, state.marks.values())
-        state.marks, request.computed = self._checkpoints(state, hit), hit.length
+        state.marks, request.computed = self._checkpoints(request, hit), hit.length
         state.lane.planned.update(state.marks.values())
         if not state.has_run:
             state.has_run, request.cached = True, hit.length
@@ -158,12 +164,15 @@ class Scheduler:
             if place := self.pool.new_checkpoint(self._device(request), key):
                 plan.saves.append((request.row, place))
 
+    def _has_far_to_go(self, request: Request) -> bool:
+        return not self.states[request].pages or len(request.tokens) - request.computed > self.cfg.chunks[-1]
+
     def _plan(self, lane: Lane) -> Plan | None:
         plan, taken, has_admitted = Plan({}, []), collections.Counter[int](), False
         short_of_pages = set[int]()
-        for request in lane.seated:
-            if taken[device := self._device(request)] == self.cfg.prefill_rows:
-                continue
+        # A turn that came from the cache must not wait for whole prompts.
+        for request in sorted(lane.seated, key=self._has_far_to_go):
+            device = self._device(request)
             if not self.states[request].pages:
                 # With a page to grow into, or it would soon be preempted.
                 if lane.pages_left[device] < self._pages_for(request, self.layout.page):
@@ -171,7 +180,7 @@ class Scheduler:
                 if device in short_of_pages or not self._admit(request):
                     continue
                 has_admitted = True
-            if self._prefills(request):
+            if taken[device] < self.cfg.prefill_rows and self._prefills(request):
                 self._read(request, self._chunk(request, lane.prefill_left), plan)
                 taken[device] += 1
         if plan.chunks:

@@ -27,6 +27,9 @@ from k3train.serve.service import LEFT, Service, error_response
 _MOST_VALUES = 2**19
 # Bodies are parsed and tokenised in threads. Large ones have their own, so they keep no small one waiting.
 _THREADS, _SMALL_BODY = 2, 2**14
+# What may wait for them: the bytes of so many of the largest bodies, and so many requests.
+_WAITING_BODIES, _WAITING_REQUESTS = 16, 1024
+_UPLOAD_SECONDS = 120
 
 
 def _as_api_error(request: Request, error: Exception) -> ApiError:
@@ -46,6 +49,7 @@ class Api:
         self._key, self._most_bytes, self._started = api_key, most_bytes, int(time.time())
         self.metrics, self._threads = Metrics(), [anyio.CapacityLimiter(_THREADS) for _ in range(2)]
         self.service: Service | None = None
+        self._unread = 0
         routes = [
             Route("/health", self.health),
             Route("/metrics", self.show_metrics),
@@ -86,21 +90,36 @@ class Api:
         # A web page can send other types to a server on this machine without asking the browser's leave.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError("The header Content-Type must be application/json.", status=415)
-        too_large = ApiError(f"The body has more than {self._most_bytes:,} bytes.", status=413)
+        too_large = f"The body has more than {self._most_bytes:,} bytes."
+        busy = "Too many requests wait to be read. Try again."
         if int(request.headers.get("content-length", 0)) > self._most_bytes:
-            raise too_large
-        async for part in request.stream():
-            content += part
-            if len(content) > self._most_bytes:
-                raise too_large
+            raise ApiError(too_large, status=413)
 
         def work() -> Any:
-            body, given = bodies.parse(kind, bytes(content), _MOST_VALUES + 2 * served.context)
+            given = bodies.read_json(bytes(content), _MOST_VALUES + 2 * served.context)
+            if bodies.fewest_tokens(given) > served.context:
+                raise served.too_long("messages")
+            body = bodies.checked(kind, given)
             served.check_name(given.get("model"))
             return then(body, given)
 
-        is_large = len(content) > _SMALL_BODY or b"image_url" in content
-        return await anyio.to_thread.run_sync(work, limiter=self._threads[is_large])
+        try:
+            with anyio.fail_after(_UPLOAD_SECONDS):
+                async for part in request.stream():
+                    content += part
+                    self._unread += len(part)
+                    if len(content) > self._most_bytes:
+                        raise ApiError(too_large, status=413)
+                    if len(content) > _SMALL_BODY and self._unread > _WAITING_BODIES * self._most_bytes:
+                        raise ApiError(busy, code="rate_limit_exceeded", status=429)
+            threads = self._threads[len(content) > _SMALL_BODY or b"image_url" in content]
+            if threads.statistics().tasks_waiting >= _WAITING_REQUESTS:
+                raise ApiError(busy, code="rate_limit_exceeded", status=429)
+            return await anyio.to_thread.run_sync(work, limiter=threads)
+        except TimeoutError:
+            raise ApiError(f"The body took more than {_UPLOAD_SECONDS} s to come.", status=408) from None
+        finally:
+            self._unread -= len(content)
 
     async def health(self, request: Request) -> Response:
         self._ready()

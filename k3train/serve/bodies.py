@@ -18,7 +18,7 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] * bool(value) if isinstance(value, str) else value
 
 
 def _as_parts(value: Any) -> Any:
@@ -55,6 +55,9 @@ class Sampling(Body):
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
     logit_bias: Empty = {}
+    top_k: Literal[0, -1] = 0
+    min_p: Zero = 0
+    repetition_penalty: Annotated[float, Field(ge=1, le=1)] = 1
     # Labels, which ask nothing of a reply. `k3train fleet` reads the first two.
     prompt_cache_key: str | None = None
     user: str | None = None
@@ -73,7 +76,7 @@ class Completion(Sampling):
 
 class ImageUrl(Body):
     url: str
-    detail: Literal["auto", "high"] = "auto"
+    detail: Literal["auto", "high", "low"] = "auto"
 
 
 class Part(Body):
@@ -101,21 +104,23 @@ class Call(Body):
     function: CalledFunction
 
 
-_OF_ROLE = {"assistant": {"reasoning_content", "tool_calls", "annotations"}, "tool": {"tool_call_id", "name"}}
+_OF_ROLE = {"assistant": {"reasoning_content", "tool_calls"}, "tool": {"tool_call_id", "name"}}
 
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[Part], BeforeValidator(_as_parts)] | None = None
     reasoning_content: str = ""
-    tool_calls: Items[Call] = []
+    tool_calls: Annotated[Items[Call], Field(max_length=128)] = []
     annotations: Empty = []
+    refusal: Literal[""] = ""
     tool_call_id: str | None = None
     name: str | None = None
 
     @pydantic.model_validator(mode="after")
     def _suits_its_role(self) -> "Message":
-        if others := self.model_fields_set - {"role", "content"} - _OF_ROLE.get(self.role, set()):
+        given = {name for name in self.model_fields_set if getattr(self, name)}
+        if others := given - {"role", "content"} - _OF_ROLE.get(self.role, set()):
             raise ValueError(f"K3's chat format has no {min(others)} for the role {self.role}")
         return self
 
@@ -143,6 +148,7 @@ class Chat(Sampling):
     logprobs: bool = False
     top_logprobs: Count = 0
     tools: Items[Tool] = []
+    functions: Empty = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "low", "medium", "high", "max"] | None = None
@@ -155,7 +161,7 @@ class Chat(Sampling):
 class Tokenize(Body):
     model: str | None = None
     prompt: str
-    add_special_tokens: bool = False
+    add_special_tokens: Literal[False] = False
 
 
 class Detokenize(Body):
@@ -166,16 +172,30 @@ class Detokenize(Body):
 Kind = TypeVar("Kind", bound=Body)
 
 
-def parse(kind: type[Kind], content: bytes, most_values: int) -> tuple[Kind, dict[str, Any]]:
-    """The body, checked; and as it came."""
+def _listed_in(value: Any, name: str) -> list[Any]:
+    found = value.get(name) if isinstance(value, dict) else None
+    return found if isinstance(found, list) else []
+
+
+def fewest_tokens(given: Any) -> int:
+    """For a body that has not been checked: the markup of a message, a call or a tool is at least four."""
+    messages = _listed_in(given, "messages")
+    calls, parts = (sum(len(_listed_in(x, name)) for x in messages) for name in ("tool_calls", "content"))
+    return 4 * (len(messages) + calls + len(_listed_in(given, "tools"))) + parts
+
+
+def read_json(content: bytes, most_values: int) -> Any:
     if sum(map(content.count, (b",", b"[", b"{"))) > most_values:
         raise ApiError(f"The body has more than {most_values:,} commas and brackets.", status=413)
     try:
-        given = pydantic_core.from_json(content, allow_inf_nan=False)
+        return pydantic_core.from_json(content, allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def checked(kind: type[Kind], given: Any) -> Kind:
     try:
-        return kind.model_validate(given), given
+        return kind.model_validate(given)
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
     # The names of a union's members are no part of the path.
@@ -184,7 +204,7 @@ def parse(kind: type[Kind], content: bytes, most_values: int) -> tuple[Kind, dic
     )
     param = "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in path).removeprefix(".") or None
     problem = first["msg"].removeprefix("Value error, ")
-    if first.get("ctx", {}).get("max_length") == 0 or (param or "").endswith("_penalty"):
+    if first.get("ctx", {}).get("max_length") == 0 or (param or "").endswith(("_penalty", "top_k", "min_p")):
         problem = "is not supported"
     code = "unsupported_parameter" if problem == "is not supported" else "invalid_value"
     raise ApiError(f"{param or 'The body'}: {problem}.", param, code)

@@ -1,6 +1,7 @@
 """One choice of a response: its text as the tokens come, where it ends, and its JSON."""
 
 import abc
+import itertools
 import json
 import uuid
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ class StopText:
     def add(self, text: str, ends: bool = False) -> str:
         """What may now be shown."""
         text = self._held + text
+        if self.has_stopped:
+            return ""
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self._held, self.has_stopped = "", True
             return text[: min(found)[1]]
@@ -51,11 +54,9 @@ class Choice(abc.ABC):
             self.tokens += 1
             self.read(each, is_stop=update.stopped and at == len(update.tokens))
             if self.stops.has_stopped:
-                self.finish_reason = "stop"
-                return
-        if update.done:
-            reason = self.end(update.stopped)
-            self.finish_reason = "stop" if self.stops.has_stopped else reason
+                break
+        if update.done or self.stops.has_stopped:
+            self.finish_reason = self.end(update.stopped)
 
     def spelled(self, token: int) -> str:
         """One that is only part of a character is given by its bytes."""
@@ -84,14 +85,13 @@ class TextChoice(Choice):
         self._text = served.tokenizer.decode(ask.ids) if body.echo else ""
         self._offset = len(self._text)
         self._scored: list[tuple[Scored, int]] = []
+        texts = map(TextStream(served.tokenizer).add, ask.ids if ask.params.scores_prompt else ())
+        self._offsets = list(itertools.accumulate(map(len, texts), initial=0))
 
     def add(self, update: Update) -> None:
         if self.ask.params.scores_prompt and not (self.tokens or update.broken):
-            stream, offset = TextStream(self.served.tokenizer), 0
             first: Any = Scored(self.ask.ids[0], None)  # type: ignore[arg-type]
-            for each in (first, *update.prompt_scores):
-                self._scored.append((each, offset))
-                offset += len(stream.add(each.token))
+            self._scored += zip((first, *update.prompt_scores), self._offsets, strict=False)
         super().add(update._replace(tokens=[], stopped=False) if self._body.max_tokens == 0 else update)
 
     def read(self, token: Scored, is_stop: bool) -> None:
@@ -102,7 +102,7 @@ class TextChoice(Choice):
 
     def end(self, stopped: bool) -> str:
         self._text += self.stops.add(self._stream.held(), ends=True)
-        return "stop" if stopped else "length"
+        return "stop" if stopped or self.stops.has_stopped else "length"
 
     def _likeliest(self, each: Scored) -> dict[str, float] | None:
         if each.log_prob is None:
@@ -134,10 +134,12 @@ class ChatChoice(Choice):
         self._body, self._reply = body, ReplyStream(served.tokenizer, thinks(served, body))
         self._new: dict[str, Any] = {"role": "assistant", "content": ""}
         self._scored: list[Scored] = []
+        self._answer = ""
 
     def _show(self, inside: str, text: str, ends: bool) -> None:
         field = {"think": "reasoning_content", "response": "content"}.get(inside)
         text = self.stops.add(text, ends) if field == "content" else text
+        self._answer += text * (field == "content")
         if field and text:
             self._new[field] = self._new.get(field, "") + text
 
@@ -148,19 +150,19 @@ class ChatChoice(Choice):
             if inside == "response" and not ends and self._body.logprobs:
                 self._scored.append(token)
 
-    def _check(self, message: dict[str, Any]) -> None:
+    def _check(self, called: list[str]) -> None:
         """The model is told what the request demands, but nothing forces it."""
-        body, called = self._body, [call["function"]["name"] for call in message["tool_calls"]]
+        body = self._body
         choice, param = body.tool_choice, None
         if isinstance(choice, bodies.Tool):
             param = None if set(called) == {choice.function.name} else "tool_choice"
         elif choice == ("none" if called else "required"):
             param = "tool_choice"
-        if len(called) > 1 and not body.parallel_tool_calls:
-            param = "parallel_tool_calls"
+        if not {tool.function.name for tool in body.tools}.issuperset(called):
+            param = "tools"
         if body.response_format and body.response_format.type == "json_object" and not called:
             try:
-                param = param if isinstance(json.loads(message["content"]), dict) else "response_format"
+                param = param if isinstance(json.loads(self._answer), dict) else "response_format"
             except (ValueError, RecursionError):
                 param = "response_format"
         if param:
@@ -170,17 +172,19 @@ class ChatChoice(Choice):
 
     def end(self, stopped: bool) -> str:
         self._show(*self._reply.end())
-        if not stopped or self.stops.has_stopped:
+        if not (stopped or self.stops.has_stopped):
             return "length"
-        self._check(message := self._reply.message()[0])
-        for call in message["tool_calls"]:
+        calls = [] if self.stops.has_stopped else self._reply.message()[0]["tool_calls"]
+        calls = calls if self._body.parallel_tool_calls else calls[:1]
+        self._check([call["function"]["name"] for call in calls])
+        for call in calls:
             arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
             own = {
                 "id": f"call_{uuid.uuid4().hex[:24]}",
                 "function": call["function"] | {"arguments": arguments},
             }
             self._new.setdefault("tool_calls", []).append(call | own)
-        return "tool_calls" if message["tool_calls"] else "stop"
+        return "tool_calls" if calls else "stop"
 
     def _entry(self, token: int, log_prob: float) -> dict[str, Any]:
         return {

@@ -33,17 +33,15 @@ defaults
     timeout http-keep-alive 75s
     timeout client 1h
     timeout server 1h
-
+{errors}
 frontend fleet
     bind {bind}
     option http-buffer-request
-    http-request set-var(txn.session) req.fhdr(x-session-id)
-    http-request set-var(txn.session,ifnotset) req.body,json_query('$.prompt_cache_key')
-    http-request set-var(txn.session,ifnotset) req.body,json_query('$.user')
-    # With none of those, a conversation is known by its first message that is not the system's.
-    acl has_system req.body,json_query('$.messages[0].role') -m str system developer
-    http-request set-var(txn.session,ifnotset) req.body,json_query('$.messages[1].content') if has_system
-    http-request set-var(txn.session,ifnotset) req.body,json_query('$.messages[0].content') if !has_system
+    acl has_session var(txn.session) -m found
+    http-request set-var(txn.session,ifnotempty) req.fhdr(x-session-id)
+    # HAProxy cannot read most characters that are escaped by their number, so each such escape is undone.
+    http-request set-var(req.json) 'req.body,regsub("(\\x5c)u","\\1n",g)' if !has_session
+{sessions}\
     default_backend replicas
 
 backend replicas
@@ -51,13 +49,26 @@ backend replicas
     balance hash var(txn.session)
     hash-type consistent
     option redispatch 1
-    retries {retries}
+    retries 2
     retry-on conn-failure empty-response 503
     option httpchk GET /health
     http-response set-header x-replica %s
     # Each replica has many points on the ring, so its sessions have their secondaries all over the fleet.
     default-server check inter 1s fall 2 rise 1 weight 64 observe layer4 error-limit 1 on-error mark-down
 """
+_SESSION = (
+    "    http-request set-var(txn.session,ifnotempty) var(req.json),json_query('$.{}') if !has_session{}\n"
+)
+_FAILED = '{"error":{"message":"No replica answered.","type":"server_error","param":null,"code":null}}'
+
+
+def _sessions() -> str:
+    """With no name, a conversation is known by the text of its first user's message, among the first four."""
+    lines = [_SESSION.format(field, "") for field in ("prompt_cache_key", "user")]
+    for message in (f"messages[{number}]" for number in range(4)):
+        is_users = f" {{ var(req.json),json_query('$.{message}.role') -m str user }}"
+        lines += [_SESSION.format(f"{message}.content{at}", is_users) for at in ("", "[0].text", "[1].text")]
+    return "".join(lines)
 
 
 class Replica(NamedTuple):
@@ -90,7 +101,11 @@ def haproxy_config(urls: Sequence[str], bind: str) -> str:
         host = replica.host.strip("[]")
         tls = f" ssl verify required ca-file @system-ca sni str({host}) check-sni {host}" * replica.is_secure
         lines.append(f"    server {replica.name} {replica.name} id {number}{tls}\n")
-    return _CONFIG.format(bind=bind, retries=max(1, min(3, len(replicas) - 1))) + "".join(lines)
+    errors = "".join(
+        f"    http-error status {x} content-type application/json string '{_FAILED}'\n"
+        for x in (502, 503, 504)
+    )
+    return _CONFIG.format(bind=bind, errors=errors, sessions=_sessions()) + "".join(lines)
 
 
 def run_haproxy(urls: Sequence[str], listener: socket.socket) -> None:

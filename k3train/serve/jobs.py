@@ -22,6 +22,9 @@ from k3train.tokenizers.base import Tokenizer
 
 MOST_IMAGES = 64
 _COMPLETION_TOKENS = 16
+# An image of low detail is scaled as for rows of this length.
+_LOW_DETAIL = 384
+_MOST_ECHOED = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Ask(NamedTuple):
     ids: list[int]
     params: SamplingParams
     images: Sequence[Image] = ()
+    recurring: int = 0
 
 
 def _asks(body: bodies.Sampling, prompts: list[tuple[list[int], int, list[Image]]], **how: Any) -> list[Ask]:
@@ -112,20 +116,26 @@ def completion_asks(served: Served, body: bodies.Completion, most_choices: int) 
             (ids, min(room, _COMPLETION_TOKENS) if body.max_tokens is None else room, list[Image]())
         )
     scoring = {"alternatives": body.logprobs or 0, "scores_prompt": body.echo and body.logprobs is not None}
+    echoed = body.n * sum(len(ids) for ids, *_ in prompts) * (1 + scoring["alternatives"])
+    if scoring["scores_prompt"] and echoed > _MOST_ECHOED:
+        raise ApiError(f"echo: a request may have {_MOST_ECHOED:,} log-probabilities of prompts.", "echo")
     return _asks(body, prompts, stop_ids=served.stop_ids, **scoring)
 
 
-def _image(served: Served, url: str, param: str) -> Span:
+def _image(served: Served, image: bodies.ImageUrl, param: str) -> Span:
     if not served.vision:
         raise ApiError(f"{param}: this model has no vision tower.", param)
-    head, _, data = url.partition(",")
+    if served.vision.media_placeholder_token_id != served.tokenizer.specials.get("<|media_pad|>"):
+        raise ApiError(f"{param}: the model's placeholder for images is not its tokenizer's.", param)
+    head, _, data = image.url.partition(",")
+    room = min(served.context, _LOW_DETAIL) if image.detail == "low" else served.context
     if not head.startswith("data:") or not head.endswith(";base64"):
         raise ApiError(f"{param}: must be data:image/png;base64,... or the like. No URL is fetched.", param)
     try:
         file = base64.b64decode("".join(data.split()), validate=True)
         if not file:
             raise InputError("it is empty.")
-        [ids], found = with_images([""], {"images": [file]}, served.tokenizer, served.vision)
+        [ids], found = with_images([""], {"images": [file]}, served.tokenizer, served.vision, room)
     except ValueError as error:
         raise ApiError(f"{param}: {error}", param, "invalid_image") from None
     return Span(tuple(ids), (found["grid_thws"][0], found["pixel_values"]))
@@ -145,7 +155,7 @@ def _turns(served: Served, messages: list[bodies.Message]) -> list[dict[str, Any
                 raise ApiError(
                     f"{param}: a request may have {MOST_IMAGES} images, from users and tools.", param
                 )
-            parts.append(span := _image(served, part.image_url.url, param))
+            parts.append(span := _image(served, part.image_url, param))
             sizes.append(len(span.ids))
             if sum(sizes) >= served.context:
                 raise served.too_long("messages")
@@ -198,4 +208,9 @@ def chat_asks(served: Served, body: bodies.Chat, given: dict[str, Any]) -> list[
             own_N, places_N = np.split(places_N, [grid[1] * grid[2] // 4])
             images.append(Image(own_N, grid, pixels))
     room = _room(served, "messages", prompt := ids.tolist(), next(iter(limits), None))
-    return _asks(body, [(prompt, room, images)], stop_ids=stop_ids, alternatives=body.top_logprobs)
+    asks = _asks(body, [(prompt, room, images)], stop_ids=stop_ids, alternatives=body.top_logprobs)
+    if not (conversation["tool_choice"] or conversation["response_format"]):
+        return asks
+    # Those two stand after the history, where the next turn will have this reply.
+    history = xtml.render(served.tokenizer, **conversation | {"tool_choice": None, "response_format": None})
+    return [ask._replace(recurring=len(history.ids)) for ask in asks]

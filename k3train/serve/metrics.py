@@ -48,7 +48,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         own: dict[str, Any] = {"namespace": "k3train", "registry": self.registry}
-        timed = own | {"labelnames": ["longest"], "buckets": _SECONDS}
+        timed: dict[str, Any] = own | {"labelnames": ["longest"], "buckets": _SECONDS}
         self.requests = Counter("requests", "For completions; 499 if the client left.", ["status"], **own)
         self.tokens = Counter("completion_tokens", "Tokens that were drawn.", **own)
         self.first_token = Histogram(

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from k3train.tokenizers.base import Tokenizer
 
+# In bytes, and so in tokens.
+_LONGEST_CHARACTER = 4
+
 
 class TextStream:
     """A token's text depends on its neighbours: it may start a word, or hold part of a character.
@@ -20,9 +23,18 @@ class TextStream:
         self._held.append(token)
         text = self.held()
         if not text or text.endswith("\ufffd"):
-            return ""
+            return self._settled(text) if len(self._held) > 2 * _LONGEST_CHARACTER else ""
         self._shown, self._held = self._held, []
         return text
+
+    def _settled(self, text: str) -> str:
+        """What no later token can change. Else a run of broken bytes would be decoded again for each one."""
+        early, late = self._held[:-_LONGEST_CHARACTER], self._held[-_LONGEST_CHARACTER:]
+        settled = self._tokenizer.decode(early, after=self._shown)
+        if not settled or settled + self._tokenizer.decode(late, after=early) != text:
+            return ""
+        self._shown, self._held = early, late
+        return settled
 
     def held(self) -> str:
         """What is left to show if no token follows."""

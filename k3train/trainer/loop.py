@@ -152,7 +152,7 @@ class Trainer:
         with hosts.sync_errors():
             parked = Parked(self.state.optimizer, self.batches.optimizer_folder)
         parked.free()
-        self.batches.lent_bytes = parked.host_bytes
+        self.state, self.batches.lent_bytes = self.state._replace(optimizer=None), parked.host_bytes
         taken = take()
         with hosts.sync_errors():
             self.state = self.state._replace(optimizer=parked.restored())

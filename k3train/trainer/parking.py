@@ -26,7 +26,8 @@ class Parked:
             os.makedirs(folder, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             for shard in (shard for x in self._leaves for shard in x.addressable_shards):
-                content = np.asarray(shard.data).tobytes()
+                # Of a copy, since an array keeps what has been fetched of it.
+                content = np.asarray(jax.device_put(shard.data, may_alias=False)).tobytes()
                 self._checksum = zlib.crc32(content, self._checksum)
                 self._file.write(content)
             self._file.flush()

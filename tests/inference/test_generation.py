@@ -174,7 +174,7 @@ def test_a_mesh_gives_the_same_samples(model, sizes):
     assert k3train.generate(toy(**sizes), PROMPTS, **SAMPLING) == k3train.generate(model, PROMPTS, **SAMPLING)
 
 
-@pytest.mark.parametrize(("top_p", "kept"), [(None, 5), (0.75, 3), (0.6, 2), (1e-9, 1)])
+@pytest.mark.parametrize(("top_p", "kept"), [(None, 5), (0.75, 3), (0.6, 2), (1e-9, 1), (1e-50, 1)])
 def test_samples_follow_the_distribution(top_p, kept):
     p = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
     keys = jax.random.split(jax.random.key(0), 20_000)

@@ -279,6 +279,27 @@ def test_a_burst_of_long_requests_takes_only_its_own_share():
     assert [x and [*x.values()] for x in passes[3:] if x != {burst[0]: 2}] == [None] * 5
 
 
+def test_a_cached_turn_goes_before_whole_prompts():
+    engine = loaded([Budget(4, prefill=2)], prefill_rows=1, cache_blocks=100)
+    turn = cached(engine, TEXT[:40]).tokens
+    cold = [submit(engine, [70 + n, *TEXT[:40]], max_tokens=1) for n in range(3)]
+    warm = submit(engine, [*turn, 1, 2, 3], max_tokens=1)
+    while not warm.done:
+        engine.launch()
+        engine.collect()
+    assert sum(request.computed for request in cold) == 2
+
+
+def test_a_class_spreads_over_the_devices():
+    engine = loaded([Budget(6, 12), Budget(2, tokens=1)], devices=4)
+    first = submit(engine, TEXT[:40], max_tokens=9)
+    for ids in (TEXT[:5], TEXT[:6], TEXT[:7], None):
+        engine.step()
+        last = submit(engine, ids or TEXT[:41], max_tokens=9)
+    engine.step()
+    assert last.ids and first.row % 4 != last.row % 4
+
+
 def test_k3s_pages_are_the_reports():
     kda = Cache(state=np.empty(96 * 128 * 128 * 4 + 3 * 288 * 128 * 2, "u1"))
     mla, sizes = (

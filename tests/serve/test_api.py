@@ -13,10 +13,14 @@ from hypothesis import strategies as st
 
 from k3train.chat import xtml
 from k3train.inference.sampling import BROKEN
+from k3train.serve.bodies import Chat, checked
 from k3train.serve.choices import StopText
+from k3train.serve.errors import ApiError
+from k3train.serve.jobs import Served, chat_asks
+from k3train.tokenizers.text_stream import TextStream
 from tests.data.test_xtml import call, tokens
 from tests.serve.servers import BYTES, KEY, Client, reciting, wait_until
-from tests.vision.toys import encoded, noise
+from tests.vision.toys import encoded, noise, seeing
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -122,16 +126,57 @@ def test_calls_come_back_as_the_next_turns_history(client):
         (HELLO, {"tool_choice": "required"}),
         (CALLING, {"tool_choice": "none"}),
         (CALLING, {"tool_choice": {"type": "function", "function": {"name": "g"}}}),
-        (CALLING, {"parallel_tool_calls": False}),
+        (CALLING.replace('"f"', '"h"'), {"tools": TOOLS}),
+        (HELLO, {"tool_choice": "required", "stop": "w"}),
         (HELLO, {"response_format": {"type": "json_object"}}),
     ],
 )
 def test_a_reply_that_does_not_follow_the_request_is_an_error(client, script, fields):
     client.model.script = tokens(script)
     with pytest.raises(openai.UnprocessableEntityError, match=next(iter(fields))):
-        client.chat(tools=TOOLS, **fields)
+        client.chat(**{"tools": TOOLS} | fields)
     with pytest.raises(openai.APIError, match="does not follow"):
-        list(client.chat(tools=TOOLS, stream=True, **fields))
+        list(client.chat(stream=True, **{"tools": TOOLS} | fields))
+
+
+def test_one_call_is_kept_and_a_turn_with_a_tool_choice_is_cached(client):
+    client.model.script, how = (
+        tokens(CALLING),
+        {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+    )
+    messages = [{"role": "user", "content": "x" * 250}]
+    [made] = (message := client.chat(messages=messages, **how).choices[0].message).tool_calls
+    result = {"role": "tool", "tool_call_id": made.id, "content": "1"}
+    usage = client.chat(messages=[*messages, message, result], **how).usage
+    history = len(xtml.render(BYTES, messages, tools=TOOLS).ids)
+    assert usage.prompt_tokens_details.cached_tokens == history - history % 64
+
+
+@given(
+    st.lists(st.sampled_from([b"\xff", b"\xe2", b"\x82", *(x.encode() for x in "\ufffd€a😀")]), max_size=40)
+)
+def test_broken_bytes_are_shown_as_they_come(pieces):
+    stream, shown = TextStream(BYTES), ""
+    for byte in (content := b"".join(pieces)):
+        shown += stream.add(byte)
+        assert len(stream.held()) < 16
+    assert shown + stream.held() == content.decode(errors="replace")
+
+
+def test_a_large_image_is_scaled_to_the_context(client):
+    parts = picture(data_url(encoded(noise(200, 200))))
+    full = client.chat(parts, max_tokens=1).usage.prompt_tokens
+    parts[1]["image_url"]["detail"] = "low"
+    assert client.chat(parts, max_tokens=1).usage.prompt_tokens < 400 < 700 < full
+
+
+def test_an_image_needs_the_tokenizers_placeholder():
+    served = Served(
+        ["m"], BYTES, 1000, frozenset(), seeing(model__vision__media_placeholder_token_id=9).model.vision
+    )
+    given = said(picture(data_url(encoded(noise(8, 8)))))
+    with pytest.raises(ApiError, match="not its tokenizer's"):
+        chat_asks(served, checked(Chat, given), given)
 
 
 def test_no_thinking_and_a_json_answer(client):
@@ -244,7 +289,8 @@ REFUSED = [
         (said(picture(url)), "messages[0].content[1].image_url")
         for url in ("a.png", "data:;base64,", "data:;base64,é", data_url(b"no"))
     ),
-    (said(picture(data_url(encoded(noise(200, 200))))), "messages"),
+    (said(picture(data_url(encoded(noise(200, 200)))) * 2), "messages"),
+    ({"messages": [7] * 300}, "messages"),
     ({"prompt": ""}, "prompt"),
     ({"prompt": []}, "prompt"),
     ({"prompt": [272]}, "prompt"),
@@ -274,7 +320,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client):
         "store": False,
         "seed": -1,
     }
-    assert client.chat(**defaults).choices
+    assert client.chat(**defaults, stop="", extra_body={"top_k": -1, "repetition_penalty": 1}).choices
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,13 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
+import http.server
+import json
 import re
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -42,6 +46,45 @@ def test_a_replicas_place_on_the_ring_depends_on_its_address_alone(capsys):
 def test_what_is_not_a_replica_is_refused(words, capsys):
     assert main(["fleet", *words, "--print"]) == 2
     assert not capsys.readouterr().out
+
+
+class Healthy(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.send_response(200)
+        self.send_header("content-length", "0")
+        self.end_headers()
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.skipif(not shutil.which("haproxy"), reason="needs HAProxy")
+def test_a_conversation_keeps_to_one_replica_however_it_is_written(tmp_path):
+    replicas = [http.server.ThreadingHTTPServer(("127.0.0.1", 0), Healthy) for _ in range(4)]
+    for replica in replicas:
+        threading.Thread(target=replica.serve_forever, args=(0.01,), daemon=True).start()
+    image, system = {"type": "image_url", "image_url": {"url": "data:"}}, [{"role": "system", "content": "a"}]
+    ways = [
+        lambda text: {"messages": [{"role": "user", "content": [image, {"type": "text", "text": text}]}]},
+        lambda text: {"messages": [{"role": "user", "content": f"It\u2019s C:\\users\\{text}"}], "user": ""},
+        lambda text: {"messages": [*system, *system, {"role": "user", "content": text}]},
+    ]
+    urls = (f"http://127.0.0.1:{replica.server_port}" for replica in replicas)
+    with command(tmp_path / "log", "fleet", *urls, "--port", 0) as fleet:
+        post = functools.partial(client_of(fleet).http.post, "/v1/chat/completions")
+        for way in ways:
+            seen = [
+                {post(content=json.dumps(way(f"{n}"))).headers["x-replica"] for _ in range(3)}
+                for n in range(24)
+            ]
+            assert set(map(len, seen)) == {1} and len(set().union(*seen)) > 1
+        for replica in replicas:
+            replica.shutdown()
+            replica.server_close()
+        assert post(content="{}").json()["error"]["type"] == "server_error"
 
 
 @pytest.mark.long

@@ -19,9 +19,16 @@ _NO_LIMIT = 2**31
 
 
 def with_images(
-    texts: Sequence[str], files: dict[str, Any], tokenizer: Tokenizer, vision: VisionConfig
+    texts: Sequence[str],
+    files: dict[str, Any],
+    tokenizer: Tokenizer,
+    vision: VisionConfig,
+    seq_len: int = _NO_LIMIT,
 ) -> tuple[list[list[int]], dict[str, np.ndarray]]:
-    """Each text's ids, and all their `pixel_values` and `grid_thws`. `files` has `images` and `videos`."""
+    """Each text's ids, and all their `pixel_values` and `grid_thws`. `files` has `images` and `videos`.
+
+    With `seq_len`, which each text must fit, images are scaled as for training on such rows.
+    """
     if any("" in names for names in files.values() if names):
         raise InputError("--image, --video: a file's name is empty.")
     prompts, files = [], {field: names for field, names in files.items() if names}
@@ -35,7 +42,7 @@ def with_images(
             takes = "no videos" if most == 1 else f"videos of at most {most} frames"
             raise InputError(f"--video: this model takes {takes}, as its init_pos_emb_time is {most}.")
         chunk = ImageRows(
-            MemorySource(data, tokenizer.eos_id), data.media, ImagePacking(vision, _NO_LIMIT)
+            MemorySource(data, tokenizer.eos_id), data.media, ImagePacking(vision, seq_len)
         ).row(0)
         prompts.append(chunk.tokens[:-1].tolist())
         pictures.extend(chunk.pictures)
