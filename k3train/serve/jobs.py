@@ -212,5 +212,6 @@ def chat_asks(served: Served, body: bodies.Chat, given: dict[str, Any]) -> list[
     if not (conversation["tool_choice"] or conversation["response_format"]):
         return asks
     # Those two stand after the history, where the next turn will have this reply.
-    history = xtml.render(served.tokenizer, **conversation | {"tool_choice": None, "response_format": None})
+    conversation |= {"tool_choice": None, "response_format": None}
+    history = xtml.render(served.tokenizer, **conversation)
     return [ask._replace(recurring=len(history.ids)) for ask in asks]
