@@ -29,7 +29,10 @@ class Http:
     """The server, in a thread of its own, as the devices and the signals need the main one."""
 
     def __init__(self, api: Api, listener: socket.socket, drain_seconds: int) -> None:
-        config = uvicorn.Config(api.app, lifespan="off", ws="none", log_level="error", access_log=False)
+        # Its own config for logging would close every handler that the process has.
+        config = uvicorn.Config(
+            api.app, lifespan="off", ws="none", log_config=None, log_level="error", access_log=False
+        )
         config.timeout_keep_alive, config.timeout_graceful_shutdown = _KEEP_ALIVE_SECONDS, drain_seconds
         self.api, self.url, self._server = api, f"http://{address_of(listener)}/v1", uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="http", daemon=True)

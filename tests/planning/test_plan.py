@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.interpreters import partial_eval
 
+import k3train
 from k3train.checks.costs import collective_bytes, matmul_flops
 from k3train.cli.main import main
 from k3train.config.execution import MeshConfig
@@ -192,16 +193,13 @@ def test_only_an_outermost_scan_stacks_offloaded_activations(stages):
 
 
 def test_a_run_that_samples_counts_its_caches(capsys):
-    from k3train.execution.decoding import taken_apart
+    from k3train.inference.runner import Runner
+    from k3train.inference.sizes import rollout_sizes
 
     keys = {"objective": "rl", "rl.environment": "own.py", "rl.rows": 4096, "rl.cache_blocks": 8}
     cfg = load_config("smoke", keys)
-
-    def caches(model):
-        sizes = (4096, cfg.train.seq_len), (8, cfg.rl.cache_block)
-        return jax.tree.leaves([x.empty_cache(*size) for x in taken_apart(model)[1] for size in sizes])
-
-    real = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(caches, Model(cfg.model)))
+    runner = Runner(k3train.build(cfg), rollout_sizes(cfg.rl, 4096, cfg.train.seq_len))
+    real = sum(x.nbytes for x in jax.tree.leaves(runner.cache))
     found = plan(capsys, "--config", "smoke", *(f"--config.{key}={x}" for key, x in keys.items()))
     kinds = found["bytes_by_kind"]
     assert found["bytes_per_device"] == 3 * kinds["weights"] + kinds["optimizer"] + real
