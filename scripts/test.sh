@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests. `--all` adds the long ones; other arguments go to pytest.
 set -euo pipefail
-extras=dev,cloud,curate,eval,serve,triton,vision,wandb
+extras=agents,dev,cloud,curate,eval,serve,triton,vision,wandb
 if [[ " $* " == *" --all "* ]]; then
     extras+=,oracles
 fi

@@ -90,9 +90,10 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, is_optional: bool = False) -> None:
     """For a command that runs stored weights."""
-    parser.add_argument("src", metavar="SRC", help="a workdir, one of its steps, or a Hugging Face directory")
+    text = "a workdir, one of its steps, or a Hugging Face directory"
+    parser.add_argument("src", nargs="?" if is_optional else None, metavar="SRC", help=text)
     add = parser.add_argument
     add(
         "--mesh",

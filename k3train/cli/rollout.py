@@ -1,4 +1,7 @@
-"""Score a chat model on an environment's held-out problems, sampling as RL does."""
+"""Score a chat model on an environment's held-out problems, sampling as RL does.
+
+The model is SRC, or one behind --endpoint, whose episodes can be kept to fine-tune on.
+"""
 
 import argparse
 import contextlib
@@ -6,7 +9,7 @@ import functools
 import math
 from typing import Any, get_args
 
-from k3train.cli import arguments
+from k3train.cli import arguments, rollout_agents
 from k3train.config.posttrain import Effort, RlConfig
 from k3train.errors import InputError
 
@@ -21,7 +24,7 @@ def _seconds(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser)
+    arguments.add_model(parser, is_optional=True)
     add, count = (
         parser.add_argument,
         functools.partial(parser.add_argument, type=arguments.positive, metavar="N"),
@@ -33,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=1.0, metavar="T", help="default: 1; 0 takes the likeliest token")
     count("--limit", help="most problems (default: all)")
     count("--samples", default=1, help="responses to each problem (default: 1)")
-    count("--seq-len", default=1024, help="most tokens of a prompt and its response (default: 1024)")
-    count("--batch-size", default=64, help="responses that decode together (default: 64)")
-    count("--max-turns", default=RlConfig.max_turns, help="as rl.max_turns (default: %(default)s)")
+    count("--seq-len", help="most tokens of a prompt and its response (default: 1024)")
+    count("--batch-size", help="responses that decode together (default: 64)")
+    count("--max-turns", help=f"replies (default: {RlConfig.max_turns}, or a world's MAX_TURNS)")
     add(
         "--timeout",
         type=_seconds,
@@ -46,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N")
     count("--show", help="print this many responses")
     arguments.add_json(parser)
+    rollout_agents.add_arguments(parser)
     arguments.add_processes(parser)
 
 
@@ -59,10 +63,11 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
     from k3train.objectives.rl.workers import Workers
     from k3train.runtime import hosts
 
+    args.seq_len, args.batch_size = args.seq_len or 1024, args.batch_size or 64
     with hosts.sync_errors():
         tokenizer, cfg = (
             arguments.read_tokenizer(args),
-            RlConfig(max_turns=args.max_turns, timeout=args.timeout),
+            RlConfig(max_turns=args.max_turns or RlConfig.max_turns, timeout=args.timeout),
         )
         task = Task(
             open_environment(args.environment), tokenizer, not args.no_thinking, args.effort, args.teacher
@@ -101,14 +106,15 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
 
 def run(args: argparse.Namespace) -> None:
     arguments.check_processes(args)
+    rollout_agents.check_arguments(args)
     if not 0 <= args.temperature < math.inf:
         raise InputError(f"--temperature: must be finite and at least 0, got {args.temperature}")
     if args.teacher and args.temperature != 1:
         raise InputError(
             "--teacher: the KL is estimated from samples at temperature 1. Leave --temperature out."
         )
-    with arguments.processes(args) as leader:
-        found = _try_out(args)
+    with contextlib.nullcontext(True) if args.src is None else arguments.processes(args) as leader:
+        found = rollout_agents.try_out(args) if args.src is None else _try_out(args)
     if not leader:
         return None
     if args.json:

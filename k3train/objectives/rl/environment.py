@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from typing import Any
 
 from k3train.config import code
 from k3train.config.files import presets_folder
+from k3train.config.posttrain import RlConfig
 from k3train.console import log
 from k3train.errors import InputError
 
@@ -58,6 +61,9 @@ class Environment:
     judges: bool
     agentic: bool
     """Its budget counts all sampled tokens, and not only the thinking."""
+    has_world: bool = False
+    """Its tools and its score are those of a `k3train.agents.World`."""
+    max_turns: int = RlConfig.max_turns
 
     @functools.cached_property
     def held_out(self) -> list[Problem]:
@@ -78,8 +84,15 @@ class Environment:
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-def _read(path: pathlib.Path) -> Environment:
+def spread(size: int, limit: int | None) -> list[int]:
+    """At most `limit` places, evenly over `size` problems."""
+    count = min(size, limit or size)
+    return [index * size // count for index in range(count)]
+
+
+def _read(path: pathlib.Path, *argument: str) -> Environment:
     module = code.import_file(str(path))
+    has_world = hasattr(module, "WORLD")
     has = {
         name: callable(getattr(module, name, None)) for name in ("problems", "verify", "judge", "run_tool")
     }
@@ -87,9 +100,11 @@ def _read(path: pathlib.Path) -> Environment:
     for good, problem in (
         (has["problems"], "it defines no problems(split)"),
         (
-            has["verify"] or has["judge"],
-            "it defines neither verify(problem, replies) nor judge(problem, a, b)",
+            has["verify"] or has["judge"] or has_world,
+            "it defines neither verify(problem, replies) nor judge(problem, a, b), nor a WORLD",
         ),
+        (not has_world or hasattr(module.WORLD, "fresh_sandbox"), "WORLD must be a k3train.agents.World"),
+        (not (has_world and (has["verify"] or has["judge"] or tools)), "a WORLD has its own tools and score"),
         (all(isinstance(tool, dict) for tool in tools), "TOOLS must be a list of dicts"),
         (has["run_tool"] == bool(tools), "it must define both TOOLS and run_tool, or neither"),
     ):
@@ -97,19 +112,24 @@ def _read(path: pathlib.Path) -> Environment:
             raise InputError(f"{path}: {problem}.")
     # Through JSON, as they will travel to the workers.
     problems, tools = json.loads(
-        json.dumps([{split: list(module.problems(split)) for split in SPLITS}, tools])
+        json.dumps([{split: list(module.problems(split, *argument)) for split in SPLITS}, tools])
     )
     if not problems["train"]:
         raise InputError(f"{path}: problems('train') gives none.")
     agentic = bool(getattr(module, "AGENTIC", tools))
-    return Environment(path, problems, tools, has["verify"], has["judge"], agentic)
+    turns = int(getattr(module, "MAX_TURNS", RlConfig.max_turns)) if has_world else RlConfig.max_turns
+    return Environment(
+        path, problems, tools, has["verify"] or has_world, has["judge"], agentic, has_world, turns
+    )
 
 
 def open_environment(name: str) -> Environment:
-    path = find(name)
+    """`NAME:TEXT` passes that text to `problems`, after the split."""
+    found = re.fullmatch(r"(.+\.py|\w+):(.+)", name) if not os.path.isfile(name) else None
+    path, argument = (find(found[1]), [found[2]]) if found else (find(name), [])
     try:
         with among_neighbours(path), contextlib.redirect_stdout(sys.stderr):
-            return _read(path)
+            return _read(path, *argument)
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -11,6 +11,7 @@ import numpy as np
 from k3train.data.batch import Batch, Chunk, pack
 from k3train.execution.model import Model
 from k3train.objectives.rl import teachers
+from k3train.objectives.rl.environment import spread
 from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
 from k3train.objectives.rl.tasks import Task
 
@@ -110,8 +111,7 @@ def try_out(
 ) -> list[Group]:
     """Verified responses to at most `limit` held-out problems, spread evenly over them."""
     problems = task.environment.held_out
-    count = min(len(problems), limit or len(problems))
-    chosen = (index * len(problems) // count for index in range(count))
+    chosen = spread(len(problems), limit)
     groups = [Group.begin(task, problems[index], samples, "test", seed, index) for index in chosen]
     sampler.sample(model, groups, len(groups), temperature)
     sampler.verify(groups)

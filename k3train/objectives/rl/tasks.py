@@ -48,6 +48,11 @@ class Task:
 
     def check(self, seq_len: int, key: str) -> None:
         """That every prompt renders, and leaves room in a row. `key` is what sets `seq_len`."""
+        if self.environment.has_world:
+            raise InputError(
+                f"{self.environment.path} has a WORLD, which only `k3train rollout --endpoint` and "
+                "`--solver` run."
+            )
         for split, problems in self.environment.problems.items():
             for index, problem in enumerate(problems):
                 where = f"{self.environment.path}: problem {index} of {split!r}"

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import faulthandler
 import functools
+import importlib
 import json
 import os
 import pathlib
@@ -12,6 +13,7 @@ import select
 import signal
 import subprocess
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +33,8 @@ class Call(NamedTuple):
 class Result(NamedTuple):
     value: Any = None
     error: str | None = None
+    is_fatal: bool = False
+    """No other call would fare better, as when no sandbox can start."""
 
 
 class _Worker:
@@ -83,7 +87,7 @@ class Workers:
         for worker in self._all:
             self._idle.put(worker)
 
-    def _call(self, call: Call) -> Result:
+    def call(self, call: Call) -> Result:
         worker = self._idle.get()
         try:
             return worker.call(call, self._seconds)
@@ -92,7 +96,7 @@ class Workers:
 
     def run(self, calls: Sequence[Call]) -> list[Result]:
         with concurrent.futures.ThreadPoolExecutor(len(self._all)) as threads:
-            return list(threads.map(self._call, calls))
+            return list(threads.map(self.call, calls))
 
     def close(self) -> None:
         for worker in self._all:
@@ -108,6 +112,15 @@ def _checked(function: str, value: Any) -> Any:
     return float(value)
 
 
+def _run(module: types.ModuleType, function: str, arguments: list[Any]) -> Any:
+    """`episode.NAME` is a step of `k3train.agents`, which only a worker imports."""
+    if not function.startswith("episode."):
+        return _checked(function, getattr(module, function)(*arguments))
+    step = getattr(importlib.import_module("k3train.agents.steps"), function.removeprefix("episode."))
+    found = step(module, *arguments)
+    return _checked("score", found) if function == "episode.finish" else json.loads(json.dumps(found))
+
+
 def _serve() -> None:
     # What the user's code prints or reads must not touch the pipes.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
@@ -120,9 +133,10 @@ def _serve() -> None:
         try:
             with among_neighbours(pathlib.Path(path)):
                 module = import_file(path)
-                result = Result(function and _checked(function, getattr(module, function)(*arguments)))
+                result = Result(function and _run(module, function, arguments))
         except Exception as error:
-            result = Result(error=str(code.failure(path, error)))
+            is_fatal = getattr(error, "stops_the_run", False)
+            result = Result(error=str(error if is_fatal else code.failure(path, error)), is_fatal=is_fatal)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), file=answers, flush=True)
 

@@ -1,0 +1,2 @@
+# The environment's tools as they are, and nothing else.
+modules: []

@@ -1,0 +1,1 @@
+"""What stands between a model and a world: modules, which a YAML file composes."""
