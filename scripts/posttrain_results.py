@@ -14,7 +14,7 @@ from k3train.config.files import load_config
 from k3train.core.params import fill, values
 from k3train.execution.model import Model
 from k3train.objectives.rl import responses, teachers
-from k3train.objectives.rl.rollouts import Sampler
+from k3train.objectives.rl.sampler import Sampler
 from k3train.objectives.rl.tasks import PromptSet, Task
 from k3train.objectives.rl.workers import Workers
 from k3train.report.runs import read_runs
@@ -54,7 +54,7 @@ def rollout_error(sampler: Sampler, model: Model, task: Task, seq_len: int) -> n
 def score(folder: pathlib.Path, workers: Workers) -> None:
     config = load_config(folder / "distill/config.yaml")
     tokenizer, seq_len = open_source(folder / "sft").tokenizer(), config.train.seq_len
-    sampler = Sampler(config.rl, tokenizer, config.train.batch_size, seq_len, workers.run)
+    sampler = Sampler(config.rl, tokenizer, config.train.batch_size, seq_len, workers.start)
 
     fetch, rows = teachers.FrozenModels(Program(config).model, keep_on_host=True).fetch, []
     tasks = PromptSet(config, tokenizer, None).items

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import json
 import os
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from k3train.agents.episode import Episode
-from k3train.agents.harness.assembly import assemble
+from k3train.agents.harness.assembly import VARIED, assemble, read_harness
 from k3train.agents.sandbox.base import Backend, LimitExceeded, Limits, SandboxUnavailable
 from k3train.agents.sandbox.bubblewrap import Bubblewrap
 from k3train.agents.world import World, world_of
@@ -16,6 +17,12 @@ from k3train.errors import InputError
 
 VERSION = 1
 Json = dict[str, Any]
+
+
+class Refused(Exception):
+    """Its message is all that the user needs."""
+
+    stops_the_run = True
 
 
 def _backend(name: str, limits: Limits, module: types.ModuleType) -> Backend:
@@ -29,12 +36,18 @@ def _backend(name: str, limits: Limits, module: types.ModuleType) -> Backend:
         raise SandboxUnavailable(str(error)) from error
 
 
+def _made(module: types.ModuleType, problem: Json, state: Json) -> World:
+    if state["version"] != VERSION:
+        raise Refused(f"An episode has version {state['version']}; this k3train reads {VERSION}.")
+    kind = world_of(module)
+    backend = functools.partial(_backend, state["backend"], kind.limits, module)
+    return kind(problem, state["world"], backend, state["sandbox"])
+
+
 @contextlib.contextmanager
 def _world(module: types.ModuleType, problem: Json, state: Json) -> Iterator[World]:
     """Its sandbox is paused afterwards; or after a failure, closed."""
-    kind = world_of(module)
-    backend = functools.partial(_backend, state["backend"], kind.limits, module)
-    world = kind(problem, state["world"], backend, state["sandbox"])
+    world = _made(module, problem, state)
     try:
         yield world
     except BaseException:
@@ -44,6 +57,13 @@ def _world(module: types.ModuleType, problem: Json, state: Json) -> Iterator[Wor
                 world.sandbox.close()
         raise
     state["world"], state["sandbox"] = world.state, world.opened.pause() if world.opened else world.saved
+
+
+def harnesses(module: types.ModuleType, names: list[str]) -> Json:
+    try:
+        return {name: read_harness(name) for name in names or VARIED}
+    except InputError as error:
+        raise Refused(str(error)) from error
 
 
 def begin(module: types.ModuleType, problem: Json, harness: list[Json], backend: str) -> Json:
@@ -71,23 +91,51 @@ def advance(module: types.ModuleType, problem: Json, state: Json, reply: Json) -
     }
 
 
+@contextlib.contextmanager
+def _forked(module: types.ModuleType, problem: Json, state: Json, answer: str) -> Iterator[World]:
+    """A copy of a finished episode's world. Nothing that is done to it reaches the original."""
+    fork = None
+    with _world(module, problem, state) as world:
+        if world.saved:
+            fork = world.sandbox.fork()
+    copy = _made(module, problem, state | {"world": json.loads(json.dumps(state["world"])), "sandbox": None})
+    copy.opened, copy.answer = fork, answer
+    try:
+        yield copy
+    finally:
+        if copy.opened:
+            copy.opened.close()
+
+
+def close(module: types.ModuleType, problem: Json, state: Json) -> None:
+    if state["sandbox"]:
+        _made(module, problem, state).sandbox.close()
+
+
 def finish(module: types.ModuleType, problem: Json, state: Json, answer: str | None) -> float:
     """Scores any answer, on a fork; and closes the sandbox."""
-    with _world(module, problem, state) as world, contextlib.ExitStack() as sandboxes:
-        if world.saved:
-            world.opened = sandboxes.enter_context(world.sandbox)
-            if answer is not None:
-                world.opened = world.opened.fork()
-                sandboxes.callback(world.opened.close)
-        is_first_use = not world.opened
-        try:
-            return 0.0 if answer is None else world.score(answer)
-        except LimitExceeded:
+    try:
+        if answer is None:
             return 0.0
-        finally:
-            if is_first_use and world.opened:
-                world.opened.close()
-            world.opened = world.saved = None
+        with _forked(module, problem, state, answer) as world:
+            return world.score(answer)
+    except LimitExceeded:
+        return 0.0
+    finally:
+        close(module, problem, state)
+
+
+def judge(module: types.ModuleType, problem: Json, a: list[Any], b: list[Any]) -> list[Any]:
+    """From the state and the answer of each, the verdict on their forks and then their states."""
+    with _forked(module, problem, *a) as first, _forked(module, problem, *b) as second:
+        return [module.judge(problem, first.judged(), second.judged()), a[0], b[0]]
+
+
+def hold(module: types.ModuleType, problem: Json, state: Json) -> list[Json]:
+    """The state to go on from; and one with a checkpoint of the sandbox, which a run can be resumed from."""
+    with _world(module, problem, state) as world:
+        checkpoint = world.sandbox.checkpoint()
+    return [state, state | {"sandbox": checkpoint}]
 
 
 def solve(module: types.ModuleType, problem: Json, state: Json, results: list[Any]) -> Json:

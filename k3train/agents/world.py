@@ -19,6 +19,8 @@ class World:
     limits: ClassVar[Limits] = Limits()
     skills: ClassVar[Mapping[str, str]] = {}
     """Instructions by name, which a harness may let the model look up. A first line says what each is for."""
+    answer: str
+    """The model's, once it has given one."""
 
     def __init__(
         self,
@@ -57,6 +59,10 @@ class World:
     def score(self, answer: str) -> float:
         """From 0 to 1, once the model has answered. `sandbox` is then a fork."""
         raise NotImplementedError("a world needs a score method")
+
+    def judged(self) -> Any:
+        """What the environment's `judge` is given for this episode."""
+        return self
 
     def solve(self) -> Solution:
         """A scripted agent. It is replayed for each step, with no state and no sandbox of its own."""
@@ -115,8 +121,11 @@ class PlainWorld(World):
 
         return list(map(bound, getattr(self.module, "TOOLS", ())))
 
+    def judged(self) -> list[dict[str, Any]]:
+        return [*self.state.get("replies", []), _reply(self.answer, [])]
+
     def score(self, answer: str) -> float:
-        return self.module.verify(self.problem, [*self.state.get("replies", []), _reply(answer, [])])
+        return self.module.verify(self.problem, self.judged())
 
 
 def _reply(content: str, calls: list[dict[str, Any]]) -> dict[str, Any]:

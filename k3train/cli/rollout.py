@@ -5,15 +5,17 @@ The model is SRC, or one behind --endpoint, whose episodes can be kept to fine-t
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import math
 from typing import Any, get_args
 
 from k3train.cli import arguments, rollout_agents
 from k3train.config.posttrain import Effort, RlConfig
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
 
 EXAMPLE = "k3train rollout runs/posttrain/distill --environment sums --effort low --show 3"
+_PLAIN_TOKENS, _WORLD_TOKENS = 1024, 8192
 
 
 def _seconds(text: str) -> float:
@@ -36,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=1.0, metavar="T", help="default: 1; 0 takes the likeliest token")
     count("--limit", help="most problems (default: all)")
     count("--samples", default=1, help="responses to each problem (default: 1)")
-    count("--seq-len", help="most tokens of a prompt and its response (default: 1024)")
+    count(
+        "--seq-len",
+        help=f"most tokens of an episode (default: {_PLAIN_TOKENS}, or in a world {_WORLD_TOKENS})",
+    )
     count("--batch-size", help="responses that decode together (default: 64)")
     count("--max-turns", help=f"replies (default: {RlConfig.max_turns}, or a world's MAX_TURNS)")
     add(
@@ -54,23 +59,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _try_out(args: argparse.Namespace) -> dict[str, Any]:
+    from k3train.checkpoint.source import open_source
+    from k3train.data.images.chat import ChatImages
     from k3train.objectives.rl import responses
+    from k3train.objectives.rl.calls import on_leader
     from k3train.objectives.rl.environment import open_environment
-    from k3train.objectives.rl.iterator import on_leader
-    from k3train.objectives.rl.rollouts import Sampler
-    from k3train.objectives.rl.tasks import Task, check_frozen_model
+    from k3train.objectives.rl.sampler import Sampler
+    from k3train.objectives.rl.tasks import Task, check_frozen_model, read_harnesses
     from k3train.objectives.rl.teachers import FrozenModels
     from k3train.objectives.rl.workers import Workers
     from k3train.runtime import hosts
 
-    args.seq_len, args.batch_size = args.seq_len or 1024, args.batch_size or 64
+    cfg = RlConfig(timeout=args.timeout, sandbox=args.sandbox or RlConfig.sandbox)
     with hosts.sync_errors():
-        tokenizer, cfg = (
-            arguments.read_tokenizer(args),
-            RlConfig(max_turns=args.max_turns or RlConfig.max_turns, timeout=args.timeout),
-        )
+        tokenizer, environment = arguments.read_tokenizer(args), open_environment(args.environment)
+        environment = dataclasses.replace(environment, max_turns=args.max_turns or environment.max_turns)
+        args.seq_len = args.seq_len or (_WORLD_TOKENS if environment.has_world else _PLAIN_TOKENS)
+        args.batch_size, vision = args.batch_size or 64, open_source(args.src).model_config().vision
         task = Task(
-            open_environment(args.environment), tokenizer, not args.no_thinking, args.effort, args.teacher
+            environment,
+            tokenizer,
+            not args.no_thinking,
+            args.effort,
+            args.teacher,
+            harnesses=read_harnesses(environment, args.harness or (), args.timeout),
+            images=ChatImages(tokenizer, vision, args.seq_len) if vision else None,
         )
         if not task.environment.problems["test"]:
             raise InputError(f"{task.environment.path}: problems('test') gives none.")
@@ -78,7 +91,7 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
         if args.teacher:
             check_frozen_model("--teacher", args.teacher, tokenizer)
     model = arguments.read_weights(args)
-    with contextlib.closing(Workers(cfg.workers, cfg.timeout)) as workers:
+    with contextlib.closing(Workers(args.workers or cfg.workers, cfg.timeout)) as workers:
         sampler = Sampler(
             cfg, tokenizer, args.batch_size, args.seq_len, functools.partial(on_leader, workers)
         )
@@ -86,6 +99,8 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
             sampler, model, task, args.limit, args.samples, args.temperature, args.seed
         )
     found = {"responses": len(groups) * args.samples, **responses.figures(groups)}
+    if found["failed_rollouts"] == found["responses"]:
+        raise K3Error(f"Every rollout failed. The last: {sampler.calls.last_failure}")
     if args.teacher:
         scores = responses.teacher_scores(
             groups, FrozenModels(model, False).fetch, args.seq_len, args.batch_size
@@ -94,8 +109,10 @@ def _try_out(args: argparse.Namespace) -> dict[str, Any]:
     shown = [(group, rollout) for group in groups for rollout in group.rollouts][: args.show or 0]
     found["shown"] = [
         {
-            "prompt": group.problem["prompt"],
-            "text": tokenizer.decode(x.ids),
+            "prompt": group.problem.get("prompt"),
+            "text": "\n".join(
+                tokenizer.decode(context.ids[context.first_sampled :]) for context in x.contexts
+            ),
             "status": x.status,
             "score": x.score,
         }

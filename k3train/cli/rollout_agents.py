@@ -9,6 +9,7 @@ import statistics
 from typing import TYPE_CHECKING, Any
 
 from k3train.cli import arguments
+from k3train.config.posttrain import RlConfig
 from k3train.console import console, log
 from k3train.errors import InputError, K3Error
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from k3train.agents.playing import Player, Trajectory
     from k3train.objectives.rl.environment import Environment
 
-_OWN = ("model", "harness", "sandbox", "split", "out", "min_score", "max_tokens", "workers")
+_OWN = ("model", "split", "out", "min_score", "max_tokens")
 _OF_SRC = (
     "teacher",
     "tokenizer",
@@ -31,24 +32,23 @@ _ON_THE_PAGE, _FAILURES_SHOWN = 200, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument_group("in place of SRC").add_argument, arguments.positive
-    add("--endpoint", metavar="URL", help="as OpenAI's client takes it; any key is in OPENAI_API_KEY")
-    add("--model", metavar="NAME", help="at that endpoint")
-    add("--solver", action="store_true", help="the environment's own scripted solver")
-    add(
+    count = arguments.positive
+    parser.add_argument(
         "--harness",
         action="append",
         metavar="H",
         help="a shipped one or a YAML file; repeat it to draw from several",
     )
-    add("--sandbox", choices=("bubblewrap", "e2b"), help="default: bubblewrap")
+    parser.add_argument("--sandbox", choices=("bubblewrap", "e2b"), help="default: bubblewrap")
+    parser.add_argument("--workers", type=count, metavar="N", help="processes for tools (default: 2)")
+    add = parser.add_argument_group("in place of SRC").add_argument
+    add("--endpoint", metavar="URL", help="as OpenAI's client takes it; any key is in OPENAI_API_KEY")
+    add("--model", metavar="NAME", help="at that endpoint")
+    add("--solver", action="store_true", help="the environment's own scripted solver")
     add("--split", choices=("train", "test"), help="default: test, or with --out train")
     add("--out", metavar="FILE", help="JSON Lines to fine-tune on; a page goes beside it, as .html")
     add("--min-score", type=float, metavar="X", help="of an episode that is written to --out")
     add("--max-tokens", type=count, metavar="N", help="of each reply (default: the endpoint's)")
-    add(
-        "--workers", type=count, metavar="N", help="processes for tools, with four episodes each (default: 2)"
-    )
 
 
 def check_arguments(args: argparse.Namespace) -> None:
@@ -91,7 +91,7 @@ def _player(args: argparse.Namespace, environment: "Environment") -> "Player":
         {name: read_harness(name) for name in names},
         Workers(args.workers or 2, args.timeout),
     )
-    turns = args.max_turns or environment.max_turns
+    turns = args.max_turns or environment.max_turns or RlConfig.max_turns
     return Player(workers, str(environment.path), harnesses, args.sandbox or "bubblewrap", turns, policy)
 
 
@@ -164,7 +164,7 @@ def try_out(args: argparse.Namespace) -> dict[str, Any]:
         )
     texts = ("\n".join(transcript(x.messages[x.opening :]) for x in each.contexts) for each in kept)
     shown = [
-        {"prompt": each.problem["prompt"], "text": text, "status": each.status, "score": each.score}
+        {"prompt": each.problem.get("prompt"), "text": text, "status": each.status, "score": each.score}
         for each, text in zip(kept[: args.show or 0], texts, strict=False)
     ]
     return figures | {"shown": shown}

@@ -18,7 +18,7 @@ _FREE = re.compile(
 # The checkpoint's weights and data position are checked against these, by their content.
 _CHECKED = re.compile(
     r"(model|data)\..*|objective|optimizer\.name|train\.(batch_size|batch_tokens|seq_len|seed)"
-    r"|rl\.(environment|group_size|thinking)"
+    r"|rl\.(environment|harness|sandbox|group_size|thinking)"
 )
 _STAGE_DATA = re.compile(r"stages\[\d+\]\.(sources|batch_size|batch_tokens|seq_len)\b.*")
 

@@ -14,11 +14,18 @@ class RlConfig:
     """Rollouts and the policy objective, for `objective: rl` and `distill`. A response takes one row."""
 
     environment: str | None = key(None, "For `rl`: a shipped environment's name, or a Python file.")
+    harness: tuple[str, ...] = key(
+        (),
+        "Shipped harnesses or YAML files, of which each group draws one. Unset: `direct`, `terminal` and "
+        "`delegating` for a world, and none for a plain environment.",
+    )
+    sandbox: Literal["bubblewrap", "e2b"] = key("bubblewrap", "Where the code that the model writes runs.")
+    images: bool = key(False, "The model is shown images. Its tower then trains, and a batch holds pixels.")
     group_size: int = key(8, "Responses to each prompt. It divides `train.batch_size`.", least=1)
     max_tokens: int | None = key(
         None, "Most tokens sampled for a response. Unset: what `train.seq_len` leaves.", least=1
     )
-    max_turns: int = key(8, "Most replies in a response; all but the last call tools.", least=1)
+    max_turns: int = key(8, "Most replies in a response, unless its world has `MAX_TURNS`.", least=1)
     thinking: bool = key(True, "False: instruct mode, whose replies have no `think` element.")
     finish_fraction: float = key(
         1.0,
@@ -52,6 +59,11 @@ class RlConfig:
     reference_samples: int = key(4, "Its responses to each problem.", least=1)
     timeout: float = key(30.0, "Seconds that a tool, verifier or judge may take.", above=0)
     workers: int = key(2, "Processes that run those.", least=1)
+    tool_steps: int = key(
+        24,
+        "Decoding steps that go on before a tool's result is waited for. Raise it for slow tools.",
+        least=0,
+    )
     rows: int | None = key(None, "Rollouts that decode together. Unset: `train.batch_size`.", least=1)
     cache_block: int = key(
         64, "Tokens in a hash block of the prefix cache, and in a chunk of prefill.", least=1

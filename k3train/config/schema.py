@@ -92,7 +92,7 @@ class Config:
     @property
     def reads_images(self) -> bool:
         """Whether the objective trains on the images of its data, if the model has a tower."""
-        return not self.samples and self.objective not in ("dpo", "draft")
+        return self.rl.images if self.samples else self.objective not in ("dpo", "draft")
 
     @functools.cached_property
     def tuning(self) -> Tuning:
@@ -200,8 +200,9 @@ class Config:
             yield f"train.epochs: has no meaning for {reason}. Give train.steps."
         if objective == "dpo" and self.data.format == "text":
             yield "data.format: the objective dpo reads preference pairs, not text"
-        if rl.budget and objective != "rl":
-            yield "rl.budget: is only for the objective rl"
+        for name, is_set in {"rl.budget": rl.budget, "rl.images": rl.images}.items():
+            if is_set and objective != "rl":
+                yield f"{name}: is only for the objective rl"
         if not self.samples:
             return
         unused = {"stages": self.stages, "data.path": self.data.path, "data.sources": self.data.sources}

@@ -68,4 +68,6 @@ def trusted_model(stored: ModelConfig) -> ModelConfig:
 def require_trusted_run(stored: Config, holder: str) -> None:
     """Refuses a stored config if training it would import code that is not trusted."""
     environments = [stored.rl.environment or "", *(each.environment for each in stored.distill.teachers)]
-    _require([*stored.user_code, *(name for name in environments if ".py" in name)], holder)
+    # A harness's file names modules and commands.
+    files = [*(x for x in environments if ".py" in x), *(x for x in stored.rl.harness if "." in x)]
+    _require([*stored.user_code, *files], holder)

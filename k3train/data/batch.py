@@ -40,10 +40,21 @@ class Picture(NamedTuple):
     grid: tuple[int, int, int]  # frames, and height and width in patches
     patches: np.ndarray  # uint8 [frames, height, width, 3, 14, 14]
 
+    @property
+    def tokens(self) -> int:
+        return self.grid[1] * self.grid[2] // 4
+
     def by_token(self) -> np.ndarray:
         frames, height, width = self.grid
         quads = self.patches.reshape(frames, height // 2, 2, width // 2, 2, -1).transpose(1, 3, 0, 2, 4, 5)
         return quads.reshape(height * width // 4, -1)
+
+
+class Placed(NamedTuple):
+    """An image of a conversation, not yet decoded."""
+
+    start: int  # as a `Picture`'s
+    url: str  # which holds its file
 
 
 class Chunk(NamedTuple):

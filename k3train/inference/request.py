@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3train.data.batch import Picture
 from k3train.errors import InputError
 
 MOST_ALTERNATIVES = 20
@@ -65,6 +66,11 @@ class Image:
         self.places_N, self.grid, self.pixel_values = places_N, tuple(map(int, grid)), pixel_values
         described = repr((self.grid, pixel_values.dtype)).encode()
         self.digest = hashlib.sha256(described + pixel_values.tobytes()).digest()
+
+    @classmethod
+    def of(cls, picture: Picture) -> "Image":
+        places_N = picture.start + np.arange(picture.tokens)
+        return cls(places_N, picture.grid, picture.patches.reshape(-1, *picture.patches.shape[3:]))
 
 
 class Scored(NamedTuple):

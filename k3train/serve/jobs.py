@@ -1,20 +1,16 @@
 """From a request's body to the prompts and parameters that the engine takes."""
 
-import base64
 import dataclasses
 import functools
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from k3train.chat import xtml
 from k3train.chat.markup import Malformed, Span, TooLong, marks_of
 from k3train.config.vision import VisionConfig
 from k3train.data.formats.chat_records import read_conversation
-from k3train.data.images.prompts import with_images
-from k3train.errors import InputError
+from k3train.data.images.chat import ChatImages
 from k3train.inference.request import Image, SamplingParams
 from k3train.serve import bodies
 from k3train.serve.errors import ApiError
@@ -125,20 +121,11 @@ def completion_asks(served: Served, body: bodies.Completion, most_choices: int) 
 def _image(served: Served, image: bodies.ImageUrl, param: str) -> Span:
     if not served.vision:
         raise ApiError(f"{param}: this model has no vision tower.", param)
-    if served.vision.media_placeholder_token_id != served.tokenizer.specials.get("<|media_pad|>"):
-        raise ApiError(f"{param}: the model's placeholder for images is not its tokenizer's.", param)
-    head, _, data = image.url.partition(",")
     room = min(served.context, _LOW_DETAIL) if image.detail == "low" else served.context
-    if not head.startswith("data:") or not head.endswith(";base64"):
-        raise ApiError(f"{param}: must be data:image/png;base64,... or the like. No URL is fetched.", param)
     try:
-        file = base64.b64decode("".join(data.split()), validate=True)
-        if not file:
-            raise InputError("it is empty.")
-        [ids], found = with_images([""], {"images": [file]}, served.tokenizer, served.vision, room)
-    except ValueError as error:
-        raise ApiError(f"{param}: {error}", param, "invalid_image") from None
-    return Span(tuple(ids), (found["grid_thws"][0], found["pixel_values"]))
+        return ChatImages(served.tokenizer, served.vision, room).span(image.url)
+    except Malformed as error:
+        raise ApiError(f"{param}: {error}.", param, "invalid_image") from None
 
 
 def _turns(served: Served, messages: list[bodies.Message]) -> list[dict[str, Any]]:
@@ -201,12 +188,8 @@ def chat_asks(served: Served, body: bodies.Chat, given: dict[str, Any]) -> list[
         raise served.too_long("messages") from None
     except Malformed as error:
         raise ApiError(f"messages: {error}.", "messages") from None
-    images, contents = [], (x["content"] for x in conversation["messages"] if isinstance(x["content"], list))
-    if served.vision:
-        places_N = np.flatnonzero(ids == served.vision.media_placeholder_token_id)
-        for grid, pixels in (x.content for parts in contents for x in parts if isinstance(x, Span)):
-            own_N, places_N = np.split(places_N, [grid[1] * grid[2] // 4])
-            images.append(Image(own_N, grid, pixels))
+    reader = ChatImages(served.tokenizer, served.vision, served.context) if served.vision else None
+    images = [Image.of(x) for _, x in reader.located(ids, conversation["messages"])] if reader else []
     room = _room(served, "messages", prompt := ids.tolist(), next(iter(limits), None))
     asks = _asks(body, [(prompt, room, images)], stop_ids=stop_ids, alternatives=body.top_logprobs)
     if not (conversation["tool_choice"] or conversation["response_format"]):

@@ -8,7 +8,7 @@ import pytest
 from k3train.errors import InputError
 from k3train.objectives.rl.environment import open_environment
 from k3train.objectives.rl.tasks import Task
-from k3train.objectives.rl.workers import Call, Workers
+from k3train.objectives.rl.workers import Call, Result, Workers
 from k3train.tokenizers.base import ByteTokenizer
 
 GOOD = "def problems(split): return [{'prompt': 'hi'}]\ndef verify(problem, replies): return 1\n"
@@ -41,7 +41,7 @@ def test_a_call_that_goes_wrong_costs_only_itself(tmp_path):
     calls = [Call(path, "verify", [how]) for trouble in troubles for how in (trouble, "fine", "read")]
     with contextlib.closing(Workers(2, 3)) as workers:
         results = workers.run(calls)
-    assert results[1::3] == [(0.5, None)] * 7 and results[2::3] == [(0.0, None)] * 7
+    assert results[1::3] == [Result(0.5)] * 7 and results[2::3] == [Result(0.0)] * 7
     errors = dict(zip(troubles, (result.error for result in results[::3]), strict=True))
     assert all(errors.values())
     assert "line 7: KeyError" in errors["raise"] and "took more than 3 s" in errors["spin"]
@@ -101,7 +101,7 @@ def test_a_result_that_cannot_be_tokenised_is_a_failure(tmp_path):
 
 
 def test_an_unknown_name_lists_the_shipped_ones():
-    with pytest.raises(InputError, match="one of lookup, sorting, sums"):
+    with pytest.raises(InputError, match="one of .*lookup, sorting, sums"):
         open_environment("summs")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from k3train.errors import K3Error
 from k3train.objectives.rl import responses
+from k3train.objectives.rl.calls import Calls
 from k3train.objectives.rl.environment import Environment
 from k3train.objectives.rl.workers import Call, Result
 from tests.posttrain.test_rollouts import group, reply, sampler, spoken, task
@@ -22,13 +23,12 @@ def test_a_verifier_that_always_raises_stops_the_first_step_though_some_response
 
 @pytest.mark.parametrize("function", ["verify", "judge", "run_tool"])
 def test_a_function_that_has_worked_may_fail_but_not_for_good(function):
-    ours = sampler()
-    ours._run_calls = lambda calls: [Result(1.0, *call.arguments) for call in calls]
+    ours = Calls(lambda calls: lambda: [Result(1.0, *call.arguments) for call in calls])
     good, bad = Call("e.py", function, []), Call("e.py", function, ["no route"])
     for calls in ([good], [bad] * 31, [bad, good], [bad] * 31):
-        assert len(ours.run_calls(calls)) == len(calls)
+        assert len(ours.run(calls)) == len(calls)
     with pytest.raises(K3Error, match=f"32 calls of {function} failed. The last: no route"):
-        ours.run_calls([bad])
+        ours.run([bad])
 
 
 def test_test_problems_that_are_trained_on_are_not_scored():

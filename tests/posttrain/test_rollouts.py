@@ -1,5 +1,6 @@
 """Turns, tools, pauses and rewards, with an engine that recites a script."""
 
+import dataclasses
 import json
 import math
 import pathlib
@@ -14,8 +15,10 @@ from k3train.config.posttrain import RlConfig
 from k3train.inference.request import Request
 from k3train.objectives.rl import responses, rewards, teachers
 from k3train.objectives.rl.environment import Environment
+from k3train.objectives.rl.iterator import _from_version_1
 from k3train.objectives.rl.policy import policy_losses
-from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
+from k3train.objectives.rl.rollouts import Context, Group, Rollout
+from k3train.objectives.rl.sampler import Sampler
 from k3train.objectives.rl.tasks import Task
 from k3train.objectives.rl.workers import Result
 from k3train.tokenizers.base import ByteTokenizer
@@ -50,8 +53,8 @@ class Reciter:
     def unload(self):
         self.running = []
 
-    def submit(self, ids, params):
-        self.running.append(Request(ids, params))
+    def submit(self, ids, params, images):
+        self.running.append(Request(list(ids), params))
         return self.running[-1]
 
     def step(self):
@@ -68,7 +71,7 @@ def run_calls(calls):
         content = call.arguments[1][-1]["content"]
         return Result(error="boom") if content == "bad" else Result(float(content == "42"))
 
-    return list(map(answer, calls))
+    return lambda: list(map(answer, calls))
 
 
 def sampler(*scripts, **keys):
@@ -112,7 +115,7 @@ def test_each_way_to_go_wrong_costs_one_rollout():
     ours, one = sampler(*scripts.values(), max_turns=2, max_tokens=350), group(*range(7))
     ours.sample(None, [one], 1)
     ours.verify([one])
-    assert [x.status for x in one.rollouts] == [name.strip() for name in scripts] and ours.failures == 2
+    assert [x.status for x in one.rollouts] == [name.strip() for name in scripts] and ours.calls.failures == 2
     figures = responses.figures([one])
     assert (figures["reward"], figures["failed_rollouts"], figures["unanswered"]) == (0.2, 2, 0.8)
     found = rewards.advantages(one, [x.score for x in one.rollouts])
@@ -124,17 +127,52 @@ def test_a_paused_rollout_keeps_the_log_probabilities_that_it_was_sampled_with()
     short, long = spoken(reply("42")), spoken(reply("42", "x" * 30))
     ours, groups = sampler(short, long, short, short), [group(0, 1), group(2, 3)]
     ours.sample(None, groups, 1)
-    assert [each.done for each in groups] == [False, True] and groups[0].rollouts[1].ids == long[: len(short)]
-    groups[0].rollouts = [Rollout(**json.loads(json.dumps(vars(x)))) for x in groups[0].rollouts]
+    start = len(groups[0].prompt.ids)
+    assert [each.done for each in groups] == [False, True]
+    assert groups[0].rollouts[1].contexts[0].ids[start:] == long[: len(short)]
+    groups[0].rollouts = [
+        Rollout.from_json(json.loads(json.dumps(dataclasses.asdict(x)))) for x in groups[0].rollouts
+    ]
     ours.sample(None, groups[:1], 1)
     resumed = groups[0].rollouts[1]
-    assert (resumed.ids, resumed.status, resumed.thinking) == (long, "answered", 30)
-    assert resumed.log_probs == [-1] * len(short) + [-2] * 30
+    assert (resumed.contexts[0].ids[start:], resumed.status, resumed.thinking) == (long, "answered", 30)
+    assert resumed.contexts[0].log_probs[start:] == [-1] * len(short) + [-2] * 30
+
+
+def test_a_paused_rollout_of_version_1_goes_on():
+    first, second = spoken(reply(call="a")), spoken(reply("42", "so"))
+    result = {"role": "tool", "name": "get", "content": "<|sep|>42"}
+    shown, one = xtml.render_turns(BYTES, [result]).tolist(), group()
+    saved = {"key": 0, "ids": first + shown + second[:1], "turn_start": len(first + shown), "thinking": 0}
+    saved |= {"log_probs": [-7] * len(first) + [None] * len(shown) + [-7], "status": "running", "score": 0}
+    one.rollouts = [Rollout.from_json(_from_version_1(one, saved | {"replies": [reply(call="a"), result]}))]
+    sampler(second[1:]).sample(None, [one], 1)
+    batch = responses.as_batch([one], [[1]], 700)
+    assert one.rollouts[0].replies[-1] == reply("42", "so")
+    assert batch.targets[batch.weights > 0].tolist() == first + second
+    assert batch.old_log_probs[batch.weights > 0].tolist() == [-7] * (len(first) + 1) + [-1] * len(second[1:])
+
+
+@pytest.mark.parametrize("steps", [0, 24])
+def test_decoding_goes_on_while_a_tool_runs(steps):
+    calling, seen = spoken(reply(call="a")), []
+    ours = sampler(calling + spoken(reply("42")), spoken(reply("42", "x" * 300)), tool_steps=steps)
+
+    def start(calls):
+        seen.append(len(ours.engine.scripts[1]))
+        return lambda: seen.append(len(ours.engine.scripts[1])) or run_calls(calls)()
+
+    ours.calls._start = start
+    ours.sample(None, [one := group(0, 1)], 1)
+    assert steps <= seen[0] - seen[1] < steps + 8 and [x.status for x in one.rollouts] == ["answered"] * 2
 
 
 def finished(*rollouts, **how):
     """From each one's status, score, thinking and length."""
-    made = [Rollout(0, [1] * n, [-1.0] * n, 0, [], thinking, *ending) for *ending, thinking, n in rollouts]
+    made = [
+        Rollout(0, [Context([1] * n, [-1.0] * n)], 0, [], thinking, *ending)
+        for *ending, thinking, n in rollouts
+    ]
     return Group(task(**how), {"prompt": "q"}, made)
 
 

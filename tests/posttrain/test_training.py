@@ -104,7 +104,9 @@ def test_a_resumed_run_equals_an_unbroken_one_with_its_paused_rollouts(rl, unbro
     for stop in (1, 3, None):
         train(rl(**BUDGET, train__stop_step=stop), tmp_path, init_from=unbroken)
     groups = read_metadata(tmp_path / "checkpoints/3").progress["data"]["groups"]
-    assert any(x["status"] == "running" and x["log_probs"] for _, rollouts in groups for x in rollouts)
+    assert any(
+        x["status"] == "running" and x["contexts"][0]["log_probs"][-1] for _, own in groups for x in own
+    )
     runs.assert_same_run(tmp_path, whole)
     longer = {"train__steps": 5, "train__allow_change": True, "rl__group_size": 2}
     with pytest.raises(InputError, match="rl.group_size: 4 -> 2"):

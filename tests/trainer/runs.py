@@ -28,7 +28,7 @@ TIMED = ("tokens_per_second", "mfu", "data_wait", "peak_flops")
 # Keys that only the host reads. Any other, and so any new one, gets a compiled step of its own.
 UNTRACED = re.compile(
     r"(data|eval|checkpoint|recovery|monitor|cluster|cooldown)\..*|train\.(steps|tokens|stop_step|seed)"
-    r"|optimizer\.(peak_lr|schedule|warmup_.*|decay_.*|final_lr_fraction)|rl\.(?!ratio_).*"
+    r"|optimizer\.(peak_lr|schedule|warmup_.*|decay_.*|final_lr_fraction)|rl\.(?!ratio_|images).*"
     r"|distill\.(teachers|keep_on_host)"
 )
 

@@ -44,7 +44,8 @@ def assemble(harness: list[dict[str, Any]]) -> list[Module]:
 def read_harness(name: str) -> list[dict[str, Any]]:
     """A shipped one or a file, checked. Users' files of modules are found beside it."""
     shipped = {path.stem: path for path in sorted((presets_folder() / "harnesses").glob("*.yaml"))}
-    if not (path := shipped.get(name, pathlib.Path(name))).is_file():
+    path = shipped.get(name, pathlib.Path(name))
+    if path.suffix not in (".yaml", ".yml") or not path.is_file():
         raise InputError(f"The harness {name} is neither a YAML file nor one of {', '.join(shipped)}.")
     values, harness = read_yaml(str(path)), []
     if (

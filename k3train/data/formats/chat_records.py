@@ -9,7 +9,7 @@ from k3train.chat.xtml import Malformed, Message
 from k3train.data.formats import pair_records, prompt_records
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.json_records import text_head
-from k3train.data.formats.messages import TURNS, exact, expect, first_of, read_messages, text_of
+from k3train.data.formats.messages import TURNS, Spanner, exact, expect, first_of, read_messages, text_of
 from k3train.data.formats.pair_records import has_sides
 from k3train.data.formats.prompt_records import DETAILS, PROMPTS, filled, folded, has_prompt_and_reply
 from k3train.data.formats.readers import Reader
@@ -42,15 +42,15 @@ def _lacks(names: list[str], pairs: bool) -> str:
     )
 
 
-def _messages(record: Message) -> list[Message]:
+def _messages(record: Message, spanned: Spanner | None) -> list[Message]:
     if (turns := first_of(record, *TURNS)) is None:
         raise Malformed(_lacks(list(record), pairs=False))
-    messages = read_messages(turns)
+    messages = read_messages(turns, spanned)
     system = {"role": "system", "content": text_of(record.get("system") or "", "'system'")}
     return [system] * bool(system["content"] and system not in messages[:1]) + messages
 
 
-def read_conversation(record: Any) -> dict[str, Any]:
+def read_conversation(record: Any, spanned: Spanner | None = None) -> dict[str, Any]:
     """The arguments of `xtml.render`, or `Malformed`."""
     record = expect(record, "the record", dict)
     if first_of(record, *TURNS) in (None, "") and has_prompt_and_reply(record):
@@ -65,7 +65,7 @@ def read_conversation(record: Any) -> dict[str, Any]:
         raise Malformed(f"the record has {media[0]!r}, and only text is read")
     tools = option("tools", list) or option("functions", list) or []
     conversation = {
-        "messages": _messages(record),
+        "messages": _messages(record, spanned),
         "tools": [expect(tool, "a tool", dict) for tool in tools],
         "thinking": option("thinking", bool) is not False,
         "effort": option("reasoning_effort", str),

@@ -5,12 +5,16 @@ A null is the same as a missing field, since tables give every record the fields
 
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any
 
 from k3train.chat.markup import Span
 from k3train.chat.xtml import Malformed, Message
 from k3train.data.formats.json_records import parse_json
 from k3train.data.formats.records import MAX_VALUES, Struct, TooLarge
+
+Spanner = Callable[[Message], Message]
+"""Turns a message's images into `Span`s. Without one, they are refused."""
 
 TURNS = ("messages", "conversations", "conversation")  # the fields that hold them
 ROLES = {
@@ -72,11 +76,15 @@ def text_of(content: Any, what: str) -> str:
     parts = [part if isinstance(part, dict) else {"text": part} for part in content]
     for part in parts:
         if (part.get("type") or "text") not in _TEXT_PARTS:
-            raise Malformed(f"{what} has a part of type {part['type']!r:.40}, and only text is read")
+            where = " (a model with a tower takes a user's or a tool's, from files that are not prepared)"
+            raise Malformed(
+                f"{what} has a part of type {part['type']!r:.40}, and only text is read"
+                + where * (part["type"] == "image_url")
+            )
     return "".join(expect(part.get("text"), "a part's text", str) for part in parts)
 
 
-def _content(content: Any) -> Any:
+def joined(content: Any) -> Any:
     """Its text; or if it has images, a list of those and the texts between them."""
     if not (isinstance(content, list) and any(isinstance(part, Span) for part in content)):
         return text_of(content, "the content")
@@ -88,7 +96,7 @@ def _result(content: Any) -> Any:
     """Tools often return JSON values."""
     listed = content if isinstance(content, list) else []
     if content is None or isinstance(content, str) or any(_is_part(part) for part in listed):
-        return _content(content)
+        return joined(content)
     return json.dumps(exact(content, "the result"), ensure_ascii=False, default=str)
 
 
@@ -159,7 +167,7 @@ class _History:
             return self._answer(turn, content)
         self.check_answered()
         if role != "assistant":
-            self.messages.append({"role": role, "content": _content(content)})
+            self.messages.append({"role": role, "content": joined(content)})
         elif speaker != "function_call":
             self.messages.append(_assistant(turn, content, first_of(turn, "tool_calls", "function_call")))
         else:
@@ -177,11 +185,12 @@ def role_of(turn: Message) -> str | None:
     return ROLES.get(str(first_of(turn, "role", "from")).strip().lower())
 
 
-def read_messages(turns: Any) -> list[Message]:
+def read_messages(turns: Any, spanned: Spanner | None = None) -> list[Message]:
     history = _History()
     for number, turn in enumerate(expect(turns, "the list of messages", list), 1):
         try:
-            history.add(expect(turn, "it", dict))
+            turn = expect(turn, "it", dict)
+            history.add(spanned(turn) if spanned and role_of(turn) != "assistant" else turn)
         except Malformed as error:
             raise Malformed(f"in message {number}, {error}") from None
     history.check_answered()

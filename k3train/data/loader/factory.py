@@ -16,6 +16,7 @@ from k3train.data.formats.files import InputFile
 from k3train.data.formats.readers import ARCHIVE, format_of
 from k3train.data.formats.splits import TRAIN, VALIDATION, files_to_score
 from k3train.data.images import builtin
+from k3train.data.images.chat import ChatImages
 from k3train.data.images.rows import ImagePacking, ImageRows
 from k3train.data.images.store import open_images
 from k3train.data.loader.holdout import Holdout
@@ -146,9 +147,10 @@ class SourceFactory:
     def _files(self, path: str, files: Sequence[InputFile]) -> DataSource:
         if self.is_chat:
             most = self.seq_len if self.too_long == "error" else None
-            found = chat_files.read_examples(path, files, self.tokenizer, self.pairs, most)
+            images = ChatImages(self.tokenizer, self.packing.vision, self.seq_len) if self.packing else None
+            found = chat_files.read_examples(path, files, self.tokenizer, self.pairs, most, images)
             examples, limit = chat_files.in_memory(found, self.held_out, self.pairs, not self.by_content)
-            return Conversations(path, examples, self.seq_len, limit, self.too_long)
+            return Conversations(path, examples, self.seq_len, limit, self.too_long, images)
         too_large = InputError(
             f"{path} is more than {MAX_RAW_BYTES / 2**30:g} GiB, too much to tokenise at every start. Make a "
             f"token store with `k3train prepare {path} --out DIR`, and train on that."

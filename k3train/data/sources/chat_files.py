@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,19 +19,26 @@ from k3train.data.sources.length_index import index_parts
 from k3train.errors import InputError
 from k3train.tokenizers.base import Tokenizer
 
+if TYPE_CHECKING:
+    from k3train.data.images.chat import ChatImages
+
 _PROBLEMS_SHOWN = 5
 _SLOW_BYTES = 2**24
 
 
 def _read(
-    files: Sequence[InputFile], tokenizer: Tokenizer, pairs: bool, most: int | None
+    files: Sequence[InputFile],
+    tokenizer: Tokenizer,
+    pairs: bool,
+    most: int | None,
+    images: "ChatImages | None",
 ) -> Iterator[Example | LeftOut]:
     """Reads on after a problem, so that one message gives the extent of them all."""
     shown: list[str] = []
     problems = longest = 0
     for file in files:
         for record in read_records(file, pairs):
-            result = example_of(record, tokenizer, pairs)
+            result = example_of(record, tokenizer, pairs, images)
             if isinstance(result, Example) and most and (size := len(result)) > most:
                 longest, kind = max(longest, size), "pair" if pairs else "conversation"
                 result = BadRecord(record.place, f"the {kind} has {size:,} tokens, and a row {most:,}.")
@@ -59,18 +67,25 @@ def in_memory(
         limit = held_limit(int(hashes[0]) >> 32, int(hashes[-1]) >> 32, share)
     index = np.concatenate(list(index_parts(tokens, ends, hashes, pairs)))
     content = b"".join(each.digest for each in shuffled)
-    left_out = (sum(each is reason for each in found) for reason in (LeftOut.EMPTY, LeftOut.EQUAL))
-    return Examples(tokens, index, len(ends), max(map(len, shuffled)), content, pairs, *left_out), limit
+    empty, equal = (sum(each is reason for each in found) for reason in (LeftOut.EMPTY, LeftOut.EQUAL))
+    images = {end - len(x): x.images for x, end in zip(shuffled, ends.tolist(), strict=True) if x.images}
+    longest = max(map(len, shuffled))
+    return Examples(tokens, index, len(ends), longest, content, pairs, empty, equal, images), limit
 
 
 def read_examples(
-    path: str, files: Sequence[InputFile], tokenizer: Tokenizer, pairs: bool, most: int | None
+    path: str,
+    files: Sequence[InputFile],
+    tokenizer: Tokenizer,
+    pairs: bool,
+    most: int | None,
+    images: "ChatImages | None",
 ) -> list[Example | LeftOut]:
     """`path` names the files in messages. An example of more than `most` tokens is an error."""
     marks_of(tokenizer)
-    if sum(file.size for file in files) > _SLOW_BYTES:
+    if sum(file.size for file in files) > _SLOW_BYTES and not images:
         log.info("Tokenising %s. `k3train prepare` would do this once, not at every start.", path)
-    found = list(_read(files, tokenizer, pairs, most))
+    found = list(_read(files, tokenizer, pairs, most, images))
     left_out = collections.Counter(each.value for each in found if isinstance(each, LeftOut))
     if left_out.total() == len(found):
         reasons = "".join(f"; {count:,} left out for {reason}" for reason, count in left_out.items())

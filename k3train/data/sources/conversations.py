@@ -1,12 +1,13 @@
 """Conversations, or preference pairs, as a source: packed whole into rows, with loss on the replies."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from k3train.data.batch import Chunk
+from k3train.data.batch import Chunk, Picture, Placed
 from k3train.data.formats.documents import LeftOut
 from k3train.data.sources.base import PackedSource
 from k3train.data.sources.best_fit import BestFit
@@ -15,6 +16,9 @@ from k3train.data.sources.hash_split import threshold
 from k3train.data.sources.length_index import DRAW, LENGTH, NEXT, START, WHOLE
 from k3train.data.sources.spans import Split
 from k3train.errors import InputError
+
+if TYPE_CHECKING:
+    from k3train.data.images.chat import ChatImages
 
 # In entries of the index: what is read to find one of them, and what is read at once to count them all.
 _PAGE = 2**9
@@ -32,6 +36,7 @@ class Examples(NamedTuple):
     pairs: bool = False
     empty: int = 0  # records that were left out
     equal: int = 0
+    images: Mapping[int, Sequence[Placed]] = {}  # of those that have any, by their first token
 
 
 def held_limit(lowest: int, highest: int, share: float) -> int:
@@ -59,7 +64,16 @@ class Conversations(PackedSource):
     So each is on the same side at any row length. `name` is for messages, and `rule` is `data.too_long`.
     """
 
-    def __init__(self, name: str, examples: Examples, seq_len: int, limit: int, rule: str = "trim") -> None:
+    def __init__(
+        self,
+        name: str,
+        examples: Examples,
+        seq_len: int,
+        limit: int,
+        rule: str = "trim",
+        images: "ChatImages | None" = None,
+    ) -> None:
+        self._images, self.vision = images, images.vision if images and examples.images else None
         self._examples, self._limit, self._trims, self.seq_len = examples, limit, rule == "trim", seq_len
         self.has_answers, kind = not examples.pairs, "pair" if examples.pairs else "conversation"
         if rule == "error" and examples.longest > seq_len:
@@ -126,7 +140,23 @@ class Conversations(PackedSource):
         used = {key: page[self._used(page, key[0])] for key, page in zip(wanted, pages, strict=True)}
         entries = [used[side, page][at].tolist() for row in rows for side, page, at in row]
         found = iter(_read(self._examples.tokens, [(x[START], x[START] + x[LENGTH]) for x in entries]))
-        return [as_chunk([next(found) for _ in row]) for row in rows]
+        placed = iter(entries)
+        return [
+            as_chunk([next(found) for _ in row])._replace(
+                pictures=self._pictures([next(placed) for _ in row])
+            )
+            for row in rows
+        ]
+
+    def _pictures(self, entries: list[list[int]]) -> list[Picture]:
+        """Those of a row, without any that follow the reply after which an example was cut."""
+        starts = itertools.accumulate((x[LENGTH] for x in entries), initial=0)
+        return [
+            self._images.picture(image._replace(start=start + image.start))
+            for entry, start in zip(entries, starts, strict=False)
+            for image in self._examples.images.get(entry[START], ())
+            if self._images and image.start < entry[LENGTH]
+        ]
 
     def row(self, number: int) -> Chunk:
         return self.read_rows([number])[0]

@@ -7,12 +7,12 @@ are its id. A pair is its chosen conversation, and then its rejected one.
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from k3train.chat.xtml import Malformed, Rendered, render
-from k3train.data.batch import Chunk
+from k3train.data.batch import Chunk, Placed
 from k3train.data.formats.chat_records import read_conversation, read_pair
 from k3train.data.formats.documents import LeftOut
 from k3train.data.formats.prompt_records import Blank
@@ -20,6 +20,9 @@ from k3train.data.formats.records import BadRecord, Record
 from k3train.data.sources.fingerprint import Fingerprint
 from k3train.data.sources.tokenizing import Tokenized
 from k3train.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from k3train.data.images.chat import ChatImages
 
 SCORED, LAST = np.uint32(2**31), np.uint32(2**30)
 
@@ -38,6 +41,7 @@ def _digest(*arrays: np.ndarray) -> bytes:
 class Example:
     tokens: np.ndarray
     digest: bytes  # its first four bytes decide whether it is held out
+    images: Sequence[Placed] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -45,6 +49,14 @@ class Example:
     @classmethod
     def of(cls, conversation: Rendered) -> "Example":
         return cls(_marked(conversation), _digest(conversation.ids.astype("<u4"), conversation.scored))
+
+    @classmethod
+    def with_images(cls, conversation: Rendered, images: Sequence[Placed], placeholder: int) -> "Example":
+        """Whether it is held out does not depend on how its images are scaled."""
+        files = np.frombuffer("\n".join(image.url for image in images).encode(), np.uint8)
+        ids = conversation.ids.astype("<u4")
+        digest = _digest(ids[ids != placeholder], files)[:4] + _digest(ids, conversation.scored, files)[4:]
+        return cls(_marked(conversation), digest, images)
 
     @classmethod
     def of_pair(cls, chosen: Rendered, rejected: Rendered) -> "Example":
@@ -62,14 +74,23 @@ def _render(conversation: dict[str, Any], tokenizer: Tokenizer) -> Rendered:
     return rendered
 
 
+def _conversation(value: Any, tokenizer: Tokenizer, images: "ChatImages | None") -> Example:
+    conversation = read_conversation(value, images.spanned if images else None)
+    rendered = _render(conversation, tokenizer)
+    if not images or not (found := images.located(rendered.ids, conversation["messages"])):
+        return Example.of(rendered)
+    placed = [Placed(picture.start, url) for url, picture in found]
+    return Example.with_images(rendered, placed, images.vision.media_placeholder_token_id)
+
+
 def example_of(
-    record: Record | BadRecord, tokenizer: Tokenizer, pairs: bool
+    record: Record | BadRecord, tokenizer: Tokenizer, pairs: bool, images: "ChatImages | None" = None
 ) -> Example | LeftOut | BadRecord:
     if isinstance(record, BadRecord):
         return record
     try:
         if not pairs:
-            return Example.of(_render(read_conversation(record.value), tokenizer))
+            return _conversation(record.value, tokenizer, images)
         chosen, rejected = (_render(side, tokenizer) for side in read_pair(record.value))
     except Blank:
         return LeftOut.EMPTY

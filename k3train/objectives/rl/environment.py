@@ -15,7 +15,6 @@ from typing import Any
 
 from k3train.config import code
 from k3train.config.files import presets_folder
-from k3train.config.posttrain import RlConfig
 from k3train.console import log
 from k3train.errors import InputError
 
@@ -63,7 +62,7 @@ class Environment:
     """Its budget counts all sampled tokens, and not only the thinking."""
     has_world: bool = False
     """Its tools and its score are those of a `k3train.agents.World`."""
-    max_turns: int = RlConfig.max_turns
+    max_turns: int | None = None
 
     @functools.cached_property
     def held_out(self) -> list[Problem]:
@@ -104,7 +103,7 @@ def _read(path: pathlib.Path, *argument: str) -> Environment:
             "it defines neither verify(problem, replies) nor judge(problem, a, b), nor a WORLD",
         ),
         (not has_world or hasattr(module.WORLD, "fresh_sandbox"), "WORLD must be a k3train.agents.World"),
-        (not (has_world and (has["verify"] or has["judge"] or tools)), "a WORLD has its own tools and score"),
+        (not (has_world and (has["verify"] or tools)), "a WORLD has its own tools and score"),
         (all(isinstance(tool, dict) for tool in tools), "TOOLS must be a list of dicts"),
         (has["run_tool"] == bool(tools), "it must define both TOOLS and run_tool, or neither"),
     ):
@@ -116,8 +115,10 @@ def _read(path: pathlib.Path, *argument: str) -> Environment:
     )
     if not problems["train"]:
         raise InputError(f"{path}: problems('train') gives none.")
-    agentic = bool(getattr(module, "AGENTIC", tools))
-    turns = int(getattr(module, "MAX_TURNS", RlConfig.max_turns)) if has_world else RlConfig.max_turns
+    agentic = bool(getattr(module, "AGENTIC", tools or has_world))
+    turns = getattr(module, "MAX_TURNS", None) if has_world else None
+    if turns is not None and (type(turns) is not int or turns < 1):
+        raise InputError(f"{path}: MAX_TURNS must be a positive integer.")
     return Environment(
         path, problems, tools, has["verify"] or has_world, has["judge"], agentic, has_world, turns
     )

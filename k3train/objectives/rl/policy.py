@@ -50,7 +50,8 @@ class Policy(Objective):
         return {"policy_loss": Term(batch.weights, 1.0)} | dict.fromkeys(self.reported, Term(batch.weights))
 
     def values(self, model: Model, batch: responses.Responses) -> tuple[dict[str, Array], Stats]:
-        features_BTD, stats = model.features(batch.inputs, batch.segment_ids)
+        x_BTD, seen = model.embed_images(batch)
+        features_BTD, stats = model.features(batch.inputs, batch.segment_ids, embedded_BTD=x_BTD)
         cfg, log_probs_BT = self.config.rl, model.log_probs(features_BTD, batch.targets)
         log_ratio_BT = log_probs_BT - batch.old_log_probs
         advantage_BT, found = self.advantages(log_probs_BT, batch)
@@ -60,10 +61,11 @@ class Policy(Objective):
             "log_ratio": jnp.abs(log_ratio_BT),
             "masked": (log_ratio_BT < math.log(cfg.ratio_low)) | (log_ratio_BT > math.log(cfg.ratio_high)),
             "with_advantage": jnp.abs(advantage_BT) > responses.NO_ADVANTAGE,
-        }, stats
+        }, stats | seen
 
     def trains(self, path: str) -> bool:
-        return path.startswith(("stack.", "read.", "embed_tokens", "lm_head"))
+        tower = ("vision.",) * self.config.rl.images
+        return path.startswith(("stack.", "read.", "embed_tokens", "lm_head", *tower))
 
     def has_signal(self, stats: dict[str, Array]) -> Array:
         # Muon and Adam would scale what is left, which is rounding, up to a whole step.
@@ -78,7 +80,8 @@ class Policy(Objective):
     def example_batch(self, text: Batch) -> responses.Responses:
         """As if a fresh model had sampled the text, to mixed effect."""
         old_log_probs = np.full(text.weights.shape, -math.log(self.config.model.vocab_size), np.float32)
-        return responses.Responses(*text[:4], old_log_probs, np.cos(text.targets, dtype=np.float32))
+        signal = np.cos(text.targets, dtype=np.float32)
+        return responses.responses_of(text if self.config.rl.images else text[:4], old_log_probs, signal)
 
 
 class Distillation(Policy):

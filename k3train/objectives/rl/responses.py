@@ -1,6 +1,5 @@
 """Finished groups as rows, and as figures."""
 
-import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -8,11 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3train.data.batch import Batch, Chunk, pack
+from k3train.chat import xtml
+from k3train.config.vision import VisionConfig
+from k3train.data.batch import Chunk, pack_for
+from k3train.errors import InputError, NotFinite
 from k3train.execution.model import Model
 from k3train.objectives.rl import teachers
 from k3train.objectives.rl.environment import spread
-from k3train.objectives.rl.rollouts import Group, Rollout, Sampler
+from k3train.objectives.rl.rollouts import Context, Group, Rollout
+from k3train.objectives.rl.sampler import Sampler
 from k3train.objectives.rl.tasks import Task
 
 Scores = list[list[np.ndarray]]
@@ -34,36 +37,71 @@ class Responses(NamedTuple):
     """For RL, the response's advantage. For distillation, the teacher's log-probability of the target."""
 
 
+class ImageResponses(NamedTuple):
+    """`Responses`, with the images of an `ImageBatch`."""
+
+    inputs: Any
+    targets: Any
+    segment_ids: Any
+    weights: Any
+    old_log_probs: Any
+    signal: Any
+    pixels: Any
+    grids: Any
+
+
+def responses_of(batch: Any, old_log_probs: np.ndarray, signal: np.ndarray) -> Any:
+    """From a `Batch` or an `ImageBatch`."""
+    return (ImageResponses if batch[4:] else Responses)._make((*batch[:4], old_log_probs, signal, *batch[4:]))
+
+
+def _trained(rollout: Rollout) -> list[Context]:
+    return [] if rollout.status == "failed" else rollout.contexts
+
+
 def _sampled(rollout: Rollout) -> list[float]:
-    return [] if rollout.status == "failed" else [x for x in rollout.log_probs if x is not None]
+    return [x for context in _trained(rollout) for x in context.log_probs if x is not None]
 
 
-def _rows(groups: Sequence[Group], seq_len: int) -> Batch:
-    """Only what the policy sampled is scored. A failed rollout's row is padding."""
-
-    def runs(group: Group, rollout: Rollout) -> list[Chunk]:
-        tokens = np.array(group.prompt + rollout.ids, np.int32)
-        scored = np.array([False] * len(group.prompt) + [x is not None for x in rollout.log_probs])
-        return [Chunk(tokens, np.zeros(len(tokens), bool), None, scored)] * (rollout.status != "failed")
-
-    return pack([runs(group, rollout) for group in groups for rollout in group.rollouts], seq_len)
+def _chunk(task: Task, context: Context) -> Chunk:
+    """Only what the policy sampled is scored."""
+    tokens, scored = np.array(context.ids, np.int32), np.array([x is not None for x in context.log_probs])
+    return Chunk(tokens, np.zeros(len(tokens), bool), None, scored, context.pictures(task.images))
 
 
-def as_batch(groups: Sequence[Group], signals: Sequence[Any], seq_len: int) -> Responses:
+def _for_teacher(task: Task, context: Context) -> Chunk:
+    """Without the message that tells the effort. No text can pass for that, as it has markup."""
+    if context.images:
+        raise InputError(f"{task.environment.path} shows images, and a teacher takes only text.")
+    ids, log_probs = list(context.ids), list(context.log_probs)
+    told = xtml.render(task.tokenizer, [], effort=task.effort).ids.tolist()
+    start = next(at for at in range(len(ids)) if ids[at : at + len(told)] == told)
+    del ids[start : start + len(told)], log_probs[start : start + len(told)]
+    return _chunk(task, Context(ids, log_probs))
+
+
+def _rows(groups: Sequence[Group], chunk: Callable[[Task, Context], Chunk]) -> list[list[Chunk]]:
+    """A rollout's contexts are the documents of its row. That of a failed one is padding."""
+    return [[chunk(group.task, x) for x in _trained(each)] for group in groups for each in group.rollouts]
+
+
+def as_batch(groups: Sequence[Group], signals: Sequence[Any], seq_len: int) -> Any:
     """`signals` has, by group and response, one number or one for each sampled token."""
-    batch = _rows(groups, seq_len)
+    images = groups[0].task.images
+    batch = pack_for(images.vision if images else None, _rows(groups, _chunk), seq_len)
     old_log_probs, signal = np.zeros((2, *batch.weights.shape), np.float32)
     rollouts = (rollout for group in groups for rollout in group.rollouts)
     for row, (rollout, own) in enumerate(zip(rollouts, itertools.chain(*signals), strict=True)):
         sampled = batch.weights[row] > 0
         old_log_probs[row, sampled], signal[row, sampled] = _sampled(rollout), own
-    return Responses(*batch, old_log_probs, signal)
+    return responses_of(batch, old_log_probs, signal)
 
 
-def not_finite(rows: int, seq_len: int) -> Responses:
+def not_finite(vision: VisionConfig | None, rows: int, seq_len: int) -> Any:
     """In place of rollouts that could not be sampled: a batch that makes a bad step, for recovery."""
-    ones = np.ones((rows, seq_len), np.int32)
-    return Responses(ones, ones, ones, *(np.full(ones.shape, x, np.float32) for x in (1, np.nan, np.nan)))
+    ones = Chunk(np.ones(seq_len, np.int32), np.zeros(seq_len, bool), 1)
+    batch = pack_for(vision, [[ones]] * rows, seq_len)
+    return responses_of(batch, *np.full((2, rows, seq_len), np.nan, np.float32))
 
 
 def teacher_scores(
@@ -72,12 +110,8 @@ def teacher_scores(
     """Each group's own teacher's log-probabilities. A teacher is not told the effort: it has only one."""
     scores: dict[int, list[np.ndarray]] = {}
     for teacher in dict.fromkeys(str(group.task.teacher) for group in groups):
-        own = {
-            index: Group(dataclasses.replace(group.task, effort=None), group.problem, group.rollouts)
-            for index, group in enumerate(groups)
-            if group.task.teacher == teacher
-        }
-        batch = _rows(list(own.values()), seq_len)
+        own = {index: group for index, group in enumerate(groups) if group.task.teacher == teacher}
+        batch = pack_for(None, _rows(list(own.values()), _for_teacher), seq_len)
         found = teachers.log_probs(fetch(teacher), batch, at_once)
         rows = (row[weights > 0] for row, weights in zip(found, batch.weights, strict=True))
         scores |= {index: [next(rows) for _ in group.rollouts] for index, group in own.items()}
@@ -113,7 +147,11 @@ def try_out(
     problems = task.environment.held_out
     chosen = spread(len(problems), limit)
     groups = [Group.begin(task, problems[index], samples, "test", seed, index) for index in chosen]
-    sampler.sample(model, groups, len(groups), temperature)
+    try:
+        sampler.sample(model, groups, len(groups), temperature)
+    except NotFinite:
+        sampler.verify(groups, scoring=False)
+        raise
     sampler.verify(groups)
     return groups
 

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from k3train.config import code
@@ -83,6 +83,7 @@ class Workers:
 
     def __init__(self, count: int, seconds: float) -> None:
         self._all, self._seconds = [_Worker() for _ in range(count)], seconds
+        self._threads = concurrent.futures.ThreadPoolExecutor(count, "calls")
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._all:
             self._idle.put(worker)
@@ -94,11 +95,16 @@ class Workers:
         finally:
             self._idle.put(worker)
 
+    def start(self, calls: Sequence[Call]) -> Callable[[], list[Result]]:
+        """Returns a function that waits for their results."""
+        futures = [self._threads.submit(self.call, call) for call in calls]
+        return lambda: [future.result() for future in futures]
+
     def run(self, calls: Sequence[Call]) -> list[Result]:
-        with concurrent.futures.ThreadPoolExecutor(len(self._all)) as threads:
-            return list(threads.map(self.call, calls))
+        return self.start(calls)()
 
     def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
         for worker in self._all:
             worker.stop()
 
@@ -118,6 +124,8 @@ def _run(module: types.ModuleType, function: str, arguments: list[Any]) -> Any:
         return _checked(function, getattr(module, function)(*arguments))
     step = getattr(importlib.import_module("k3train.agents.steps"), function.removeprefix("episode."))
     found = step(module, *arguments)
+    if function == "episode.judge":
+        found[0] = _checked("judge", found[0])
     return _checked("score", found) if function == "episode.finish" else json.loads(json.dumps(found))
 
 
