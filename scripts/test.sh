@@ -3,7 +3,7 @@
 set -euo pipefail
 extras=agents,dev,cloud,curate,eval,serve,triton,vision,wandb
 if [[ " $* " == *" --all "* ]]; then
-    extras+=,oracles
+    extras+=,oracles,synthesis
 fi
 source "$(dirname "$0")/env.sh" "$extras"
 

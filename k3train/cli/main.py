@@ -15,6 +15,8 @@ COMMANDS = (
     "train",
     "launch",
     "prepare",
+    "rephrase",
+    "synthesize",
     "batch",
     "export",
     "report",

@@ -8,10 +8,9 @@ stopped, the same command goes on from where it was.
 import argparse
 import math
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
-from k3train.cli.arguments import TOKENIZERS, add_json, print_json, read_config
+from k3train.cli.arguments import TOKENIZERS, add_json, print_json, read_config, shard
 from k3train.console import log
 from k3train.errors import InputError, K3Error
 
@@ -22,12 +21,6 @@ if TYPE_CHECKING:
 EXAMPLE = "k3train prepare 'corpus/*.jsonl.zst' --out stores/web --tokenizer openai-community/gpt2"
 
 _RULES = ("repetition", "prose", "exact", "minhash")
-
-
-def _shard(text: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"(\d+)/(\d+)", text)) or int(found[1]) >= int(found[2]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N - 1, such as 0/8")
-    return int(found[1]), int(found[2])
 
 
 def _stages(text: str) -> tuple[str, ...]:
@@ -52,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-bad", action="store_true", help="leave out and count what cannot be read, and do not stop")
     add(
         "--shard",
-        type=_shard,
+        type=shard,
         default=(0, 1),
         metavar="I/N",
         help="do part I of N, counted from 0, of the files",
@@ -138,8 +131,8 @@ def run(args: argparse.Namespace) -> None:
     from k3train.data.sources.store import read_manifest
     from k3train.storage import as_path, fault
 
-    packings, (shard, shards) = _packings(args), args.shard
-    how = args.tokenizer, args.text_field, args.skip_bad, shard, shards, _curation(args), args.text_only
+    packings, (part, parts) = _packings(args), args.shard
+    how = args.tokenizer, args.text_field, args.skip_bad, part, parts, _curation(args), args.text_only
     try:
         is_store = packings and args.out and list(map(as_path, args.inputs)) == [as_path(args.out)]
         result = read_manifest(as_path(args.out)) if is_store else None

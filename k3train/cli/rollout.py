@@ -31,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument,
         functools.partial(parser.add_argument, type=arguments.positive, metavar="N"),
     )
-    add("--environment", required=True, metavar="E", help="a shipped environment's name, or a Python file")
+    add(
+        "--environment",
+        required=True,
+        metavar="E",
+        help="a shipped one, a Python file, or a folder of synthesize",
+    )
     add("--effort", choices=get_args(Effort))
     add("--no-thinking", action="store_true", help="instruct mode")
     add("--teacher", metavar="SRC", help="also estimate the KL to this model, a token")

@@ -13,7 +13,9 @@ Effort = Literal["low", "medium", "high", "max"]
 class RlConfig:
     """Rollouts and the policy objective, for `objective: rl` and `distill`. A response takes one row."""
 
-    environment: str | None = key(None, "For `rl`: a shipped environment's name, or a Python file.")
+    environment: str | None = key(
+        None, "For `rl`: a shipped environment's name, a Python file, or a folder of `synthesize`."
+    )
     harness: tuple[str, ...] = key(
         (),
         "Shipped harnesses or YAML files, of which each group draws one. Unset: `direct`, `terminal` and "

@@ -23,15 +23,31 @@ class Arm(NamedTuple):
     world: str
     harnesses: tuple[str, ...]
     seq_len: int
-    sft_steps: int
-    rl_steps: int
+    enough: float
+    """The loss at which fine-tuning stops: about a nat an episode, so that RL has something left to teach."""
 
 
 ARMS = {
-    "one": Arm("boxes", ("direct",), 448, 150, 20),
-    "varied": Arm("boxes", ("direct", "terminal", "delegating"), 448, 150, 20),
-    "images": Arm("colours", ("plain",), 256, 60, 20),
+    "one": Arm("boxes", ("direct",), 448, 0.008),
+    "varied": Arm("boxes", ("direct", "terminal", "delegating"), 448, 0.008),
+    "images": Arm("colours", ("plain",), 160, 0.018),
 }
+
+
+class Enough(Exception):
+    """Stops a run, which saves first."""
+
+
+def fine_tune(config: Any, workdir: pathlib.Path, enough: float) -> None:
+    losses = []
+
+    def watch(step: int, metrics: dict) -> None:
+        losses.append(metrics["loss"])
+        if len(losses) > 20 and sum(losses[-20:]) < 20 * enough:
+            raise Enough
+
+    with contextlib.suppress(Enough):
+        k3train.train(config, workdir, callbacks=[watch])
 
 
 def rollout(arm: Arm, harnesses: tuple[str, ...], *words: Any) -> float:
@@ -88,11 +104,12 @@ def train(folder: pathlib.Path, name: str, seed: int) -> dict[str, float]:
                 "<|media_pad|>"
             )
     sft.data.update(path=str(solved(folder, name)), tokenizer=str(folder / "tokenizer.json"))
-    sft.train.steps, sft.optimizer.peak_lr = arm.sft_steps, 1e-2
+    sft.train.steps, sft.optimizer.peak_lr, rl.optimizer.peak_lr = 1500, 6e-3, 7e-4
     rl.rl.update(environment=f"{HERE / arm.world}.py", harness=arm.harnesses, images=name == "images")
-    rl.rl.update(thinking=False, finish_fraction=1.0, cache_block=64)
-    rl.train.update(steps=arm.rl_steps, batch_size=32)
-    k3train.train(sft, out / "sft")
+    rl.rl.update(thinking=False, finish_fraction=1.0, cache_block=64, group_size=4)
+    rl.train.update(steps=40, batch_size=32)
+    if not (out / "rl").exists():
+        fine_tune(sft, out / "sft", arm.enough)
     k3train.train(rl, out / "rl", init_from=out / "sft")
     sets = {"own": arm.harnesses} | ({} if name == "images" else {"unseen": (str(HERE / "unseen.yaml"),)})
     how = ["--no-thinking", "--seq-len", arm.seq_len, "--limit", 128, "--batch-size", 32]

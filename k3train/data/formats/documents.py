@@ -34,7 +34,16 @@ _BINARY = (
     "is in a folder; give Megatron data by its own prefix."
 )
 
+ORIGINAL_HASH = "original_sha256"
+"""The field of a record that was made from another document, with the hash of that one's text."""
+
 _warned: list[str] = []
+
+
+class Derived(str):
+    """A text that is held out exactly when its original is."""
+
+    original: str
 
 
 class Origin(NamedTuple):
@@ -81,7 +90,8 @@ class DocumentReader(Reader[str | MediaRecord]):
         text = PARALLEL_TEXTS if media and self._field not in names else self._field
         if text not in names:
             return records.missing_field("", self._field, names)
-        return Columns([text, *media], media=True) if media and self._images else Columns([text])
+        own = [ORIGINAL_HASH] * (ORIGINAL_HASH in names and text != ORIGINAL_HASH)
+        return Columns([text, *own, *media], media=True) if media and self._images else Columns([text, *own])
 
     def _text(self, place: str, fields: dict[str, Any]) -> str | BadRecord:
         if self._field not in fields:
@@ -92,7 +102,14 @@ class DocumentReader(Reader[str | MediaRecord]):
             return BadRecord(place, f"{self._field!r} is {_kind_of(text)}. Make it a string.")
         if len(text) > records.MAX_RECORD:
             return records.too_long(place)
-        return text if records.first_invalid(text) is None else records.not_unicode(place)
+        if records.first_invalid(text) is not None:
+            return records.not_unicode(place)
+        if not (original := fields.get(ORIGINAL_HASH)):
+            return text
+        if not (isinstance(original, str) and re.fullmatch("[0-9a-fA-F]{64}", original)):
+            return BadRecord(place, f"{ORIGINAL_HASH!r} must be 64 hexadecimal digits.")
+        (derived := Derived(text)).original = original
+        return derived
 
     def convert(self, record: Record) -> str | MediaRecord | BadRecord:
         place, fields = record

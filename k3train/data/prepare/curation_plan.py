@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from k3train import storage
+from k3train.data.formats.documents import ORIGINAL_HASH, Derived
 
 # In the order in which they run: the classifier is the dearest, so it sees the fewest documents.
 STAGES = ("repetition", "prose", "exact", "minhash", "classifier")
@@ -48,4 +49,5 @@ def part_path(folder: epath.PathLike, rank: int) -> epath.Path:
 
 
 def as_line(text: str) -> bytes:
-    return json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n"
+    own = {ORIGINAL_HASH: text.original} if isinstance(text, Derived) else {}
+    return json.dumps({"text": text, **own}, ensure_ascii=False).encode() + b"\n"

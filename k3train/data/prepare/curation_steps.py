@@ -17,7 +17,7 @@ from datatrove.pipeline.filters.base_filter import BaseFilter
 from datatrove.utils.logging import logger
 from datatrove.utils.word_tokenizers import WordTokenizer
 
-from k3train.data.prepare.curation_plan import MINHASH_BUCKETS, WorkUnit, as_line, part_path
+from k3train.data.prepare.curation_plan import MINHASH_BUCKETS, WorkUnit, part_path
 from k3train.errors import InputError
 
 logger.disable("datatrove")
@@ -106,7 +106,7 @@ def run_step(unit: WorkUnit) -> dict[str, int]:
         with part_path(unit.source, unit.rank).open("rb") as part:
             for line in part:
                 read += 1
-                yield Document(json.loads(line)["text"], str(read))
+                yield Document(json.loads(line)["text"], str(read), metadata={"line": line})
 
     data = documents() if unit.step in ("sign", "filter") else None
     output = _pipeline_step(unit).run(data, unit.rank, unit.ranks)
@@ -116,6 +116,6 @@ def run_step(unit: WorkUnit) -> dict[str, int]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as part:
         for document in output:
-            part.write(as_line(document.text))
+            part.write(document.metadata["line"])
             kept += 1
     return {"documents": read, "removed": read - kept}

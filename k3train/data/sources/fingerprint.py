@@ -16,9 +16,12 @@ _BASE = 0x5851F42D4C957F2D14057B7EF767814F
 
 
 def content_hashes(documents: Sequence[Any]) -> np.ndarray:
-    """Of strings, or `Interleaved`. The tokenizer plays no part, so that runs can be compared."""
+    """Of strings, `Derived` or `Interleaved`. The tokenizer plays no part, so that runs can be compared."""
     digests = []
     for document in documents:
+        if original := getattr(document, "original", None):
+            digests.append(bytes.fromhex(original)[:4])
+            continue
         digest = hashlib.sha256()
         for part in getattr(document, "parts", (document,)):
             for content in (part.encode(errors="surrogatepass"),) if isinstance(part, str) else part.frames:

@@ -17,6 +17,7 @@ from k3train.config import code
 from k3train.config.files import presets_folder
 from k3train.console import log
 from k3train.errors import InputError
+from k3train.objectives.rl import questions
 
 Problem = dict[str, Any]
 SPLITS = ("train", "test")
@@ -28,7 +29,8 @@ def find(name: str) -> pathlib.Path:
     shipped = {path.stem: path for path in sorted((presets_folder() / "environments").glob("*.py"))}
     path = shipped.get(name, pathlib.Path(name))
     if path.suffix != ".py" or not path.is_file():
-        raise InputError(f"The environment {name} is neither a Python file nor one of {', '.join(shipped)}.")
+        kinds = "a Python file nor a folder of `synthesize`, nor"
+        raise InputError(f"The environment {name} is neither {kinds} one of {', '.join(shipped)}.")
     return path.absolute()
 
 
@@ -125,9 +127,12 @@ def _read(path: pathlib.Path, *argument: str) -> Environment:
 
 
 def open_environment(name: str) -> Environment:
-    """`NAME:TEXT` passes that text to `problems`, after the split."""
+    """`NAME:TEXT` passes that text to `problems`, after the split. A folder is one of `synthesize`."""
     found = re.fullmatch(r"(.+\.py|\w+):(.+)", name) if not os.path.isfile(name) else None
-    path, argument = (find(found[1]), [found[2]]) if found else (find(name), [])
+    if os.path.isfile(os.path.join(name, questions.MANIFEST)):
+        path, argument = pathlib.Path(questions.__file__), [name]
+    else:
+        path, argument = (find(found[1]), [found[2]]) if found else (find(name), [])
     try:
         with among_neighbours(path), contextlib.redirect_stdout(sys.stderr):
             return _read(path, *argument)

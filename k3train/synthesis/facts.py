@@ -1,0 +1,110 @@
+"""The numbers, names and formulas of a text, which a rephrasing must neither lose nor add.
+
+Each function gives those of `text` that `other` lacks. Number words and capitals are read as in English.
+"""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+from k3train.synthesis.text import sentences, without_markers
+
+_UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+_WORDS = {word: n for n, word in enumerate(_UNITS.split())}
+_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# They may stand for a number, but need not.
+_LOOSE = {word: n for n, word in enumerate(_ORDINALS.split(), 1)}
+_LOOSE |= {"one": 1, "a": 1, "an": 1, "single": 1, "once": 1, "both": 2, "twice": 2, "pair": 2, "dozen": 12}
+_WORD, _SCALE = "|".join(sorted(_WORDS, key=len, reverse=True)), "|".join(_SCALES)
+_NUMBER = re.compile(
+    rf"(?P<digits>(?:(?<![^\s(=])-)?(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?)"
+    rf"(?: (?P<scale>{_SCALE})\b)?"
+    rf"|\b(?P<words>(?:{_WORD}|{_SCALE})(?:(?:[- ]|(?<=hundred) and )(?:{_WORD}|{_SCALE}))*)\b"
+)
+_LETTERS = re.compile(r"[^\W\d_]+")
+_FORMULA = re.compile(
+    r"\$\$([^$]+)\$\$|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]|`([^`\n]+)`"
+    r"|(?<!\S)((?:\S{1,80} (?:[-+*/×^] |(?==)))*+\S{0,80}=\s?\S{1,80}(?: [-+*/×^=] \S{1,80})*)",
+    re.DOTALL,
+)
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", without_markers(text)).replace("−", "-")
+
+
+def _spelt(words: str) -> list[int]:
+    """More than one, if they do not add up, as in "two three-bit fields"."""
+    found, total, part, room = list[int](), 0, 0, 100
+    for word in re.findall(rf"{_SCALE}|{_WORD}", words):
+        if word == "hundred":
+            part, room = (part or 1) * 100, 100
+        elif word in _SCALES:
+            total, part, room = total + (part or 1) * _SCALES[word], 0, 100
+        else:
+            if _WORDS[word] >= room:
+                found, total, part = [*found, total + part], 0, 0
+            part, room = part + _WORDS[word], 10 * (_WORDS[word] >= 20)
+    return [*found, total + part]
+
+
+def _numbers(text: str) -> dict[Decimal, str]:
+    found = {}
+    for x in _NUMBER.finditer(text):
+        if x["digits"]:
+            found[Decimal(x["digits"].replace(",", "")) * _SCALES.get(x["scale"], 1)] = x[0]
+        elif x[0] != "one":
+            found |= dict.fromkeys(map(Decimal, _spelt(x[0])), x[0])
+    return found
+
+
+def numbers(text: str, other: str) -> list[str]:
+    """A number in words counts only if the other text has it in no form, and has one that this text lacks."""
+    text, other = _plain(text).lower(), _plain(other).lower()
+    ours, theirs = _numbers(text), _numbers(other)
+    known = theirs.keys() | {_LOOSE[x] for x in _LETTERS.findall(other) if x in _LOOSE}
+    is_swapped = bool(theirs.keys() - ours.keys())
+    return [x for value, x in ours.items() if value not in known and (is_swapped or not x[0].isalpha())]
+
+
+def _folded(text: str) -> str:
+    return "".join(x for x in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(x))
+
+
+def names(text: str, other: str) -> list[str]:
+    """Words with a capital, other than at the start of a sentence or in a heading."""
+    known, found = {word.removesuffix("s") for word in _LETTERS.findall(_folded(other))}, []
+    for sentence in sentences(_plain(text)):
+        if is_heading(sentence):
+            continue
+        for x in _LETTERS.finditer(sentence):
+            is_first = not any(map(str.isalnum, re.split(r"[:\"“]", sentence[: x.start()][-40:])[-1]))
+            if len(x[0]) > 1 and any(map(str.isupper, x[0][is_first:])):
+                found.append(x[0])
+    return [word for word in dict.fromkeys(found) if _folded(word).removesuffix("s") not in known]
+
+
+def is_heading(sentence: str) -> bool:
+    words = [x for x in _LETTERS.findall(sentence) if len(x) > 3]
+    return (
+        sentence.startswith("# ")
+        or sentence.startswith("##")
+        or (sentence[-1].isalpha() and 0 < len(words) < 10 and all(x[0].isupper() for x in words))
+    )
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"[\s$`]|\\[()\[\]]", "", unicodedata.normalize("NFKC", text)).replace("−", "-")
+
+
+def formulas(text: str, other: str) -> list[str]:
+    """TeX, code in backticks, and plain equations. White space does not count."""
+    found = (next(filter(None, x.groups())).strip("\"'(),.;:“”") for x in _FORMULA.finditer(text))
+    known = _squeezed(other)
+    return [x for x in dict.fromkeys(found) if _squeezed(x) not in known]
