@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     synthesis_jobs.add_arguments(parser, judge="also has this model check each chunk that passes")
     add = parser.add_argument_group("the fidelity check").add_argument
     add("--nli-model", metavar="NAME", help="on the hub, or a folder (default: a DeBERTa-v3, for English)")
-    add("--min-entailment", type=within(0, 1), metavar="P", help="of each sentence, both ways (default: 0.5)")
+    add("--min-entailment", type=within(0, 1), metavar="P", help="of each sentence, both ways (default: 0.1)")
     add(
         "--skip-checks",
         dest="skip",

@@ -3,6 +3,7 @@
 Each function gives those of `text` that `other` lacks. Number words and capitals are read as in English.
 """
 
+import calendar
 import re
 import unicodedata
 from decimal import Decimal
@@ -15,6 +16,7 @@ _UNITS = (
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+_MONTHS = {short: name for name in map(str.lower, calendar.month_name[1:]) for short in (name[:3], name[:4])}
 _WORDS = {word: n for n, word in enumerate(_UNITS.split())}
 _WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -77,17 +79,24 @@ def _folded(text: str) -> str:
     return "".join(x for x in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(x))
 
 
+def _has_name(words: list[str], name: str) -> bool:
+    """Also in the plural, shortened or spelt out: "Dec" for "December", "OS" for "operating system"."""
+    own = _folded(name).removesuffix("s")
+    if name.isupper() and _folded(name) in "".join(word[0] for word in words):
+        return True
+    return any(x.removesuffix("s") == own or _MONTHS.get(x, x) == _MONTHS.get(own, own) for x in words)
+
+
 def names(text: str, other: str) -> list[str]:
     """Words with a capital, other than at the start of a sentence or in a heading."""
-    known, found = {word.removesuffix("s") for word in _LETTERS.findall(_folded(other))}, []
+    known, found = _LETTERS.findall(_folded(other)), []
     for sentence in sentences(_plain(text)):
-        if is_heading(sentence):
-            continue
-        for x in _LETTERS.finditer(sentence):
-            is_first = not any(map(str.isalnum, re.split(r"[:\"“]", sentence[: x.start()][-40:])[-1]))
+        for x in () if is_heading(sentence) else _LETTERS.finditer(sentence):
+            before = re.split(r"[:\"“]|^\(.*\) ", sentence[: x.start()])[-1]
+            is_first = not any(map(str.isalnum, before))
             if len(x[0]) > 1 and any(map(str.isupper, x[0][is_first:])):
                 found.append(x[0])
-    return [word for word in dict.fromkeys(found) if _folded(word).removesuffix("s") not in known]
+    return [name for name in dict.fromkeys(found) if not _has_name(known, name)]
 
 
 def is_heading(sentence: str) -> bool:

@@ -31,7 +31,7 @@ _FEWEST_WORDS = 4
 @dataclasses.dataclass(frozen=True)
 class Fidelity:
     nli_model: str = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
-    min_entailment: float = 0.5
+    min_entailment: float = 0.1
     skip: Sequence[str] = ()
     """Some of `OPTIONAL`."""
 

@@ -34,7 +34,7 @@ def without_markers(text: str) -> str:
 def sentences(text: str) -> list[str]:
     found, start = [], 0
     for end in (x.end() for x in _SENTENCE_END.finditer(text)):
-        if not _ABBREVIATION.search(text[max(start, end - 8) : end]):
+        if text.startswith("\n", end) or not _ABBREVIATION.search(text[max(start, end - 8) : end]):
             found.append(text[start:end])
             start = end
     return [own for x in (*found, text[start:]) if (own := " ".join(x.split()))]

@@ -111,8 +111,9 @@ def train(folder: pathlib.Path, name: str, seed: int) -> dict[str, float]:
     if not (out / "rl").exists():
         fine_tune(sft, out / "sft", arm.enough)
     k3train.train(rl, out / "rl", init_from=out / "sft")
-    sets = {"own": arm.harnesses} | ({} if name == "images" else {"unseen": (str(HERE / "unseen.yaml"),)})
-    how = ["--no-thinking", "--seq-len", arm.seq_len, "--limit", 128, "--batch-size", 32]
+    unseen = {x: (str(HERE / f"{x}.yaml"),) for x in ("reworded", "recombined") if name != "images"}
+    sets = {"own": arm.harnesses} | unseen
+    how = ["--no-thinking", "--seq-len", arm.seq_len, "--limit", 256, "--batch-size", 32]
     return {
         f"{stage}, {label}": rollout(arm, harnesses, out / stage, *how)
         for label, harnesses in sets.items()
