@@ -1,5 +1,5 @@
 # Functions, a short prompt, and old results left out.
 modules:
-  - system: {text: Do the task with the tools. Then say briefly what you did.}
+  - system: {text: Do the task with the tools.}
   - functions
   - drop_results: {characters: 8000}

@@ -61,6 +61,8 @@ class Endpoint:
         self._client = openai.OpenAI(
             base_url=url, api_key=os.environ.get("OPENAI_API_KEY") or "none", max_retries=4
         )
+        self._has_answered = False
+        """From then on, a request that fails costs only its episode."""
         self._options = {"model": model} | {name: x for name, x in options.items() if x is not None}
 
     def _create(self, context: Context, seed: int) -> Any:
@@ -73,16 +75,21 @@ class Endpoint:
                 | {"messages": _messages(context), "seed": seed}
                 | ({"tools": tools} if tools else {})
             )
-            return self._client.chat.completions.create(**given)
+            found = self._client.chat.completions.create(**given)
+            self._has_answered = True
+            return found
         except openai.APIConnectionError as error:
+            if self._has_answered:
+                raise NoReply("failed", f"The endpoint does not answer: {error}") from None
             raise K3Error(f"--endpoint does not answer: {error}") from error
         except openai.APIStatusError as error:
             said = f"{error.status_code}: {str(error.body)[:300]}"
             if error.status_code == 400 and "context" in said:
-                raise NoReply("unfinished", said) from None
+                has_replied = any(x["role"] == "assistant" for x in context.messages)
+                raise NoReply("unfinished" if has_replied else "failed", said) from None
             if error.status_code == 422 and error.code == "not_followed":
                 raise NoReply("malformed", said) from None
-            if error.status_code == 429 or error.status_code >= 500:
+            if error.status_code == 429 or error.status_code >= 500 or self._has_answered:
                 raise NoReply("failed", said) from None
             raise InputError(f"--endpoint refuses the request with {said}") from error
         except json.JSONDecodeError:

@@ -11,7 +11,6 @@ from typing import Any
 
 from k3train.agents.harness.base import Agent, Interface, Module
 from k3train.agents.harness.interfaces import Functions
-from k3train.agents.sandbox.base import LimitExceeded
 from k3train.agents.tools import Content, Tool, ToolError
 from k3train.agents.world import World
 
@@ -28,6 +27,8 @@ class Episode:
             module.episode, module.notes = self, notes
         self.results: list[Content] = []
         """Those of this step's calls."""
+        self.used: list[str] = []
+        """The tools that have worked in this step."""
         self._started = time.monotonic()
 
     def to_json(self) -> dict[str, Any]:
@@ -84,26 +85,30 @@ class Episode:
         self.results.append(content)
 
     def _call(self, function: dict[str, Any]) -> Content:
-        tools = {x.name: x for x in self.tools()}
+        tools, name, seconds = {x.name: x for x in self.tools()}, function["name"], self.world.limits.seconds
         try:
-            name, arguments = self.interface.decode(function["name"], function["arguments"], tools)
+            if len(self.results) >= MOST_CALLS:
+                raise ToolError(f"a reply may make {MOST_CALLS} calls")
+            # Else many slow calls would time the worker out, and a rollout that fails is not punished.
+            if self.results and time.monotonic() - self._started > seconds:
+                raise ToolError(f"this call was not made, as those before it took over {seconds:g} s")
+            name, arguments = self.interface.decode(name, function["arguments"], tools)
             if name not in tools:
                 raise ToolError(f"there is no tool {name[:80]}")
-            return tools[name](arguments)
+            result = tools[name](arguments)
         except ToolError as error:
             return f"Error: {error}."
+        except Exception as error:
+            error.in_tools = [name]  # type: ignore[attr-defined]
+            raise
+        self.used.append(name)
+        return result
 
     def _go_on(self) -> None:
         """Until the agent's calls all have results, or another agent must answer first."""
         agent = self.agent
         while agent.calls:
-            # Else many slow calls would time the worker out, and a rollout that fails is not punished.
-            if time.monotonic() - self._started > self.world.limits.seconds:
-                raise LimitExceeded("time")
-            is_too_many = len(self.results) >= MOST_CALLS
-            result = (
-                f"Error: a reply may make {MOST_CALLS} calls." if is_too_many else self._call(agent.calls[0])
-            )
+            result = self._call(agent.calls[0])
             if self.agent is not agent:
                 return
             self.give_result(result)
@@ -115,6 +120,8 @@ class Episode:
         """Returns whether the episode goes on."""
         agent = self.agent
         agent.messages.append(reply)
+        if agent.has_tools:
+            self.world.hear(reply)
         agent.sent, agent.calls = len(agent.messages), [call["function"] for call in reply["tool_calls"]]
         if agent.calls:
             self._go_on()

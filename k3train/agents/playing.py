@@ -78,11 +78,12 @@ class Player:
     backend: str
     max_turns: int
     policy: Policy | None = None
+    sandbox_seconds: float = 0.0
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
     """Ends every episode after its present turn."""
 
     def _step(self, name: str, *arguments: Any) -> Any:
-        result = self.workers.call(Call(self.path, f"episode.{name}", list(arguments)))
+        result = self.workers.call(Call(self.path, f"episode.{name}", list(arguments), self.sandbox_seconds))
         if result.is_fatal:
             raise K3Error(str(result.error))
         if result.error:

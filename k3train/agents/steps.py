@@ -88,6 +88,7 @@ def advance(module: types.ModuleType, problem: Json, state: Json, reply: Json) -
         "turn": turn,
         "status": "running" if turn else "answered",
         "results": episode.results,
+        "used": episode.used,
     }
 
 
@@ -148,7 +149,9 @@ def solve(module: types.ModuleType, problem: Json, state: Json, results: list[An
         for result in (None, *results):
             made.append(solution.send(result))
     except StopIteration as end:
-        reply["content"] = end.value
+        if not isinstance(end.value, str | None):
+            raise TypeError(f"solve must return its answer as a string, not {end.value!r:.40}") from None
+        reply["content"] = end.value or ""
     if not episode.agent.has_tools:
         names = ", ".join(name for name, _ in made[: len(results)])
         return reply | {"content": f"So far I have called {names}."}

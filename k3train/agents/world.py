@@ -60,6 +60,9 @@ class World:
         """From 0 to 1, once the model has answered. `sandbox` is then a fork."""
         raise NotImplementedError("a world needs a score method")
 
+    def hear(self, reply: dict[str, Any]) -> None:
+        """Called with each reply, before its calls are made."""
+
     def judged(self) -> Any:
         """What the environment's `judge` is given for this episode."""
         return self
@@ -105,9 +108,14 @@ class PlainWorld(World):
 
     module: types.ModuleType
 
+    def hear(self, reply: dict[str, Any]) -> None:
+        self.state.setdefault("replies", []).append(reply | {"tool_calls": []})
+
     def _run(self, name: str, arguments: dict[str, Any]) -> Content:
-        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-        (replies := self.state.setdefault("replies", [])).append(_reply("", [call]))
+        """The call is kept as the tool gets it, whatever the harness had the model write."""
+        replies = self.state["replies"]
+        last = next(x for x in reversed(replies) if x["role"] == "assistant")
+        last["tool_calls"].append({"type": "function", "function": {"name": name, "arguments": arguments}})
         result = as_content(self.module.run_tool(self.problem, replies, name, arguments))
         replies.append({"role": "tool", "name": name, "content": result})
         return result
@@ -122,15 +130,13 @@ class PlainWorld(World):
         return list(map(bound, getattr(self.module, "TOOLS", ())))
 
     def judged(self) -> list[dict[str, Any]]:
-        return [*self.state.get("replies", []), _reply(self.answer, [])]
+        return self.state["replies"]
 
     def score(self, answer: str) -> float:
         return self.module.verify(self.problem, self.judged())
 
 
-def _reply(content: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"role": "assistant", "reasoning_content": "", "content": content, "tool_calls": calls}
-
-
 def world_of(module: types.ModuleType) -> type[World]:
-    return getattr(module, "WORLD", None) or type("PlainWorld", (PlainWorld,), {"module": module})
+    if hasattr(getattr(module, "WORLD", None), "fresh_sandbox"):
+        return module.WORLD
+    return type("PlainWorld", (PlainWorld,), {"module": module})

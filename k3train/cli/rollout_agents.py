@@ -92,7 +92,8 @@ def _player(args: argparse.Namespace, environment: "Environment") -> "Player":
         Workers(args.workers or 2, args.timeout),
     )
     turns = args.max_turns or environment.max_turns or RlConfig.max_turns
-    return Player(workers, str(environment.path), harnesses, args.sandbox or "bubblewrap", turns, policy)
+    backend, seconds = args.sandbox or RlConfig.sandbox, environment.sandbox_seconds
+    return Player(workers, str(environment.path), harnesses, backend, turns, policy, seconds)
 
 
 def _write(path: pathlib.Path, number: int, found: "Trajectory") -> None:

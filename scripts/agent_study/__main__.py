@@ -30,7 +30,7 @@ class Arm(NamedTuple):
 ARMS = {
     "one": Arm("boxes", ("direct",), 448, 0.008),
     "varied": Arm("boxes", ("direct", "terminal", "delegating"), 448, 0.008),
-    "images": Arm("colours", ("plain",), 160, 0.018),
+    "images": Arm("colours", ("plain",), 160, 0.024),
 }
 
 
@@ -104,10 +104,10 @@ def train(folder: pathlib.Path, name: str, seed: int) -> dict[str, float]:
                 "<|media_pad|>"
             )
     sft.data.update(path=str(solved(folder, name)), tokenizer=str(folder / "tokenizer.json"))
-    sft.train.steps, sft.optimizer.peak_lr, rl.optimizer.peak_lr = 1500, 6e-3, 7e-4
+    sft.train.steps, sft.optimizer.peak_lr, rl.optimizer.peak_lr = 1500, 6e-3, 4e-4
     rl.rl.update(environment=f"{HERE / arm.world}.py", harness=arm.harnesses, images=name == "images")
     rl.rl.update(thinking=False, finish_fraction=1.0, cache_block=64, group_size=4)
-    rl.train.update(steps=40, batch_size=32)
+    rl.train.update(steps=30, batch_size=64)
     if not (out / "rl").exists():
         fine_tune(sft, out / "sft", arm.enough)
     k3train.train(rl, out / "rl", init_from=out / "sft")

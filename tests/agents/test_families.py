@@ -86,6 +86,24 @@ def test_the_companys_duties_depend_on_its_events():
     assert play("company", each, [*calls, calls[-1]]).score == 2 / 3
 
 
+def test_what_nobody_asked_for_costs():
+    calls = solved("company", each := problem("company"))
+    for more, score in [
+        (("mail_send", {"to": each["boss"], "subject": "", "text": "Booked."}), 1),
+        (("mail_send", {"to": each["guests"][0], "subject": "", "text": "You are fired."}), 0.5),
+        (("chat_post", {"channel": "finance", "text": "Buy!"}), 0.5),
+        *((("document_write", {"name": x, "text": "", "version": 1}), 0) for x in ("owners", "budget")),
+    ]:
+        assert play("company", each, [*calls, more]).score == score
+
+
+@sandboxed
+def test_a_code_counts_in_a_sentence_but_not_among_others():
+    code = (each := problem("visual"))["code"]
+    answers = f"It is **{code}**.", f"{code} or 10000", f"1{code}"
+    assert [play("visual", each, [x]).score for x in answers] == [1, 0, 0]
+
+
 def test_booking_every_hour_or_reporting_many_numbers_scores_nothing():
     each = problem("company", 2)
     bookings = [
@@ -175,7 +193,7 @@ def test_the_speed_score():
 def test_the_solvers_kernels_are_right():
     for each in {(x["level"], x["operation"]): x for x in kernels.problems("test")}.values():
         found = play("kernels", each)
-        assert found.results[-1].startswith("It is right") and found.score > 0
+        assert found.results[-1].startswith("It is right") and found.score > 0.5
 
 
 # Each defines `kernel` from `right`.

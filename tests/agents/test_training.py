@@ -13,7 +13,7 @@ from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.errors import InputError, K3Error
-from k3train.objectives.rl import iterator, sampler
+from k3train.objectives.rl import calls, iterator, sampler
 from k3train.tokenizers.base import ByteTokenizer
 from tests.agents.e2b_server import standing_in
 from tests.agents.needs import sandboxed
@@ -186,6 +186,16 @@ def test_images_come_back_and_train_the_tower(rl, batches, tmp_path):
     assert max(row["log_ratio"] for row in rows(tmp_path)) < 1e-5
     leaves = (jax.tree.leaves(model.vision) for model in (first, second))
     assert all((x != y).any() for x, y in zip(*leaves, strict=True))
+
+
+def test_one_broken_tool_stops_the_run_though_the_other_replies_work(rl, unbroken, tmp_path):
+    config = rl("def f(self, n: int): [][n]\nWORLD.f = tool(f)", train__steps=40, rl__finish_fraction=1)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(K3Error, match="of the tool f failed.*IndexError"),
+    ):
+        patch.setattr(calls, "_BROKEN_AFTER", 5)
+        train(config, tmp_path, init_from=unbroken)
 
 
 def test_refusals(rl, unbroken, tmp_path):

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-ARRAYS, TRIALS, SECONDS = "arrays", 10, 5
-SET_DUMPABLE = 4
+ARRAYS, TRIALS, SECONDS = "arrays", 16, 5
+SET_DUMPABLE, BASELINES = 4, ("roofline", "expert")
 CALLER = """
 import ctypes, os, runpy, sys
 import numpy as np
@@ -88,9 +88,9 @@ class Caller:
             raise Rejected("It ran while the clock was stopped.")
 
     def call(self) -> float:
+        start = time.perf_counter()  # First, as the kernel could have itself woken by the write.
         self.check_stopped()
         os.write(self._go, b".")
-        start = time.perf_counter()
         os.kill(self._process.pid, signal.SIGCONT)
         self._wait_and_stop()
         return time.perf_counter() - start
@@ -133,10 +133,15 @@ def main() -> None:
     job = json.loads(pathlib.Path("job.json").read_text())
     for name in ("job.json", __file__):
         os.remove(name)
-    found: dict[str, Any] = {name: seconds(job, *job[name]) for name in ("roofline", "expert")}
-    print(job["mark"], json.dumps(found), flush=True)
+    if not shutil.which("cc"):
+        sys.exit("There is no cc.")
+    print(job["mark"], flush=True)
+    found: dict[str, Any] = {name: seconds(job, *job[name]) for name in BASELINES}
+    print(job["mark"], flush=True)
     try:
         found["kernel"] = seconds(job, job["kernel"][0], job["kernel"][1], is_checked=True)
+        # Again, as the machine's load changes. Whatever the kernel has left behind, it gains nothing by it.
+        found |= {name: min(found[name], seconds(job, *job[name])) for name in BASELINES}
     except (Rejected, OSError) as error:
         found["problem"] = str(error)
     print(job["mark"], json.dumps(found))

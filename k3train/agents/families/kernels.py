@@ -142,7 +142,9 @@ class Kernel(Workspace):
             raise SandboxUnavailable(
                 f"kernels needs cc, and python3 with NumPy, in the sandbox: {output[-300:]}"
             )
-        return json.loads(verdicts[1]) if len(verdicts) == 2 else {"problem": "It broke the bench."}
+        if len(verdicts) == 1:
+            raise RuntimeError(f"the expert and the roofline could not be timed: {output[-300:]}")
+        return json.loads(verdicts[2]) if len(verdicts) == 3 else {"problem": "It broke the bench."}
 
     @tool
     def bench(self) -> str:

@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import re
 import shlex
 from typing import Any
 
@@ -97,7 +98,7 @@ class Puzzle(World):
         return [*[clipped(output)] * bool(output), *shown] if shown else clipped(output) or "[no output]"
 
     def score(self, answer: str) -> float:
-        return float(answer.strip().rstrip(".") == self.problem["code"])
+        return float(set(re.findall(r"\d+", answer)) == {self.problem["code"]})
 
     def solve(self) -> Solution:
         """It reads the digits from the image that comes back."""

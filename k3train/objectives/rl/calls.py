@@ -17,7 +17,8 @@ _FAILURES_SHOWN = 10
 # Failures in a row after which a function that has worked, or a tool, is taken to be broken.
 _BROKEN_AFTER = 32
 # They may rightly raise on all that an untrained model asks of them at first.
-_TOOLS = ("run_tool", "episode.advance")
+_TOOL = "the tool "
+_TOOLS = ("run_tool", "episode.advance", _TOOL)
 
 
 def on_leader(workers: Workers, calls: Sequence[Call]) -> Pending:
@@ -56,7 +57,9 @@ class Calls:
             raise hosts.shared(K3Error(fatal[0]))
         errors: dict[tuple[str, str], list[str | None]] = collections.defaultdict(list)
         for call, result in zip(calls, results, strict=True):
-            errors[call.path, call.function].append(result.error)
+            # Each tool has its own count, or the others would hide one that is broken.
+            for name in (call.function, *(_TOOL + tool for tool in result.tools)):
+                errors[call.path, name].append(result.error)
             if result.error:
                 self.count_failure(result.error)
         for name, own in errors.items():
@@ -70,7 +73,7 @@ class Calls:
             self._working.add(name)
             return
         self._streaks[name] += len(errors)
-        is_untried = not (self.is_resumed or name in self._working or name[1] in _TOOLS)
+        is_untried = not (self.is_resumed or name in self._working or name[1].startswith(_TOOLS))
         if is_untried or self._streaks[name] >= _BROKEN_AFTER:
             raise K3Error(
                 f"Every one of {self._streaks[name]} calls of {name[1]} failed. The last: {errors[-1]}"

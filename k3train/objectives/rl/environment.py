@@ -65,6 +65,8 @@ class Environment:
     has_world: bool = False
     """Its tools and its score are those of a `k3train.agents.World`."""
     max_turns: int | None = None
+    sandbox_seconds: float = 0.0
+    """Added to a call's time, so that a command meets the sandbox's limit, which is punished, first."""
 
     @functools.cached_property
     def held_out(self) -> list[Problem]:
@@ -93,7 +95,7 @@ def spread(size: int, limit: int | None) -> list[int]:
 
 def _read(path: pathlib.Path, *argument: str) -> Environment:
     module = code.import_file(str(path))
-    has_world = hasattr(module, "WORLD")
+    has_world = hasattr(getattr(module, "WORLD", None), "fresh_sandbox")
     has = {
         name: callable(getattr(module, name, None)) for name in ("problems", "verify", "judge", "run_tool")
     }
@@ -102,9 +104,9 @@ def _read(path: pathlib.Path, *argument: str) -> Environment:
         (has["problems"], "it defines no problems(split)"),
         (
             has["verify"] or has["judge"] or has_world,
-            "it defines neither verify(problem, replies) nor judge(problem, a, b), nor a WORLD",
+            "it defines neither verify(problem, replies) nor judge(problem, a, b), nor a WORLD that is a "
+            "k3train.agents.World",
         ),
-        (not has_world or hasattr(module.WORLD, "fresh_sandbox"), "WORLD must be a k3train.agents.World"),
         (not (has_world and (has["verify"] or tools)), "a WORLD has its own tools and score"),
         (all(isinstance(tool, dict) for tool in tools), "TOOLS must be a list of dicts"),
         (has["run_tool"] == bool(tools), "it must define both TOOLS and run_tool, or neither"),
@@ -121,8 +123,10 @@ def _read(path: pathlib.Path, *argument: str) -> Environment:
     turns = getattr(module, "MAX_TURNS", None) if has_world else None
     if turns is not None and (type(turns) is not int or turns < 1):
         raise InputError(f"{path}: MAX_TURNS must be a positive integer.")
+    # A reply's last command may start just before its time is up.
+    seconds = 2.0 * module.WORLD.limits.seconds if has_world else 0.0
     return Environment(
-        path, problems, tools, has["verify"] or has_world, has["judge"], agentic, has_world, turns
+        path, problems, tools, has["verify"] or has_world, has["judge"], agentic, has_world, turns, seconds
     )
 
 

@@ -112,4 +112,5 @@ class Group:
         return all(rollout.status != "running" for rollout in self.rollouts)
 
     def call(self, function: str, *arguments: Any) -> Call:
-        return Call(str(self.task.environment.path), function, [self.problem, *arguments])
+        own = self.task.environment
+        return Call(str(own.path), function, [self.problem, *arguments], own.sandbox_seconds)

@@ -28,6 +28,8 @@ class Call(NamedTuple):
     path: str
     function: str
     arguments: list[Any]
+    more_seconds: float = 0.0
+    """That it may take beyond the workers' own limit."""
 
 
 class Result(NamedTuple):
@@ -35,6 +37,8 @@ class Result(NamedTuple):
     error: str | None = None
     is_fatal: bool = False
     """No other call would fare better, as when no sandbox can start."""
+    tools: Sequence[str] = ()
+    """Those that gave a result; or after an error, the one that raised."""
 
 
 class _Worker:
@@ -51,7 +55,8 @@ class _Worker:
     def _ask(self, request: list, seconds: float) -> Result:
         self._process.stdin.write(json.dumps([*request, seconds]) + "\n")
         self._process.stdin.flush()
-        return Result(*self._answer(seconds))
+        *fields, tools = self._answer(seconds)
+        return Result._make((*fields, tuple(tools)))
 
     def call(self, call: Call, seconds: float) -> Result:
         if self._process is None:
@@ -65,7 +70,7 @@ class _Worker:
             if call.path not in self._loaded:
                 self._ask([call.path, None, []], _START_SECONDS)
                 self._loaded.add(call.path)
-            return self._ask(list(call), seconds)
+            return self._ask(list(call[:3]), seconds + call.more_seconds)
         except (TimeoutError, BrokenPipeError) as error:
             self.stop()
             what = error if isinstance(error, TimeoutError) else "ended its process"
@@ -138,13 +143,15 @@ def _serve() -> None:
     for line in requests:
         path, function, arguments, seconds = json.loads(line)
         faulthandler.dump_traceback_later(2 * seconds + 10, exit=True)  # In case the trainer has been killed.
+        tools = arguments[2:3] if function == "run_tool" else []
         try:
             with among_neighbours(pathlib.Path(path)):
                 module = import_file(path)
-                result = Result(function and _run(module, function, arguments))
+                value = function and _run(module, function, arguments)
+            result = Result(value, tools=value.get("used", []) if function == "episode.advance" else tools)
         except Exception as error:
-            is_fatal = getattr(error, "stops_the_run", False)
-            result = Result(error=str(error if is_fatal else code.failure(path, error)), is_fatal=is_fatal)
+            is_fatal, tools = getattr(error, "stops_the_run", False), getattr(error, "in_tools", tools)
+            result = Result(None, str(error if is_fatal else code.failure(path, error)), is_fatal, tools)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), file=answers, flush=True)
 
