@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from k3train.cli import arguments
-from k3train.console import console
-from k3train.errors import InputError
+from k3train.console import console, log
+from k3train.errors import InputError, Preempted
 
 if TYPE_CHECKING:
     from k3train.synthesis.jobs import Endpoint, Job
@@ -61,24 +61,30 @@ def add_arguments(parser: argparse.ArgumentParser, judge: str) -> None:
 
 
 def endpoint(args: argparse.Namespace, role: str = "") -> "Endpoint | None":
-    """A key goes only to the endpoint that it is for."""
     from k3train.synthesis import Endpoint
 
-    flag, prefix = (f"--{role}-", f"{role}_") if role else ("--", "")
-    url, model = getattr(args, f"{prefix}endpoint"), getattr(args, f"{prefix}model")
-    if url is None:
-        return Endpoint(args.endpoint, model) if model else None
-    with contextlib.suppress(ValueError):
-        if (
-            (parts := urlsplit(url)).scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and model
-        ):
-            return Endpoint(url, model, f"{role.upper() or 'OPENAI'}_API_KEY")
-    raise InputError(
-        f"{flag}endpoint: must be a URL such as http://127.0.0.1:8000/v1, and needs {flag}model NAME"
-    )
+    url, model = (getattr(args, f"{role}_{name}".lstrip("_")) for name in ("endpoint", "model"))
+    if url is not None and not model:
+        raise InputError(f"--{role}-endpoint: needs --{role}-model NAME" if role else "--model: is empty")
+    return Endpoint(args.endpoint if url is None else url, model) if model else None
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """The first lets the replies that are on their way be kept, and a second ends the process."""
+
+    def stop(number: int, _: Any) -> None:
+        for each in before:
+            signal.signal(each, signal.SIG_DFL)
+        log.warning("Stopping, once the replies that are on their way have come.")
+        raise Preempted("Stopped on a signal. The same command goes on.")
+
+    before = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
 
 
 def given(kind: Any, args: argparse.Namespace, **more: Any) -> Any:
@@ -104,7 +110,8 @@ def run(job: "Job", args: argparse.Namespace, summary: str) -> None:
             for name, x in found.items()
         ]
         return arguments.print_json(found) if args.json else arguments.print_table(("estimate", ""), rows)
-    found = job.run(*args.shard)
+    with _stopping_on_signals():
+        found = job.run(*args.shard)
     table = Table(
         "check", *(Column(x, justify="right") for x in ("removed", "share")), box=None, pad_edge=False
     )

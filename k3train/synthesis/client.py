@@ -1,161 +1,121 @@
 """Requests to OpenAI-compatible endpoints: each is paid for once, within a budget, a few at a time."""
 
+import collections
 import concurrent.futures
 import contextlib
 import hashlib
 import itertools
-import json
-import os
-import re
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
-
-from etils import epy
 
 from k3train.console import log
 from k3train.errors import InputError, K3Error
 from k3train.storage import Unavailable
 from k3train.synthesis.jobs import Endpoint, Job
 from k3train.synthesis.journal import Journal, Reply
-
-with epy.lazy_imports():
-    import openai
+from k3train.synthesis.sending import NoReply, Sender
 
 Item = TypeVar("Item")
-BYTES_A_TOKEN = 4
-"""For estimates."""
 # What a chat template may add to a prompt.
 _TEMPLATE_TOKENS = 64
-# Failed requests in a row, each with its retries, after which the endpoint is taken to be down.
+# Failed requests in a row, each with its retries, after which a model is taken to be down.
 _DOWN_AFTER = 16
 _FAILURES_SHOWN = 10
-_NO_KEY = "none"
-_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
-
-
-class NoReply(Exception):
-    """Its item is left for a later run."""
 
 
 class OverBudget(Exception):
     """Nothing more can be sent."""
 
 
-def _reply(answer: Any, prompt: str) -> Reply | None:
-    """None if it is not a chat completion."""
-    try:
-        choice, usage = answer["choices"][0], answer.get("usage") or {}
-        text = (choice["message"].get("content") or "").encode(errors="replace").decode()
-        ending = "content_filter" if choice["message"].get("refusal") else choice.get("finish_reason")
-        tokens = int(usage.get("total_tokens") or len((prompt + text).encode()) // BYTES_A_TOKEN)
-    except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
-        return None
-    return Reply(_THINKING.sub("", text).strip(), str(ending or "stop"), min(max(tokens, 0), 2**40))
+def _key(*parts: object) -> bytes:
+    return hashlib.sha256(ascii(parts).encode()).digest()
 
 
 class Client:
-    """`budget` covers all that the journal holds."""
+    """`budget` covers all that the journal holds. A model is known by its name alone."""
 
     def __init__(self, job: Job, journal: Journal, budget: int | None) -> None:
         self._job, self._journal, self._budget = job, journal, budget
-        self._clients: dict[Endpoint, Any] = {}
-        self._changed = threading.Condition()
+        self._changed, self._stop = threading.Condition(), threading.Event()
+        how = job.timeout, job.retries, self._stop
+        self._senders = {url: Sender(url, name, *how) for url, name in job.key_variables().items()}
         self._in_flight: dict[bytes, int] = {}
         """The most tokens that each may take."""
-        self._stop: BaseException | None = None
-        self._streak, self._last_failure = 0, ""
-        self.tokens = journal.tokens()
+        self._streaks = collections.Counter[str]()
+        self._refusals: dict[str, str] = {}
+        self._answered, self.tokens = set(paid := journal.tokens()), sum(paid.values())
+        self.left = 0
+        """Items that got no reply."""
 
-    def _sdk(self, endpoint: Endpoint) -> Any:
-        """It backs off after a 429, a 5xx or a time-out, and heeds Retry-After."""
-        with self._changed:
-            if endpoint not in self._clients:
-                self._clients[endpoint] = openai.OpenAI(
-                    base_url=endpoint.url,
-                    api_key=os.environ.get(endpoint.key_variable, "").strip() or _NO_KEY,
-                    timeout=self._job.timeout,
-                    max_retries=self._job.retries,
-                )
-            return self._clients[endpoint]
-
-    def _send(self, endpoint: Endpoint, body: dict[str, Any]) -> Reply:
-        sdk = self._sdk(endpoint)
-
-        def said(error: object) -> str:
-            text = f"{endpoint.model}: {error}"  # A server may quote the key.
-            text = text if sdk.api_key == _NO_KEY else text.replace(sdk.api_key, "[key]")
-            return " ".join(text[:400].split())
-
-        for _ in range(1 + self._job.retries):
-            try:
-                # Untyped, which spares the time that the SDK takes to convert the body and the answer.
-                answer = sdk.post("/chat/completions", body=body, cast_to=object)
-            except openai.APIStatusError as error:
-                cause = said(f"{error.status_code} {error.response.text}")
-                if error.status_code in (400, 413, 422):
-                    return Reply(cause, "error")
-                if error.status_code in (408, 409, 429) or error.status_code >= 500:
-                    raise NoReply(cause) from None
-                raise InputError(f"The endpoint refuses the request for {cause}") from None
-            except openai.APIError as error:
-                raise NoReply(said(error)) from None
-            except ValueError:
-                continue
-            if found := _reply(answer, body["messages"][0]["content"]):
-                return found
-        raise NoReply(said("the answer is not a chat completion"))
-
-    def _admit(self, key: bytes, most: int) -> Reply | None:
+    def _admit(self, keys: tuple[bytes, bytes], most: int) -> Reply | None:
         """Waits until it may be sent, unless its reply is known by then."""
         with self._changed:
-            while not (known := self._journal.reply(key)):
-                if self._stop:
+            while not (known := self._journal.reply(keys[0]) or self._journal.reply(keys[1])):
+                if self._stop.is_set():
                     raise NoReply
                 fits = not self._budget or self.tokens + sum(self._in_flight.values()) + most <= self._budget
-                if fits and key not in self._in_flight and len(self._in_flight) < self._job.concurrency:
-                    self._in_flight[key] = most
+                if fits and keys[0] not in self._in_flight and len(self._in_flight) < self._job.concurrency:
+                    self._in_flight[keys[0]] = most
                     return None
                 if not self._in_flight:
                     raise OverBudget
                 self._changed.wait()
             return known
 
-    def _failed(self, cause: str, kind: type[K3Error]) -> None:
+    def _failed(self, model: str, cause: str, kind: type[K3Error]) -> None:
         with self._changed:
-            self._streak, self._last_failure = self._streak + 1, cause
-            if self._streak >= _DOWN_AFTER:
-                raise kind(f"{self._streak} requests in a row have failed. The last, to {cause}")
+            self._streaks[model] += 1
+            if self._streaks[model] >= _DOWN_AFTER:
+                raise kind(f"{self._streaks[model]} requests in a row have failed. The last, to {cause}")
 
-    def refuse_if_all_failed(self) -> None:
-        """For a job too small to show that by a streak."""
-        if self._streak and not self.tokens:
-            raise InputError(f"The endpoint turned down every request. The last, to {self._last_failure}")
+    def _send(self, endpoint: Endpoint, body: dict[str, Any], keys: tuple[bytes, bytes]) -> Reply:
+        model = endpoint.model
+        try:
+            reply = self._senders[endpoint.url](body)._replace(model=model)
+        except NoReply as error:
+            # Those that failed in an earlier run come back to back, and must not hold up the rest.
+            if self._journal.fails_anew(keys[0]):
+                self._failed(model, str(error), Unavailable)
+            raise
+        if reply.ending != "error":
+            self._journal.keep_reply(keys[reply.ending == "length"], reply)
+            self._streaks[model] = 0
+            self._answered.add(model)
+        elif model not in self._answered:  # Once it has, a 400 is taken to be about that one text.
+            self._refusals[model] = reply.text
+            self._failed(model, reply.text, InputError)
+        return reply
 
-    def ask(self, endpoint: Endpoint, prompt: str, *draw: object, temperature: float | None = None) -> Reply:
-        """Requests that differ only in `draw` are sampled anew."""
+    def ask(
+        self,
+        endpoint: Endpoint,
+        prompt: str,
+        *draw: object,
+        is_verdict: bool = False,
+        name: str | None = None,
+    ) -> Reply:
+        """Requests that differ only in `draw` are sampled anew. Those of one `name` have one reply.
+
+        A reply that was cut off is asked for again if `max_tokens` changes.
+        """
+        job = self._job
+        # Some models take no temperature but 1.
+        temperature = 0.0 if is_verdict and job.temperature != 1 else float(job.temperature)
         body = {
             "model": endpoint.model,
             "messages": [{"role": "user", "content": prompt}],
-            "max_completion_tokens": self._job.max_tokens,
-            "temperature": self._job.temperature if temperature is None else temperature,
-            "seed": zlib.crc32(repr((self._job.seed, prompt, *draw)).encode()) >> 1,
+            "max_completion_tokens": job.max_tokens,
+            "temperature": temperature,
+            "seed": zlib.crc32(_key(job.seed, prompt, *draw)) >> 1,
         }
-        key = hashlib.sha256(json.dumps(body).encode()).digest()
-        if known := self._admit(key, len(prompt.encode()) + _TEMPLATE_TOKENS + self._job.max_tokens):
+        key = _key(name) if name else _key(endpoint.model, prompt, *draw)
+        keys, reply = (key, _key(key, job.max_tokens)), Reply("", "")
+        if known := self._admit(keys, len(prompt.encode()) + _TEMPLATE_TOKENS + job.max_tokens):
             return known
-        reply = Reply("", "")
         try:
-            if (reply := self._send(endpoint, body)).ending != "error":
-                self._journal.keep_reply(key, reply)
-                self._streak = 0
-            elif not self.tokens:  # Once it has answered, a 400 is taken to be about that one text.
-                self._failed(reply.text, InputError)
-            return reply
-        except NoReply as error:
-            self._failed(str(error), Unavailable)
-            raise
+            return (reply := self._send(endpoint, body, keys))
         finally:
             with self._changed:
                 self.tokens += reply.tokens
@@ -163,11 +123,11 @@ class Client:
                 self._changed.notify_all()
 
     def each(self, work: Callable[[Item], Any], items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
-        """Each item with its result, as they finish. At the end it raises if any is left undone.
+        """Each item with its result, as they finish. One that gets no reply is only counted, in `left`.
 
         Whatever stops it, the replies that are on their way are first kept.
         """
-        items, width, left = iter(items), self._job.concurrency + 2, 0
+        items, width = iter(items), self._job.concurrency + 2
         running: dict[concurrent.futures.Future, Item] = {}
         with concurrent.futures.ThreadPoolExecutor(width) as threads, self._stopping():
             while True:
@@ -180,19 +140,23 @@ class Client:
                     item = running.pop(future)
                     if not isinstance(error := future.exception(), NoReply):
                         yield item, future.result()
-                    elif (left := left + 1) <= _FAILURES_SHOWN:
+                        continue
+                    self.left += 1
+                    if self.left <= _FAILURES_SHOWN:
                         log.warning(f"No reply from {error}")
-        if left:
-            raise Unavailable(f"{left:,} items got no reply. Run the same command again, to do only those.")
+        for model in self._refusals.keys() - self._answered:
+            raise InputError(f"The endpoint turned down every request. The last, to {self._refusals[model]}")
+
+    def refuse_unfinished(self, advice: str = "") -> None:
+        if self.left:
+            raise Unavailable(f"{self.left:,} items got no reply. Run it again, to do only those.{advice}")
 
     @contextlib.contextmanager
     def _stopping(self) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:
+        except BaseException:
             with self._changed:
-                self._stop = error
+                self._stop.set()
                 self._changed.notify_all()
-            if isinstance(error, KeyboardInterrupt):
-                log.warning("Waiting for the replies that are on their way.")
             raise

@@ -25,20 +25,26 @@ _LOOSE = {word: n for n, word in enumerate(_ORDINALS.split(), 1)}
 _LOOSE |= {"one": 1, "a": 1, "an": 1, "single": 1, "once": 1, "both": 2, "twice": 2, "pair": 2, "dozen": 12}
 _WORD, _SCALE = "|".join(sorted(_WORDS, key=len, reverse=True)), "|".join(_SCALES)
 _NUMBER = re.compile(
-    rf"(?P<digits>(?:(?<![^\s(=])-)?(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?)"
+    rf"(?P<digits>(?:(?<![^\s(=])-)?(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?)"
     rf"(?: (?P<scale>{_SCALE})\b)?"
     rf"|\b(?P<words>(?:{_WORD}|{_SCALE})(?:(?:[- ]|(?<=hundred) and )(?:{_WORD}|{_SCALE}))*)\b"
 )
+_SHORT = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion"}
+_MONEY = re.compile(rf"([$€£][\d.,]++)({'|'.join(_SHORT)})\b", re.IGNORECASE)
 _LETTERS = re.compile(r"[^\W\d_]+")
+_SIGN, _RELATION = r"[-+*/×^]", r"(?:[<>!]?=|[≤≥≠]|(?<= )[<>](?= ))"
 _FORMULA = re.compile(
-    r"\$\$([^$]+)\$\$|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]|`([^`\n]+)`"
-    r"|(?<!\S)((?:\S{1,80} (?:[-+*/×^] |(?==)))*+\S{0,80}=\s?\S{1,80}(?: [-+*/×^=] \S{1,80})*)",
+    r"```\w*\n(.{1,4000}?)```|\\begin\{(?:equation|align|gather)\*?\}(.{1,2000}?)\\end\{(?:equation|align|gather)"
+    r"|\$\$([^$]+)\$\$|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]|`([^`\n]+)`"
+    rf"|(?<!\S)((?:\S{{1,80}} (?:{_SIGN} |(?={_RELATION}))){{0,40}}+\S{{0,80}}{_RELATION}\s?\S{{1,80}}"
+    rf"(?: (?:{_SIGN}|{_RELATION}) \S{{1,80}})*)",
     re.DOTALL,
 )
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", without_markers(text)).replace("−", "-")
+    text = re.sub(r"−|(?<![^\s(=])–(?=\d)", "-", unicodedata.normalize("NFKC", without_markers(text)))
+    return _MONEY.sub(lambda x: f"{x[1]} {_SHORT[x[2].lower()]}", text)
 
 
 def _spelt(words: str) -> list[int]:
@@ -113,7 +119,7 @@ def _squeezed(text: str) -> str:
 
 
 def formulas(text: str, other: str) -> list[str]:
-    """TeX, code in backticks, and plain equations. White space does not count."""
+    """TeX, code in backticks, and plain equations and inequalities. White space does not count."""
     found = (next(filter(None, x.groups())).strip("\"'(),.;:“”") for x in _FORMULA.finditer(text))
     known = _squeezed(other)
     return [x for x in dict.fromkeys(found) if _squeezed(x) not in known]

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from rich import progress
 
@@ -21,21 +22,34 @@ def require(*modules: str) -> None:
 @contextlib.contextmanager
 def progress_bar(title: str, client: Any) -> Iterator[Callable[[float], None]]:
     """Gives a function that takes the share that is done."""
-    tokens = progress.TextColumn("{task.fields[tokens]:,} tokens")
+    tokens = progress.TextColumn("{task.fields[client].tokens:,} tokens")
     columns = progress.BarColumn(), progress.TaskProgressColumn(), tokens, progress.TimeRemainingColumn()
     with progress.Progress(title, *columns, console=console, refresh_per_second=2) as bar:
-        task = bar.add_task("", total=1, tokens=client.tokens)
-        yield lambda done: bar.update(task, completed=done, tokens=client.tokens)
-        bar.update(task, completed=1, tokens=client.tokens)
+        task = bar.add_task("", total=1, client=client)
+        yield lambda done: bar.update(task, completed=done)
+        bar.update(task, completed=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
-    """A model behind OpenAI's API. It names its key and never holds it, as executors save their pipelines."""
+    """A model behind OpenAI's API. It holds no secret, as executors save their pipelines."""
 
     url: str
     model: str
-    key_variable: str = "OPENAI_API_KEY"
+
+    def __post_init__(self) -> None:
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(self.url)
+            if (
+                parts.scheme in ("http", "https")
+                and parts.hostname
+                and parts.port != 0
+                and "@" not in parts.netloc
+            ):
+                return
+        raise InputError(
+            "An endpoint must be a URL such as http://127.0.0.1:8000/v1, with no password in it."
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +67,12 @@ class Job(abc.ABC):
     seed: int = 0
     text_field: str = "text"
     skip_bad: bool = False
+
+    def key_variables(self) -> dict[str, str]:
+        """By URL, so that a key goes only where it is for."""
+        return ({self.judge.url: "JUDGE_API_KEY"} if self.judge else {}) | {
+            self.endpoint.url: "OPENAI_API_KEY"
+        }
 
     @abc.abstractmethod
     def run(self, shard: int = 0, shards: int = 1) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -17,10 +18,11 @@ from k3train.data.formats.documents import ORIGINAL_HASH, Cursor, read_documents
 from k3train.data.formats.files import InputFile
 from k3train.data.formats.splits import TRAIN, VALIDATION, find_splits
 from k3train.errors import InputError
-from k3train.synthesis.client import BYTES_A_TOKEN, Client, OverBudget
+from k3train.synthesis.client import Client, OverBudget
 from k3train.synthesis.fidelity import REASONS, Checker, Fidelity, Rejection, without_preamble
 from k3train.synthesis.jobs import Job, progress_bar, require
 from k3train.synthesis.journal import Journal, Record, Reply, claim
+from k3train.synthesis.sending import BYTES_A_TOKEN, NoReply
 from k3train.synthesis.styles import Style, Styles, judge_prompt
 from k3train.synthesis.text import chunks
 
@@ -91,7 +93,7 @@ class Rephrase(Job):
                     about = {"original": where, ORIGINAL_HASH: getattr(text, "original", digest)}
                     done = (before + read + (batch.bytes_read - read) * at / len(batch.texts)) / total
                     for variant in range(self.variants):
-                        style, name = styles.draw(digest, variant), f"{digest[:32]}-{split}-{variant}"
+                        style, name = styles.draw(digest, variant), f"{split} {digest[:32]} {variant}"
                         yield _Item(name, text, about | {"variant": variant}, split, style, done)
                 cursor, read = batch.cursor, batch.bytes_read
             before, counts["skipped"] = before + read, counts["skipped"] + cursor.skipped
@@ -99,7 +101,7 @@ class Rephrase(Job):
     def estimate(self) -> dict[str, int]:
         counts = collections.Counter(documents=0, requests=0, prompt_tokens=0, reply_tokens=0)
         for item in self._items(self._files(), 0, 1, counts):
-            for before, source in itertools.pairwise(["", *chunks(item.text, self.chunk)]):
+            for before, source in itertools.pairwise(["", *self._sources(item)]):
                 prompts = [
                     item.style.prompt(source, before),
                     *[judge_prompt(source, source)] * bool(self.judge),
@@ -109,27 +111,31 @@ class Rephrase(Job):
                 counts["reply_tokens"] += len(source.encode()) // BYTES_A_TOKEN
         return dict(counts)
 
+    def _sources(self, item: _Item) -> list[str]:
+        return list(filter(None, map(str.strip, chunks(item.text, self.chunk))))
+
     def _judged(self, client: Client, source: str, text: str) -> Rejection | None:
         if not self.judge:
             return None
-        said = client.ask(self.judge, judge_prompt(source, text), temperature=0)
+        said = client.ask(self.judge, judge_prompt(source, text), is_verdict=True)
         is_yes = said.ending != "error" and re.match(r"\W*yes\b", said.text, re.IGNORECASE)
         return None if is_yes else Rejection("error" if said.ending == "error" else "judge", said.text[:500])
 
     def _pieces(self, client: Client, check: Checker, item: _Item) -> Iterator[_Piece]:
         before = ""
-        for source in filter(None, map(str.strip, chunks(item.text, self.chunk))):
-            reply = client.ask(self.endpoint, item.style.prompt(source, before), item.about["variant"])
+        for at, source in enumerate(self._sources(item)):
+            # By name, as what came before may change when an earlier chunk is asked for again.
+            name = f"{item.id.partition(' ')[2]} {at}"
+            reply = client.ask(self.endpoint, item.style.prompt(source, before), name, name=name)
             text = re.sub(r"\A<text>\s*|\s*</text>\Z", "", without_preamble(source, reply.text))
             rejection = check(source, Reply(text, reply.ending)) or self._judged(client, source, text)
             yield _Piece(source, text, rejection)
-            # Not by the verdict, so that other checks would need no other replies.
             before = (text if text and reply.ending == "stop" else source)[-self.chunk :]
 
     def _records(self, item: _Item, pieces: list[_Piece], shard: int) -> Iterator[Record]:
         """Chunks that pass are joined, up to any that does not."""
         about = item.about | {"style": item.style.name, "perspective": item.style.perspective}
-        about |= {"model": self.endpoint.model, "chunks": len(pieces)}
+        about |= {"model": self.endpoint.model, "chunks": len(self._sources(item))}
         for passed, run in itertools.groupby(enumerate(pieces), lambda x: x[1].rejection is None):
             own = list(run)
             if passed:
@@ -147,20 +153,39 @@ class Rephrase(Job):
                     }
                     yield Record(_file(None, shard), fields)
 
-    def _claim(self, shards: int) -> Any:
+    def _claim(self, shards: int, has_validation: bool) -> Any:
         styles = Styles(self.styles)
         settings = {
             "--model": self.endpoint.model,
             "--styles": _digest(json.dumps([styles.styles, styles.perspectives], sort_keys=True))[:16],
             "--chunk": self.chunk,
-            "--max-tokens": self.max_tokens,
             "--temperature": self.temperature,
             "--seed": self.seed,
             "shards": shards,
+            # With one, nothing is held out by its hash.
+            "the input has a validation split": has_validation,
         }
         root = claim(self.out, "rephrase.json", VERSION, settings)
         storage.write_atomically(storage.as_path(root / "README.md"), _CARD)
         return root
+
+    def _do(self, client: Client, journal: Journal, check: Checker, shard: int, item: _Item) -> None:
+        stamp, pieces = (
+            repr((self.fidelity, self.judge and self.judge.model, self.max_tokens)),
+            list[_Piece](),
+        )
+        if (earlier := journal.stamp(item.id)) == stamp:
+            return
+        try:
+            for piece in self._pieces(client, check, item):
+                pieces.append(piece)
+        except (NoReply, OverBudget):
+            if pieces and not earlier:  # The start of a long document can be used meanwhile.
+                journal.finish(item.id, "", list(self._records(item, pieces, shard)))
+            raise
+        # What the endpoint turned down was not paid for, and the next run asks again.
+        is_final = not any(x.rejection and x.rejection.reason == "error" for x in pieces)
+        journal.finish(item.id, stamp * is_final, list(self._records(item, pieces, shard)))
 
     def run(self, shard: int = 0, shards: int = 1) -> dict[str, Any]:
         require("openai")
@@ -170,17 +195,10 @@ class Rephrase(Job):
         first, check = list(itertools.islice(items, 1)), Checker(self.fidelity)
         if not first and shards == 1:
             raise InputError(f"{', '.join(self.inputs)} holds no text.")
-        stamp = repr((self.fidelity, self.judge and self.judge.model))
-        with contextlib.closing(Journal(self._claim(shards), f"{shard:05}")) as journal:
+        root, made = self._claim(shards, bool(files[VALIDATION])), [_file(x, shard) for x in (*files, None)]
+        with contextlib.closing(Journal(root, f"{shard:05}", made)) as journal:
             client = Client(self, journal, self.budget and max(1, self.budget // shards))
-
-            def work(item: _Item) -> None:
-                if not journal.is_done(item.id, stamp):
-                    records = list(self._records(item, list(self._pieces(client, check, item)), shard))
-                    # What the endpoint turned down was not paid for, and the next run asks again.
-                    is_final = all(x.fields.get("reason") != "error" for x in records)
-                    journal.finish(item.id, stamp * is_final, records)
-
+            work = functools.partial(self._do, client, journal, check, shard)
             try:
                 with progress_bar("Rephrasing", client) as show:
                     for item, _ in client.each(work, itertools.chain(first, items)):
@@ -189,12 +207,13 @@ class Rephrase(Job):
                 log.warning("The budget is used up. To go on, run it again with a larger --budget.")
                 is_complete = False
             finally:
-                journal.publish(_file(split, shard) for split in (*files, None))
+                journal.overrule(TRAIN, VALIDATION)
+                journal.publish()
             reasons = journal.reasons()
-        client.refuse_if_all_failed()
+        client.refuse_unfinished()
         kept, removed = reasons.pop(None, 0), {name: reasons[name] for name in REASONS if name in reasons}
-        made = {"kept": kept, "rejected": sum(removed.values()), "removed": removed}
-        return counts | made | {"tokens": client.tokens, "complete": is_complete}
+        figures = {"kept": kept, "rejected": sum(removed.values()), "removed": removed}
+        return counts | figures | {"tokens": client.tokens, "complete": is_complete}
 
 
 def _file(split: str | None, shard: int) -> str:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import pathlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +20,11 @@ from k3train.data.formats.splits import find_splits
 from k3train.errors import InputError
 from k3train.objectives.rl import questions
 from k3train.synthesis import drawing, grounding, growth, models, tasks
-from k3train.synthesis.client import BYTES_A_TOKEN, Client, OverBudget
+from k3train.synthesis.client import Client, OverBudget
 from k3train.synthesis.graph import LONGEST_NAME, Graph, clean
 from k3train.synthesis.jobs import Endpoint, Job, progress_bar, require
 from k3train.synthesis.journal import Journal, Record, claim, write_lines
+from k3train.synthesis.sending import BYTES_A_TOKEN
 
 with epy.lazy_imports():
     import filelock
@@ -47,11 +49,13 @@ def read_seeds(path: str) -> list[str]:
         raise InputError(
             f"--seeds: {path} must be UTF-8 text of at most {_MOST_SEED_CHARACTERS:,} characters."
         )
-    lines = [clean(line).removeprefix("- ").removeprefix("* ") for line in text.split("\n")]
+    lines = [re.sub(f"^{growth.BULLET}", "", clean(line)) for line in text.split("\n")]
     for number, line in enumerate(lines, 1):
-        if len(line) > LONGEST_NAME and not line.startswith("#"):
-            raise InputError(f"{path}, line {number}: a concept has at most {LONGEST_NAME} characters.")
-    if not (seeds := [line for line in lines if line and not line.startswith("#")]):
+        if (len(line) > LONGEST_NAME and not line.startswith("#")) or line.startswith(('["', '{"')):
+            raise InputError(
+                f"{path}, line {number}: must be one concept, of at most {LONGEST_NAME} characters."
+            )
+    if not (seeds := [line for line in lines if any(map(str.isalnum, line)) and not line.startswith("#")]):
         raise InputError(f"--seeds: {path} names no concept.")
     return seeds
 
@@ -72,6 +76,9 @@ class Synthesize(Job):
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
     similarity: float = 0.6
     policy: Endpoint | None = None
+
+    def key_variables(self) -> dict[str, str]:
+        return ({self.policy.url: "POLICY_API_KEY"} if self.policy else {}) | super().key_variables()
 
     def _passages(self) -> dict[str, str]:
         if not self.documents:
@@ -110,6 +117,7 @@ class Synthesize(Job):
                 own["tried"] += is_tried
                 own["failed"] += is_tried and not questions.is_right(reply.text, task["answer"])
                 show(done / len(chosen))
+        client.refuse_unfinished()
         graph.net.graph["tried_for"] = draw
 
     def _extend(
@@ -117,9 +125,12 @@ class Synthesize(Job):
     ) -> None:
         """The graph and the plan."""
         graph, slots = Graph(root / "graph.graphml"), _slots(root)
-        if self.policy and len(graph) >= self.concepts and len(slots) >= self.tasks:
-            log.info("For the policy's failures to count, raise --concepts or --tasks.")
-        elif self.policy:
+        if slots and len(slots) >= self.tasks:
+            log.info(
+                f"{len(slots):,} drafts are planned already, on {len(graph):,} concepts. New seeds, "
+                "documents, coverage or a policy count only for what a larger --tasks and --concepts add."
+            )
+        if self.policy and (len(graph) < self.concepts or len(slots) < self.tasks):
             self._try_policy(self.policy, root, graph, client)
         grower = growth.Growth(
             graph, client, self.endpoint, self.judge or self.endpoint, embed, self.similarity
@@ -127,6 +138,13 @@ class Synthesize(Job):
         with progress_bar("Growing the graph", client) as show:
             grower.plant(seeds)
             grower.grow(self.concepts, self.depth, self.branches, show)
+        states = collections.Counter(own["state"] for own in graph.nodes.values())
+        if states["unclear"] and not (states["expanded"] or states["atomic"]):
+            raise InputError(
+                f"{self.endpoint.model} gave no list of concepts. If it thinks, raise --max-tokens."
+            )
+        if states["unclear"]:
+            log.warning(f"For {states['unclear']:,} concepts, no reply could be read as a list.")
         if new := list(tasks.plan(graph, slots, self.tasks, self.coverage, self.mixed, self.seed)):
             if passages:
                 grounding.ground(new, slots, passages, embed)
@@ -135,20 +153,22 @@ class Synthesize(Job):
     def _write_tasks(
         self, root: pathlib.Path, journal: Journal, client: Client, shard: int, shards: int
     ) -> None:
-        kept, rejected = f"{questions.TASKS}/{shard:05}.jsonl", f"rejected/{shard:05}.jsonl"
-        slots = [x for x in _slots(root)[shard::shards] if not journal.is_done(f"{x['id']:09}", "done")]
+        (kept, rejected), solver = _files(shard), self.judge or self.endpoint
+        stamp = repr((solver.model, self.solutions, self.max_tokens))
+        slots = [x for x in _slots(root)[shard::shards] if journal.stamp(f"{x['id']:09}") != stamp]
 
         def work(slot: tasks.Slot) -> None:
-            task = tasks.write(client, self.endpoint, self.judge or self.endpoint, self.solutions, slot)
-            stamp = "done" * (task.get("reason") != "error")
-            journal.finish(f"{slot['id']:09}", stamp, [Record(rejected if "reason" in task else kept, task)])
+            task = tasks.write(client, self.endpoint, solver, self.solutions, slot)
+            record = Record(rejected if "reason" in task else kept, task | {"solver": solver.model})
+            journal.finish(f"{slot['id']:09}", stamp * (task.get("reason") != "error"), [record])
 
         try:
             with progress_bar("Writing tasks", client) as show:
                 for done, _ in enumerate(client.each(work, slots), 1):
                     show(done / len(slots))
         finally:
-            journal.publish((kept, rejected))
+            journal.publish()
+        client.refuse_unfinished()
 
     def run(self, shard: int = 0, shards: int = 1) -> dict[str, Any]:
         """The first shard to come grows the graph, while the others wait. They then share the tasks."""
@@ -156,23 +176,24 @@ class Synthesize(Job):
         seeds, passages, embed = read_seeds(self.seeds), self._passages(), models.Embedder(self.embedder)
         root = claim(self.out, questions.MANIFEST, questions.VERSION, {"shards": shards})
         is_complete, spent, lock = True, 0, filelock.FileLock(root / ".lock")
-        with contextlib.closing(Journal(root, f"{shard:05}")) as journal:
+        with contextlib.closing(Journal(root, f"{shard:05}", _files(shard))) as journal:
             try:
                 with lock, contextlib.closing(Journal(root, "graph")) as shared:
                     client = Client(
-                        self, shared, self.budget and max(1, self.budget - shards * journal.tokens())
+                        self,
+                        shared,
+                        self.budget and max(1, self.budget - shards * sum(journal.tokens().values())),
                     )
                     try:
                         self._extend(root, client, seeds, passages, embed)
                     finally:
                         spent = client.tokens
-                client.refuse_if_all_failed()
                 client = Client(self, journal, self.budget and max(1, (self.budget - spent) // shards))
                 self._write_tasks(root, journal, client, shard, shards)
             except OverBudget:
                 log.warning("The budget is used up. To go on, run it again with a larger --budget.")
                 is_complete = False
-            reasons, spent = journal.reasons(), spent + journal.tokens()
+            reasons, spent = journal.reasons(), spent + sum(journal.tokens().values())
         with lock:
             graph, made = Graph(root / "graph.graphml"), questions.read_tasks(root)
             counts = collections.Counter(task["concepts"][0] for task in made)
@@ -188,5 +209,13 @@ class Synthesize(Job):
         return figures | {"removed": removed, "complete": is_complete}
 
 
+def _files(shard: int) -> tuple[str, str]:
+    return f"{questions.TASKS}/{shard:05}.jsonl", f"rejected/{shard:05}.jsonl"
+
+
 def _slots(root: pathlib.Path) -> list[tasks.Slot]:
-    return list(questions.read_lines(path)) if (path := root / "plan.jsonl").exists() else []
+    return (
+        list(questions.read_lines(path, id=int, concepts=list, path=list))
+        if (path := root / "plan.jsonl").exists()
+        else []
+    )

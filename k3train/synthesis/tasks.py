@@ -25,6 +25,7 @@ DRAFT = (
 _PASSAGE = "<passage>\n{}\n</passage>\n\n"
 _FORM = re.compile(r"Question\**:\**(.+?)\s\**Answer\**:\**\s*([^\n]+)", re.DOTALL | re.IGNORECASE)
 _LONGEST_ANSWER = 60
+_ENDINGS = {"error": "error", "length": "cut off"}
 # So that a concept which the policy has mastered is drawn a tenth as often as one that it always fails.
 _FLOOR = 1 / 9
 
@@ -58,13 +59,12 @@ def write(client: Client, writer: Endpoint, solver: Endpoint, solutions: int, sl
     (name, *others), passage = slot["concepts"], slot.get("passage")
     also = "".join(f' together with "{x}"' for x in others) + ", and that the passage answers" * bool(passage)
     shown = _PASSAGE.format(passage) if passage else ""
-    draft = client.ask(
-        writer, DRAFT.format(path=" > ".join(slot["path"]), passage=shown, name=name, also=also), slot["id"]
-    )
-    about = {key: slot[key] for key in ("id", "concepts", "source") if key in slot} | {"model": writer.model}
+    asked = DRAFT.format(path=" > ".join(slot["path"]), passage=shown, name=name, also=also)
+    draft = client.ask(writer, asked, slot["id"], name=f"draft {slot['id']}")
+    about = {key: slot[key] for key in ("id", "concepts", "source") if key in slot} | {"model": draft.model}
     found = _FORM.search(draft.text)
-    if draft.ending in ("error", "length"):
-        return about | {"reason": "error" if draft.ending == "error" else "cut off", "reply": draft.text}
+    if draft.ending in _ENDINGS:
+        return about | {"reason": _ENDINGS[draft.ending], "reply": draft.text}
     question, answer = (x.strip() for x in found.groups()) if found else ("", "")
     if not (
         any(map(str.isalnum, question)) and 0 < len(plain := questions.normal(answer)) <= _LONGEST_ANSWER
@@ -76,6 +76,6 @@ def write(client: Client, writer: Endpoint, solver: Endpoint, solutions: int, sl
     for draw in range(solutions):
         solution = client.ask(solver, task["prompt"], "solution", draw)
         if solution.ending != "stop" or not questions.is_right(solution.text, answer):
-            reason = "error" if solution.ending == "error" else "unconfirmed"
+            reason = _ENDINGS.get(solution.ending, "unconfirmed")
             return task | {"reason": reason, "solution": solution.text}
     return task

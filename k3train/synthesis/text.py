@@ -6,7 +6,8 @@ from collections.abc import Iterator
 _JOINTS = [re.compile(x) for x in (r"\n[ \t]*\n\s*", r"[.!?][\"')\]]*\s+|[。！？]", r"\n\s*", r"\s+")]
 _ABBREVIATION = re.compile(r"(\b[A-Z]|\b(Mrs?|Ms|Dr|Prof|St|Inc|Ltd|Co|Corp|vs|al|cf|ca|ed|pp?)|\w\.\w)\.$")
 _SENTENCE_END = re.compile(
-    r"[.!?]+[\"')\]”’]*(?=\s+[^\sa-z])|[。！？]|\n[ \t]*(?=\n|[-*•#] |\d+[.)] |[QA]: )"
+    r"^#+ .*|(?<![.!?])[.!?]++[\"')\]”’]*+(?=\s++[^a-z])|[。！？]|\n[ \t]*+(?=\n|[-*•] |#+ |\d+[.)] |[QA]: )",
+    re.MULTILINE,
 )
 _MARKER = re.compile(
     r"^[ \t>]*(?:[-*•] +|\d{1,2}[.)] +|\**(?:Q|A|Question|Answer) ?\d*[:.]\** +)", re.MULTILINE

@@ -5,6 +5,7 @@ import http.server
 import json
 import re
 import threading
+import time
 
 
 def completion(text, ending="stop"):
@@ -23,16 +24,20 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if len(content) < size:  # Its sender was killed.
             return
         body = json.loads(content) | {"key": self.headers["authorization"].removeprefix("Bearer ")}
+        body["headers"] = str(self.headers)
         body["prompt"] = body["messages"][0]["content"]
         self.server.requests.append(body)
         found = self.server.answer(body)
         status, text = completion(found) if isinstance(found, str) else found
         self.send_response(status)
-        for name, value in {"content-type": "application/json", "retry-after-ms": "1"}.items():
+        for name, value in {"content-type": "application/json", "retry-after": "0"}.items():
             self.send_header(name, value)
         self.send_header("content-length", str(len(text.encode())))
         self.end_headers()
-        self.wfile.write(text.encode())
+        for _ in range(len(text) - len(text.lstrip("\n"))):  # As a server that keeps its line open.
+            self.wfile.write(b"\n")
+            time.sleep(0.1)
+        self.wfile.write(text.lstrip("\n").encode())
 
 
 class Server(http.server.ThreadingHTTPServer):

@@ -45,6 +45,11 @@ def test_the_plain_checks(text, reason):
         ("101 keys", "one hundred and one keys", True),
         ("from 1990-1995", "1990 to 1995", True),
         ("2.50", "2.5", True),
+        ("of .5 grams", "0.5 grams", True),
+        ("$5M", "5 million dollars", True),
+        ("of .5 grams", "5 grams", False),
+        ("at –5", "at 5", False),
+        ("$5M", "$5B", False),
         ("at -40 degrees", "at 40 degrees", False),
         ("3.5 million", "3.5 billion", False),
         ("seven hills", "six hills", False),
@@ -56,6 +61,18 @@ def test_numbers_are_compared_by_value(a, b, is_kept):
 
 def test_prices_are_no_formula_and_plain_equations_are():
     assert facts.formulas("It cost $5 and then $6. So E = m * c^2, or y=3x.", "") == ["E = m * c^2", "y=3x"]
+
+
+@pytest.mark.parametrize(
+    "form", ["So a + b ≤ c.", "If a + b < c", "\\begin{equation}a + b\\end{equation}", "```py\na + b\n```"]
+)
+def test_a_sign_counts_in_every_form(form):
+    assert not facts.formulas(form, form.replace(" ", "")) and facts.formulas(form, form.replace("+", "-"))
+
+
+def test_a_heading_ends_with_its_line():
+    text = "Intro\n## Its History\nIt was built by Brunel in stone."
+    assert facts.names(text, "") == ["Brunel"] and claims(text) == ["It was built by Brunel in stone."]
 
 
 def test_a_question_claims_nothing_and_its_short_answer_is_not_lost():

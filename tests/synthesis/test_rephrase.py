@@ -5,6 +5,7 @@ import gzip
 import json
 import pathlib
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -93,8 +94,12 @@ def test_a_data_sets_splits_stay_apart(run):
         write(3 - at, f"set/{name}.jsonl", 10 * at)
     with serving(backwards) as server:
         assert run("rephrase", "set", *COMMAND[2:], *server.flags)["kept"] == 5
+        write(1, "set/validation.jsonl")
+        assert run("rephrase", "set", *COMMAND[2:], *server.flags)["kept"] == len(server.requests) == 5
+        write(1)
+        assert "validation split: True -> False" in run(*COMMAND, *server.flags, code=2)
     found = run("prepare", "out", "--out", "store")
-    assert (found["documents"], found["validation"]["documents"]) == (3, 2)
+    assert (found["documents"], found["validation"]["documents"]) == (2, 3)
 
 
 def test_killed_three_times_at_a_bad_endpoint_it_loses_and_doubles_nothing(run):
@@ -189,6 +194,7 @@ def test_an_endpoint_that_never_works_stops_it_early_and_the_key_is_written_nowh
 def test_a_judge_elsewhere_gets_its_own_key(run, monkeypatch):
     write(4)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: sk-secret")
     with (
         serving(backwards) as server,
         serving(lambda x: "No: wrong." if " 2 " in x["prompt"] else "**Yes**") as judge,
@@ -196,6 +202,72 @@ def test_a_judge_elsewhere_gets_its_own_key(run, monkeypatch):
         found = run(*COMMAND, *server.flags, "--judge-endpoint", judge.url, "--judge-model", "j")
     assert (found["kept"], records(OUT / "rejected")[0]["detail"]) == (3, "No: wrong.")
     assert (server.requests[0]["key"], judge.requests[0]["key"]) == ("sk-secret", "none")
+    assert (
+        "x-token" in server.requests[0]["headers"].lower() and "sk-secret" not in judge.requests[0]["headers"]
+    )
+
+
+def test_what_was_cut_off_or_turned_down_is_asked_for_again_and_nothing_else(run):
+    pathlib.Path("long.txt").write_text("\n\n".join(f"part {n} " + "goes on and on " * 6 for n in range(6)))
+    faults = {"1": (400, "{}"), "3": completion("on and", "model_length"), "4": completion("on", "abort")}
+    with serving(
+        lambda body: faults.get(part(body)[5]) or completion(f"Hm.</think>{backwards(body)}", "eos")
+    ) as server:
+        words = ["rephrase", "long.txt", *COMMAND[2:], *server.flags, "--chunk", 140, "--retries", 0]
+        run(*words, code=75)
+        assert [(x["first"], x["text"][:2]) for x in records(OUT / "data")] == [(0, "on"), (2, "on")]
+        faults.clear()
+        assert run(*words)["removed"] == {"cut off": 1}
+        assert run(*words, "--max-tokens", 9000)["kept"] == 1
+    assert "".join(part(x)[5] for x in server.requests) == "01234" + "145" + "3"
+
+
+def test_documents_that_always_fail_do_not_hold_up_the_others(run):
+    write(60)
+    with serving(lambda body: (500, "{}") if int(part(body).split()[1]) < 25 else backwards(body)) as server:
+        words = [*COMMAND, *server.flags, "--concurrency", 1, "--retries", 0]
+        assert "in a row" in run(*words, code=75) and "25 items got no reply" in run(*words, code=75)
+    assert len(records(OUT / "data")) == 35
+
+
+def test_a_judge_that_turns_everything_down_and_a_line_that_stays_open_stop_the_run(run):
+    write(3)
+    with serving(lambda body: (400, "{}") if body["model"] == "j" else backwards(body)) as server:
+        assert "turned down every request" in run(*COMMAND, *server.flags, "--judge-model", "j", code=2)
+        write(4)
+        server.answer = lambda body: (200, "\n" * 600)
+        assert "no whole answer" in run(*COMMAND, *server.flags, "--timeout", 0.5, "--retries", 0, code=75)
+
+
+def test_a_signal_keeps_the_replies_on_their_way_and_sends_no_more(run):
+    write(30)
+    told = threading.Event()
+    with serving(
+        lambda body: told.wait(60) and ((500, "") if " 0 " in part(body) else backwards(body))
+    ) as server:
+        words = [sys.executable, "-m", "k3train", *COMMAND, *server.flags, "--concurrency", "4"]
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+            while len(server.requests) < 4 and process.poll() is None:
+                time.sleep(0.01)
+            process.terminate()
+            assert "Stopping" in process.stderr.readline()
+            time.sleep(0.5)
+            told.set()
+            process.stderr.read()
+    answered = sum(" 0 " not in part(x) for x in server.requests)
+    assert (process.returncode, len(server.requests), len(records(OUT / "data"))) == (75, 4, answered)
+
+
+def test_a_folder_is_bound_by_what_was_paid_for_and_never_emptied(run):
+    write(2)
+    with serving(lambda body: backwards(body) if body["model"] == "m" else (404, "{}")) as server:
+        run(*COMMAND, *server.flags, "--model", "misspelt", code=2)
+        assert run(*COMMAND, *server.flags)["kept"] == 2
+        shutil.rmtree(OUT / "journal")
+        write(1)
+        assert (
+            "cannot be added to" in run(*COMMAND, *server.flags, code=2) and len(records(OUT / "data")) == 2
+        )
 
 
 def test_shards_on_datatroves_executor_make_what_one_run_does(run, monkeypatch):
@@ -226,6 +298,7 @@ def test_bad_input_is_refused_before_anything_is_sent(run):
             (["--styles", "bad.yaml"], "must be `NAME: how to write`"),
             (["--skip-checks", "all"], "all is not one of"),
             (["--endpoint", "localhost:8000"], "must be a URL"),
+            (["--endpoint", server.url.replace("//", "//me:word@")], "no password"),
             (["--judge-endpoint", server.url], "needs --judge-model"),
             (["--out", "taken"], "holds other files"),
             (["--out", "gs://bucket/out"], "on a disk"),

@@ -11,9 +11,10 @@ import networkx as nx
 import numpy as np
 import pytest
 
+from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.objectives.rl import questions
-from k3train.synthesis import models
+from k3train.synthesis import growth, models
 from tests.synthesis.endpoint import completion, part, records, serving
 from tests.trainer import runs
 
@@ -171,6 +172,31 @@ def test_replies_that_cannot_be_read_end_a_branch_and_make_no_concept(run, serve
     assert "one concept a line" in run(*COMMAND, *server.flags, "--seeds", "seeds.json", code=2)
 
 
+@pytest.mark.parametrize("fault", [(400, "{}"), completion("<think>Hm", "length"), (500, "{}")], ids=str)
+@pytest.mark.parametrize("where", ["narrower concepts", "very same concept", "Answer"])
+def test_a_bad_first_run_spoils_nothing(run, server, fault, where):
+    server.answer = lambda body: fault if where in body["prompt"] else scholar(body)
+    main([*map(str, COMMAND), *server.flags, "--judge-model", "j", "--tasks", "22", "--retries", "0"])
+    server.answer = scholar
+    found = run(*COMMAND, *server.flags, "--judge-model", "j", "--tasks", 22, "--max-tokens", 8000)
+    assert_is_the_taxonomy()
+    assert found["covered"] >= 9 and set(found["removed"]) <= {"malformed", "unconfirmed"}
+
+
+def test_another_judge_confirms_the_same_drafts_again(run, server):
+    before, sent = run(*COMMAND, *server.flags, "--tasks", 11), len(server.requests)
+    server.answer = lambda body: "Answer: none"
+    assert before["tasks"] > 0 == run(*COMMAND, *server.flags, "--tasks", 11, "--judge-model", "j")["tasks"]
+    assert {x["model"] for x in server.requests[sent:]} == {"j"}
+
+
+def test_only_the_top_of_a_list_is_read():
+    assert growth.listed("- Matrices:\n  - Rank\n- **Norms** - lengths\nThat is all.") == [
+        "Matrices",
+        "Norms",
+    ]
+
+
 @pytest.mark.usefixtures("quick")
 def test_rollout_and_rl_run_on_its_tasks(run, server, corpus, unbroken, tmp_path):
     run(*COMMAND, *server.flags, "--tasks", 110)
@@ -186,6 +212,10 @@ def test_rollout_and_rl_run_on_its_tasks(run, server, corpus, unbroken, tmp_path
     [
         ("So:\n**Answer:** $\\boxed{1,000}$.", "1000", True),
         ("The answer is 1/2", "0.50", True),
+        ("So the answer is 4. Answer: 4\nI hope this answer is helpful.", "4", True),
+        ("Let me find the answer:\n**Final Answer:**\n\n\\(4\\)", "4", True),
+        ("It is $\\boxed{\\text{Paris}}$.", "Paris", True),
+        ("Answer: $\\frac{1}{2}$", "0.5", True),
         ("the Nile", "Nile.", True),
         ("Answer: 4\nAnswer: 5", "4", False),
         ("Answer: 4 or 5", "4", False),
