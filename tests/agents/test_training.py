@@ -13,7 +13,7 @@ from k3train.checkpoint.metadata import read_metadata
 from k3train.cli.main import main
 from k3train.config.files import load_config
 from k3train.errors import InputError, K3Error
-from k3train.objectives.rl import calls, iterator, sampler
+from k3train.objectives.rl import calls, sampler
 from k3train.tokenizers.base import ByteTokenizer
 from tests.agents.e2b_server import standing_in
 from tests.agents.needs import sandboxed
@@ -94,20 +94,6 @@ def rl(corpus, tmp_path_factory):
         return load_config(base, {k.replace("__", "."): json.dumps(x).strip('"') for k, x in given.items()})
 
     return config
-
-
-@pytest.fixture
-def batches(monkeypatch):
-    """Each step's policy, as it was, and its batch."""
-    seen, make = [], iterator.RolloutIterator.take
-
-    def batch(self, step, model):
-        made = make(self, step, model)
-        seen.append((jax.tree.map(jax.numpy.copy, iterator.as_policy(model())), made[0]))
-        return made
-
-    monkeypatch.setattr(iterator.RolloutIterator, "take", batch)
-    return seen
 
 
 @pytest.fixture(scope="module")

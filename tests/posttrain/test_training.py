@@ -69,20 +69,6 @@ def whole(rl, unbroken, quick, babble, tmp_path_factory):
     return workdir
 
 
-@pytest.fixture
-def batches(monkeypatch):
-    """Each step's policy, as it was, and its batch."""
-    seen, make = [], iterator.RolloutIterator.take
-
-    def batch(self, step, model):
-        made = make(self, step, model)
-        seen.append((jax.tree.map(jax.numpy.copy, iterator.as_policy(model())), made[0]))
-        return made
-
-    monkeypatch.setattr(iterator.RolloutIterator, "take", batch)
-    return seen
-
-
 def log_probs(model, batch):
     """By the public forward pass."""
     logits = model(batch.inputs, segment_ids=batch.segment_ids)

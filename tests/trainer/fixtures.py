@@ -4,9 +4,11 @@ import logging
 import os
 import shutil
 
+import jax
 import pytest
 
 from k3train.console import show_logs
+from k3train.objectives.rl import iterator
 from tests.offline import cloud_environment, require_namespace
 from tests.trainer import runs
 from tests.trainer.commands import ISOLATE, Commands
@@ -59,6 +61,20 @@ def copy_until(unbroken, tmp_path):
         return workdir
 
     return copy
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each RL step's policy, as it was, and its batch."""
+    seen, make = [], iterator.RolloutIterator.take
+
+    def batch(self, step, model):
+        made = make(self, step, model)
+        seen.append((jax.tree.map(jax.numpy.copy, iterator.as_policy(model())), made[0]))
+        return made
+
+    monkeypatch.setattr(iterator.RolloutIterator, "take", batch)
+    return seen
 
 
 @pytest.fixture

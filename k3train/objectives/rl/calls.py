@@ -58,8 +58,8 @@ class Calls:
         errors: dict[tuple[str, str], list[str | None]] = collections.defaultdict(list)
         for call, result in zip(calls, results, strict=True):
             # Each tool has its own count, or the others would hide one that is broken.
-            for name in (call.function, *(_TOOL + tool for tool in result.tools)):
-                errors[call.path, name].append(result.error)
+            for function in (call.function, *(_TOOL + tool for tool in result.tools)):
+                errors[call.path, function].append(result.error)
             if result.error:
                 self.count_failure(result.error)
         for name, own in errors.items():
