@@ -5,8 +5,11 @@ length, and so have equal tokens. A fact is scored on the likeliest town after a
 
 - to the fact: both arms saw it, but only for 200 other people, who appear in all eleven wordings;
 - to the model: no sentence had it, though its words are known.
+
+Each arm starts from fresh weights, and again from a model that has had five passes over the other people.
 """
 
+import itertools
 import json
 import pathlib
 import random
@@ -45,24 +48,37 @@ def write_tokenizer(path: pathlib.Path) -> tokenizers.Tokenizer:
     return found
 
 
-def study(folder: pathlib.Path, tokenizer: tokenizers.Tokenizer, is_varied: bool, seed: int) -> dict:
-    rng = random.Random(seed)
+def train(workdir: pathlib.Path, texts: list[str], seed: int, start: pathlib.Path | None = None) -> None:
+    """One pass. A sentence has nine tokens with its separator."""
+    (path := workdir.with_suffix(".jsonl")).write_text("\n".join(json.dumps({"text": x}) for x in texts))
+    config = k3train.get_config("chat_base")
+    config.model.update(vocab_size=768, mtp_layers=0)
+    config.data.update(path=str(path), tokenizer=str(workdir.with_name("tokenizer.json")), held_out=0.0)
+    config.train.update(steps=len(texts) * 9 // (4 * 36), batch_size=4, seq_len=36, seed=seed)
+    config.eval.every = 0
+    k3train.train(config, workdir, init_from=start)
+
+
+def study(
+    folder: pathlib.Path, tokenizer: tokenizers.Tokenizer, is_varied: bool, is_warm: bool, seed: int
+) -> dict:
+    rng, base = random.Random(seed), folder / f"base-{seed}"
     homes, usual = rng.choices(TOWNS, k=len(NAMES)), rng.choices(WORDINGS[:10], k=PEOPLE)
     said = [WORDINGS[:10] if is_varied else [x] * 10 for x in usual] + [WORDINGS[:11]] * OTHERS
     texts = [
         f"{x.format(name)} {home}" for name, home, own in zip(NAMES, homes, said, strict=True) for x in own
     ]
+    if is_warm:
+        others = texts[10 * PEOPLE :] * 5
+        train(base, random.Random(seed).sample(others, len(others)), seed)
     rng.shuffle(texts)
-    (path := folder / f"{is_varied}-{seed}.jsonl").write_text(
-        "\n".join(json.dumps({"text": x}) for x in texts)
+    train(
+        workdir := folder / f"{'ten' if is_varied else 'one'}-{seed}{'-warm' * is_warm}",
+        texts,
+        seed,
+        base if is_warm else None,
     )
-    config = k3train.get_config("chat_base")
-    config.model.update(vocab_size=768, mtp_layers=0)
-    config.data.update(path=str(path), tokenizer=str(folder / "tokenizer.json"), held_out=0.0)
-    config.train.update(steps=len(texts) * 9 // (4 * 36), batch_size=4, seq_len=36, seed=seed)
-    config.eval.every = 0
-    k3train.train(config, path.with_suffix(""))
-    model, towns = k3train.load(path.with_suffix("")), [tokenizer.token_to_id(x) for x in TOWNS]
+    model, towns = k3train.load(workdir), [tokenizer.token_to_id(x) for x in TOWNS]
 
     def accuracy(wordings: list[str]) -> float:
         ids = np.array(
@@ -78,6 +94,7 @@ def study(folder: pathlib.Path, tokenizer: tokenizers.Tokenizer, is_varied: bool
 if __name__ == "__main__":
     (root := pathlib.Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
     words = write_tokenizer(root / "tokenizer.json")
-    for each in (1, 2, 3):
+    for warm, each in itertools.product((False, True), (1, 2, 3)):
         for label, varied in {"one wording": False, "ten wordings": True}.items():
-            print(f"{label}, seed {each}:", study(root, words, varied, each), flush=True)
+            found = study(root, words, varied, warm, each)
+            print(f"{'Warm' if warm else 'Fresh'}, {label}, seed {each}: {found}", flush=True)

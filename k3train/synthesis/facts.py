@@ -4,6 +4,7 @@ Each function gives those of `text` that `other` lacks. Number words and capital
 """
 
 import calendar
+import functools
 import re
 import unicodedata
 from decimal import Decimal
@@ -42,6 +43,7 @@ _FORMULA = re.compile(
 )
 
 
+@functools.lru_cache(256)  # Each text is read in both directions, by two checks.
 def _plain(text: str) -> str:
     text = re.sub(r"−|(?<![^\s(=])–(?=\d)", "-", unicodedata.normalize("NFKC", without_markers(text)))
     return _MONEY.sub(lambda x: f"{x[1]} {_SHORT[x[2].lower()]}", text)
@@ -62,6 +64,7 @@ def _spelt(words: str) -> list[int]:
     return [*found, total + part]
 
 
+@functools.lru_cache(256)
 def _numbers(text: str) -> dict[Decimal, str]:
     found = {}
     for x in _NUMBER.finditer(text):
@@ -76,12 +79,16 @@ def numbers(text: str, other: str) -> list[str]:
     """A number in words counts only if the other text has it in no form, and has one that this text lacks."""
     text, other = _plain(text).lower(), _plain(other).lower()
     ours, theirs = _numbers(text), _numbers(other)
+    if ours.keys() <= theirs.keys():
+        return []
     known = theirs.keys() | {_LOOSE[x] for x in _LETTERS.findall(other) if x in _LOOSE}
     is_swapped = bool(theirs.keys() - ours.keys())
     return [x for value, x in ours.items() if value not in known and (is_swapped or not x[0].isalpha())]
 
 
 def _folded(text: str) -> str:
+    if text.isascii():
+        return text.lower()
     return "".join(x for x in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(x))
 
 
@@ -95,14 +102,17 @@ def _has_name(words: list[str], name: str) -> bool:
 
 def names(text: str, other: str) -> list[str]:
     """Words with a capital, other than at the start of a sentence or in a heading."""
-    known, found = _LETTERS.findall(_folded(other)), []
+    found = []
     for sentence in sentences(_plain(text)):
-        for x in () if is_heading(sentence) else _LETTERS.finditer(sentence):
-            before = re.split(r"[:\"“]|^\(.*\) ", sentence[: x.start()])[-1]
-            is_first = not any(map(str.isalnum, before))
-            if len(x[0]) > 1 and any(map(str.isupper, x[0][is_first:])):
-                found.append(x[0])
-    return [name for name in dict.fromkeys(found) if not _has_name(known, name)]
+        for x in () if sentence.islower() or is_heading(sentence) else _LETTERS.finditer(sentence):
+            if len(x[0]) > 1 and not x[0].islower():
+                before = re.split(r"[:\"“]|^\(.*\) ", sentence[: x.start()])[-1]
+                is_first = not any(map(str.isalnum, before))
+                found += [x[0]] * any(map(str.isupper, x[0][is_first:]))
+    known = _LETTERS.findall(_folded(other)) if found else []
+    return [
+        name for name in dict.fromkeys(found) if name.casefold() not in known and not _has_name(known, name)
+    ]
 
 
 def is_heading(sentence: str) -> bool:
@@ -120,6 +130,8 @@ def _squeezed(text: str) -> str:
 
 def formulas(text: str, other: str) -> list[str]:
     """TeX, code in backticks, and plain equations and inequalities. White space does not count."""
+    if not re.search(r"[`$\\=<>≤≥≠]", text):
+        return []
     found = (next(filter(None, x.groups())).strip("\"'(),.;:“”") for x in _FORMULA.finditer(text))
     known = _squeezed(other)
     return [x for x in dict.fromkeys(found) if _squeezed(x) not in known]

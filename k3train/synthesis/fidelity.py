@@ -11,7 +11,7 @@ from k3train.synthesis.journal import Reply
 from k3train.synthesis.text import sentences, without_markers
 
 OPTIONAL = ("copy", "numbers", "names", "formulas", "entailment")
-REASONS = ("error", "cut off", "refusal", "empty", *OPTIONAL[:-1], "added", "dropped", "judge")
+REASONS = ("error", "cut off", "refusal", "remark", "empty", *OPTIONAL[:-1], "added", "dropped", "judge")
 """In the order of the checks."""
 _REFUSAL = re.compile(
     r"\b(i(['’]m| am) (so )?(sorry|unable|not able)"
@@ -23,6 +23,7 @@ _PREAMBLE = re.compile(
     r"[^\n]{0,150}:\s*\n",
     re.IGNORECASE,
 )
+_REMARK = re.compile(r"\b(rewritten|rephrased|revised|original) (text|version|passage)\b", re.IGNORECASE)
 # A near copy has this share of its runs of four words in the source.
 _RUN, _MOST_COPIED = 4, 0.8
 _FEWEST_WORDS = 4
@@ -82,6 +83,8 @@ class Checker:
             return Rejection("cut off")
         if reply.ending == "content_filter" or (_REFUSAL.search(text[:200]) and not _REFUSAL.search(source)):
             return Rejection("refusal")
+        if (remark := _REMARK.search(text)) and not _REMARK.search(source):
+            return Rejection("remark", remark[0])
         if not any(map(str.isalnum, text)):
             return Rejection("empty")
         share = len((runs := _runs(text)) & _runs(source)) / len(runs)

@@ -17,13 +17,15 @@ Slot = dict[str, Any]
 
 COVERAGES = ("concepts", "leaves", "seeds")
 REASONS = ("error", "cut off", "malformed", "given away", "unconfirmed")
+_EXAMPLE = "Which metal is liquid at room temperature?"
 DRAFT = (
-    'Concept: {path}\n\n{passage}Write one question that tests "{name}"{also}. It must make sense by '
-    "itself, and have exactly one short answer: a number, a word or a phrase. Reply in this form:\n\n"
-    "Question: ...\nAnswer: ..."
+    "Write a quiz question and its answer. The question must make sense by itself, and have exactly one "
+    "short answer: a number, a word or a phrase. This is the form, on another subject:\n\n"
+    f"Question: {_EXAMPLE}\nAnswer: Mercury\n\n"
+    'Concept: {path}\n\n{passage}Now write one that tests "{name}"{also}, as "Question:" and "Answer:".'
 )
 _PASSAGE = "<passage>\n{}\n</passage>\n\n"
-_FORM = re.compile(r"Question\**:\**(.+?)\s\**Answer\**:\**\s*([^\n]+)", re.DOTALL | re.IGNORECASE)
+_FORM = re.compile(r"(?:.*?\bQ(?:uestion)?\**:\**)?(.+?)\s\**A(?:nswer)?\**:\**\s*([^\n]+)", re.DOTALL)
 _LONGEST_ANSWER = 60
 _ENDINGS = {"error": "error", "length": "cut off"}
 # So that a concept which the policy has mastered is drawn a tenth as often as one that it always fails.
@@ -62,7 +64,7 @@ def write(client: Client, writer: Endpoint, solver: Endpoint, solutions: int, sl
     asked = DRAFT.format(path=" > ".join(slot["path"]), passage=shown, name=name, also=also)
     draft = client.ask(writer, asked, slot["id"], name=f"draft {slot['id']}")
     about = {key: slot[key] for key in ("id", "concepts", "source") if key in slot} | {"model": draft.model}
-    found = _FORM.search(draft.text)
+    found = _FORM.match(re.sub(rf"Question: {re.escape(_EXAMPLE)}\s*Answer: Mercury", "", draft.text))
     if draft.ending in _ENDINGS:
         return about | {"reason": _ENDINGS[draft.ending], "reply": draft.text}
     question, answer = (x.strip() for x in found.groups()) if found else ("", "")

@@ -186,6 +186,21 @@ def test_nothing_outlives_its_command_or_a_killed_caller(box):
     assert until(lambda: not alive(mark))
 
 
+ADOPTING = """
+import contextlib, ctypes, psutil
+from k3train.agents import Bubblewrap, LimitExceeded
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # Orphans come to this process, which reaps none.
+for command in ("setsid sleep 60 &", "yes | head -c 2M; sleep 60"):
+    with contextlib.suppress(LimitExceeded):
+        Bubblewrap().start().run(command)
+print(len(psutil.Process().children()))
+"""
+
+
+def test_no_zombie_is_left_for_an_init_that_a_container_may_lack():
+    assert subprocess.check_output([sys.executable, "-c", ADOPTING]) == b"0\n"
+
+
 @pytest.mark.parametrize("script", [None, "echo 'bwrap: No permissions' >&2; exit 1"])
 def test_if_it_cannot_start_nothing_is_run(tmp_path, monkeypatch, script):
     if script:

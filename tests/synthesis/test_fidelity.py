@@ -30,6 +30,7 @@ GOOD = "Gas was a thing Ada Byrne never used. She priced by $p=2c$, and sold Zur
         (GOOD.replace("=2c", "=2/c"), "formulas"),
         (SOURCE.replace("never", "rarely").replace(" gas", ""), "copy"),
         ("I’m sorry, but that is not allowed.", "refusal"),
+        (GOOD + " Note that the rewritten text keeps every fact.", "remark"),
         (" ... ", "empty"),
     ],
 )

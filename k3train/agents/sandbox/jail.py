@@ -7,6 +7,7 @@ import os
 import pathlib
 import selectors
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -64,6 +65,7 @@ def _words(limits: Limits, hidden: tuple[str, ...]) -> list[list[str]]:
             *[
                 "--die-with-parent",
                 "--unshare-pid",
+                "--as-pid-1",  # Else bubblewrap leaves its own first process for the machine's init to reap.
                 "--dev-bind",
                 "/",
                 "/",
@@ -76,6 +78,8 @@ def _words(limits: Limits, hidden: tuple[str, ...]) -> list[list[str]]:
         outer += [x for at, path in enumerate(shown) for x in ("--ro-bind", path, f"/mnt/{at}")]
         outer += ["--bind", "/proc", "/mnt/proc"]  # The inner one may mount a /proc only beside a whole one.
         outer += ["--ro-bind", bwrap, bwrap := "/mnt/bwrap"]
+        # The first process stays root's, or the signal that its parent has died would be refused.
+        outer += ["sh", "-c", '"$@"; exit $?', "sh"]
         outer += ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
     for path in _WRITABLE:
         mounts += ["--size", str(limits.disk), "--tmpfs", path]
@@ -120,10 +124,13 @@ def _words(limits: Limits, hidden: tuple[str, ...]) -> list[list[str]]:
     return [outer] * bool(outer) + [[bwrap, *inner, *shell]]
 
 
+def _first(report: IO[bytes]) -> int:
+    return json.loads(os.pread(report.fileno(), 4096, 0))["child-pid"]
+
+
 def _root(reports: list[IO[bytes]]) -> pathlib.Path:
     """The sandbox's files as seen from outside, through the first process that each bubblewrap reports."""
-    firsts = (json.loads(os.pread(file.fileno(), 4096, 0))["child-pid"] for file in reports)
-    return pathlib.Path("/", *(f"proc/{first}/root" for first in firsts))
+    return pathlib.Path("/", *(f"proc/{_first(file)}/root" for file in reports))
 
 
 def _passed(limits: Limits, root: pathlib.Path) -> str | None:
@@ -178,6 +185,15 @@ def _watch(process: Any, reports: list[IO[bytes]], limits: Limits) -> tuple[byte
     return bytes(archive), bytes(output)
 
 
+def _end(process: subprocess.Popen, report: IO[bytes]) -> None:
+    """By its first process, which bubblewrap then reaps. A container may have no init that would."""
+    if process.poll() is None:
+        with contextlib.suppress(ValueError, ProcessLookupError, subprocess.TimeoutExpired):
+            os.kill(_first(report), signal.SIGKILL)
+            process.wait(1)
+    process.kill()
+
+
 def run_jailed(
     command: str, archive: bytes, limits: Limits, hidden: tuple[str, ...]
 ) -> tuple[Finished, bytes]:
@@ -197,7 +213,7 @@ def run_jailed(
             [*words, command], stdin=given, stdout=pipe, stderr=pipe, start_new_session=True, **how
         )
         stack.enter_context(process)
-        stack.callback(process.kill)
+        stack.callback(_end, process, reports[0])
         archive, output = _watch(process, reports, limits)
         process.wait()
     text = output.decode(errors="replace")
