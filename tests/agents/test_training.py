@@ -136,6 +136,7 @@ def test_a_killed_run_resumes_with_its_paused_episodes(rl, whole, tmp_path):
     assert not any(row["failed_rollouts"] for row in rows(whole)) and any(runs.column(whole, "reward"))
 
 
+@pytest.mark.long
 def test_a_servers_sandboxes_go_back_to_the_checkpoint_and_none_is_left(
     rl, unbroken, whole, tmp_path, monkeypatch
 ):
@@ -147,7 +148,7 @@ def test_a_servers_sandboxes_go_back_to_the_checkpoint_and_none_is_left(
     runs.assert_same_run(tmp_path, whole)
 
 
-@pytest.mark.parametrize("sandbox", ["bubblewrap", "e2b"])
+@pytest.mark.parametrize("sandbox", ["bubblewrap", pytest.param("e2b", marks=pytest.mark.long)])
 def test_a_judge_works_on_forks(rl, unbroken, tmp_path, monkeypatch, sandbox):
     config = rl("def judge(problem, a, b): return a.numbers() > b.numbers()", rl__sandbox=sandbox)
     with standing_in(monkeypatch) as server:
@@ -196,6 +197,7 @@ def test_refusals(rl, unbroken, tmp_path):
             run(config)
 
 
+@pytest.mark.long
 def test_the_rollout_command_plays_a_world(rl, whole, capsys):
     config = rl()
     words = ["--environment", config.rl.environment, "--harness", config.rl.harness[0], "--seq-len", "1536"]
