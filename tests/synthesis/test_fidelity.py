@@ -98,7 +98,7 @@ def test_entailment_goes_both_ways_however_long_the_text():
         (GOOD, None),
         (GOOD.replace("never", "often"), "added"),
         (GOOD + " Her shop later burnt down.", "added"),
-        (GOOD.partition(". ")[2], "dropped"),
+        (GOOD.replace("Gas was a thing Ada Byrne never used. She", "Ada Byrne"), "dropped"),
     ]:
         found = check(SOURCE, Reply(text, "stop"))
         assert (found and found.reason) == reason
