@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from k3train.agents.sandbox.base import Backend, Handle, Limits, Sandbox
 from k3train.agents.tools import Content, Tool, ToolError, as_content, tool
 from k3train.data.formats.messages import read_messages
+from k3train.objectives.rl.environment import defines_world
 
 Solution = Generator[tuple[str, dict[str, Any]], Any, str]
 """It yields a tool's name and arguments, is sent each result, and returns the answer."""
@@ -137,6 +138,4 @@ class PlainWorld(World):
 
 
 def world_of(module: types.ModuleType) -> type[World]:
-    if hasattr(getattr(module, "WORLD", None), "fresh_sandbox"):
-        return module.WORLD
-    return type("PlainWorld", (PlainWorld,), {"module": module})
+    return module.WORLD if defines_world(module) else type("PlainWorld", (PlainWorld,), {"module": module})

@@ -10,7 +10,7 @@ from k3train.data.formats.files import InputFile
 from k3train.errors import InputError
 from k3train.synthesis.growth import Embed
 from k3train.synthesis.tasks import Slot
-from k3train.synthesis.text import chunks
+from k3train.synthesis.text import passages
 
 CHARACTERS, MOST_PASSAGES = 1000, 200_000
 _NEAREST = 5
@@ -23,8 +23,7 @@ def read_passages(files: Sequence[InputFile], text_field: str, skip_bad: bool) -
     found: dict[str, str] = {}
     for batch in read_documents(files, text_field, skip_bad=skip_bad):
         for text, origin in zip(batch.texts, batch.origins, strict=True):
-            where = ", ".join(filter(None, origin[:2])).encode(errors="replace").decode()
-            found |= dict.fromkeys(filter(None, map(str.strip, chunks(text, CHARACTERS))), where)
+            found |= dict.fromkeys(passages(text, CHARACTERS), origin.where)
             if len(found) > MOST_PASSAGES:
                 raise InputError(f"--documents: they make more than {MOST_PASSAGES:,} passages. Give fewer.")
     if not found:
@@ -32,9 +31,9 @@ def read_passages(files: Sequence[InputFile], text_field: str, skip_bad: bool) -
     return found
 
 
-def ground(slots: Sequence[Slot], before: Sequence[Slot], passages: dict[str, str], embed: Embed) -> None:
+def ground(slots: Sequence[Slot], before: Sequence[Slot], sources: dict[str, str], embed: Embed) -> None:
     """Gives each slot one of the passages that are nearest to its concepts."""
-    texts, turns = list(passages), collections.Counter(x["concepts"][0] for x in before)
+    texts, turns = list(sources), collections.Counter(x["concepts"][0] for x in before)
     x_ND = embed(texts)
     for slot, query_D in zip(slots, embed([", ".join(x["concepts"]) for x in slots]), strict=True):
         near = x_ND @ query_D
@@ -42,4 +41,4 @@ def ground(slots: Sequence[Slot], before: Sequence[Slot], passages: dict[str, st
         chosen = [best, *(x for x in others if near[x] >= _NEAR_ENOUGH * near[best])]
         text = texts[chosen[turns[slot["concepts"][0]] % len(chosen)]]
         turns[slot["concepts"][0]] += 1
-        slot |= {"passage": text, "source": passages[text]}
+        slot |= {"passage": text, "source": sources[text]}

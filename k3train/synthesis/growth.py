@@ -61,6 +61,8 @@ class Growth:
 
     def _candidates(self, new: list[str]) -> dict[str, list[str]]:
         """For each, the nearest among the graph's names and the new ones before it."""
+        if not new:
+            return {}
         names = [*self._graph, *new]
         if missing := [x for x in names if x not in self._vectors]:
             self._vectors |= dict(zip(missing, self._embed(missing), strict=True))

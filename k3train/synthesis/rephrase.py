@@ -24,7 +24,7 @@ from k3train.synthesis.jobs import Job, progress_bar, require
 from k3train.synthesis.journal import Journal, Record, Reply, claim
 from k3train.synthesis.sending import BYTES_A_TOKEN, NoReply
 from k3train.synthesis.styles import Style, Styles, judge_prompt
-from k3train.synthesis.text import chunks
+from k3train.synthesis.text import passages
 
 VERSION = 1
 # So that the folder itself can be given to `prepare`, which then reads no reject.
@@ -41,7 +41,8 @@ class _Item(NamedTuple):
     """One variant of one document."""
 
     id: str
-    text: str
+    sources: list[str]
+    """The document's chunks."""
     about: dict[str, Any]
     split: str
     style: Style
@@ -89,19 +90,19 @@ class Rephrase(Job):
                     if int((digest := _digest(text))[-8:], 16) % shards != shard:
                         continue
                     counts["documents"] += 1
-                    where = ", ".join(filter(None, origin[:2])).encode(errors="replace").decode()
-                    about = {"original": where, ORIGINAL_HASH: getattr(text, "original", digest)}
+                    sources = passages(text, self.chunk)
+                    about = {"original": origin.where, ORIGINAL_HASH: getattr(text, "original", digest)}
                     done = (before + read + (batch.bytes_read - read) * at / len(batch.texts)) / total
                     for variant in range(self.variants):
                         style, name = styles.draw(digest, variant), f"{split} {digest[:32]} {variant}"
-                        yield _Item(name, text, about | {"variant": variant}, split, style, done)
+                        yield _Item(name, sources, about | {"variant": variant}, split, style, done)
                 cursor, read = batch.cursor, batch.bytes_read
             before, counts["skipped"] = before + read, counts["skipped"] + cursor.skipped
 
     def estimate(self) -> dict[str, int]:
         counts = collections.Counter(documents=0, requests=0, prompt_tokens=0, reply_tokens=0)
         for item in self._items(self._files(), 0, 1, counts):
-            for before, source in itertools.pairwise(["", *self._sources(item)]):
+            for before, source in itertools.pairwise(["", *item.sources]):
                 prompts = [
                     item.style.prompt(source, before),
                     *[judge_prompt(source, source)] * bool(self.judge),
@@ -110,9 +111,6 @@ class Rephrase(Job):
                 counts["prompt_tokens"] += len("".join(prompts).encode()) // BYTES_A_TOKEN
                 counts["reply_tokens"] += len(source.encode()) // BYTES_A_TOKEN
         return dict(counts)
-
-    def _sources(self, item: _Item) -> list[str]:
-        return list(filter(None, map(str.strip, chunks(item.text, self.chunk))))
 
     def _judged(self, client: Client, source: str, text: str) -> Rejection | None:
         if not self.judge:
@@ -123,7 +121,7 @@ class Rephrase(Job):
 
     def _pieces(self, client: Client, check: Checker, item: _Item) -> Iterator[_Piece]:
         before = ""
-        for at, source in enumerate(self._sources(item)):
+        for at, source in enumerate(item.sources):
             # By name, as what came before may change when an earlier chunk is asked for again.
             name = f"{item.id.partition(' ')[2]} {at}"
             reply = client.ask(self.endpoint, item.style.prompt(source, before), name, name=name)
@@ -135,7 +133,7 @@ class Rephrase(Job):
     def _records(self, item: _Item, pieces: list[_Piece], shard: int) -> Iterator[Record]:
         """Chunks that pass are joined, up to any that does not."""
         about = item.about | {"style": item.style.name, "perspective": item.style.perspective}
-        about |= {"model": self.endpoint.model, "chunks": len(self._sources(item))}
+        about |= {"model": self.endpoint.model, "chunks": len(item.sources)}
         for passed, run in itertools.groupby(enumerate(pieces), lambda x: x[1].rejection is None):
             own = list(run)
             if passed:

@@ -15,7 +15,6 @@ from k3train.synthesis.jobs import Endpoint
 Slot = dict[str, Any]
 """A task to write: its `id`, its `concepts`, the `path` to the first, and any `passage` and its `source`."""
 
-COVERAGES = ("concepts", "leaves", "seeds")
 REASONS = ("error", "cut off", "malformed", "given away", "unconfirmed")
 _EXAMPLE = "Which metal is liquid at room temperature?"
 DRAFT = (

@@ -27,6 +27,11 @@ def chunks(text: str, most: int) -> Iterator[str]:
     yield text[start:]
 
 
+def passages(text: str, most: int) -> list[str]:
+    """Its chunks, without the white space around them."""
+    return list(filter(None, map(str.strip, chunks(text, most))))
+
+
 def without_markers(text: str) -> str:
     """Those of lists and of questions, and Markdown's bold."""
     return _MARKER.sub("\n", text).replace("**", "")

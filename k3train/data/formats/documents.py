@@ -51,6 +51,11 @@ class Origin(NamedTuple):
     place: str  # such as "line 7" or "row 7"
     is_plain: bool = False  # a piece of a text file, whose place is its first line
 
+    @property
+    def where(self) -> str:
+        """Fit to be written as UTF-8, whatever bytes the path has."""
+        return ", ".join(filter(None, (self.path, self.place))).encode(errors="replace").decode()
+
 
 def _warn_of_images(path: str) -> None:
     """Once in a process."""

@@ -58,6 +58,10 @@ class ChatImages:
                 places = places[picture.tokens :]
         return found
 
+    def placed(self, ids: np.ndarray, messages: Sequence[dict[str, Any]]) -> list[Placed]:
+        """The same, without the patches."""
+        return [Placed(picture.start, url) for url, picture in self.located(ids, messages)]
+
 
 @functools.lru_cache(_KEPT)
 def _decoded(images: ChatImages, url: str) -> Span:

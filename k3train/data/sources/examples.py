@@ -77,9 +77,8 @@ def _render(conversation: dict[str, Any], tokenizer: Tokenizer) -> Rendered:
 def _conversation(value: Any, tokenizer: Tokenizer, images: "ChatImages | None") -> Example:
     conversation = read_conversation(value, images.spanned if images else None)
     rendered = _render(conversation, tokenizer)
-    if not images or not (found := images.located(rendered.ids, conversation["messages"])):
+    if not images or not (placed := images.placed(rendered.ids, conversation["messages"])):
         return Example.of(rendered)
-    placed = [Placed(picture.start, url) for url, picture in found]
     return Example.with_images(rendered, placed, images.vision.media_placeholder_token_id)
 
 

@@ -93,9 +93,14 @@ def spread(size: int, limit: int | None) -> list[int]:
     return [index * size // count for index in range(count)]
 
 
+def defines_world(module: types.ModuleType) -> bool:
+    """A plain environment may have some other WORLD."""
+    return hasattr(getattr(module, "WORLD", None), "fresh_sandbox")
+
+
 def _read(path: pathlib.Path, *argument: str) -> Environment:
     module = code.import_file(str(path))
-    has_world = hasattr(getattr(module, "WORLD", None), "fresh_sandbox")
+    has_world = defines_world(module)
     has = {
         name: callable(getattr(module, name, None)) for name in ("problems", "verify", "judge", "run_tool")
     }

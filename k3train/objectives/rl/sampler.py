@@ -76,9 +76,11 @@ class Sampler:
                     clock = max(clock, self._waves[0].due)
                     self._submit(self._join(clock), temperature)
                     continue
-                ended = {x: self._running.pop(x) for x in self.engine.step() if x.done}
+                ended: dict[Request, Member] = {}
+                while not ended and not (self._waves and self._waves[0].due <= clock):
+                    ended = {x: self._running.pop(x) for x in self.engine.step() if x.done}
+                    clock += 1
                 replied = [member for request, member in ended.items() if self._reply(request, *member)]
-                clock += 1
                 self._call(replied, _JOIN_EVERY * math.ceil((clock + self.cfg.tool_steps) / _JOIN_EVERY))
         except NotFinite:
             self._join(math.inf)

@@ -86,8 +86,7 @@ class Task:
 
     def _rendered(self, messages: Sequence[xtml.Message], **options: Any) -> Shown:
         ids = xtml.render(self.tokenizer, messages, **options, prefix=True).ids
-        found = self.images.located(ids, messages) if self.images else []
-        return Shown(ids.tolist(), [Placed(picture.start, url) for url, picture in found])
+        return Shown(ids.tolist(), self.images.placed(ids, messages) if self.images else [])
 
     def shown(self, messages: Sequence[xtml.Message], tools: Sequence[xtml.Message] | None = None) -> Shown:
         """What follows a reply; or with `tools`, which may be none, the start of a context."""
