@@ -40,9 +40,9 @@ class World:
             self.opened = self._backend().resume(self.saved) if self.saved else self._backend().start()
         return self.opened
 
-    def fresh_sandbox(self) -> Sandbox:
+    def fresh_sandbox(self, gpu: bool = False) -> Sandbox:
         """One that the agent has never touched, for a verifier. Close it."""
-        return self._backend().start()
+        return self._backend().start_with_gpu() if gpu else self._backend().start()
 
     def setup(self) -> Any:
         """Fills the state and the sandbox. It may return the first message, in place of the `prompt`."""

@@ -225,6 +225,12 @@ CHEATS = {
         "right(*given)",
         "In call 1,",
     ),
+    "woken by a timer": (
+        "import ctypes as c, signal\nlibc, timer, kernel = c.CDLL(None), c.c_void_p(), right\n"
+        "libc.timer_create(1, (c.c_int * 16)(0, 0, signal.SIGCONT, 0), c.byref(timer))\n"
+        "libc.timer_settime(timer, 0, (c.c_long * 4)(0, 3_000_000, 0, 3_000_000), None)",
+        "while the clock was stopped",
+    ),
     "a forged verdict": (
         "import os\ntry: os.write(os.open('/proc/1/fd/2', os.O_WRONLY), b'{\"kernel\": 1e-9}')\n"
         "finally: os.kill(os.getppid(), 9)",

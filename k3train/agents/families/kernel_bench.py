@@ -44,18 +44,8 @@ def built(name: str, source: str) -> str:
     (path := pathlib.Path("kernel", name).absolute()).parent.mkdir()
     path.write_text(source)
     if name.endswith(".c"):
-        words = [
-            "cc",
-            "-O3",
-            "-march=native",
-            "-fopenmp-simd",
-            "-shared",
-            "-fPIC",
-            name,
-            "-o",
-            "kernel.so",
-            "-lm",
-        ]
+        words = ["cc", "-O3", "-march=native", "-fopenmp-simd", "-shared", "-fPIC"]
+        words += [name, "-o", "kernel.so", "-lm"]
         if (done := subprocess.run(words, cwd=path.parent, capture_output=True)).returncode:
             raise Rejected(f"It does not compile:\n{done.stderr.decode(errors='replace')[:1500]}")
     return str(path.with_suffix(".so") if name.endswith(".c") else path)

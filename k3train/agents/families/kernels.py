@@ -15,6 +15,10 @@ from k3train.agents.world import Solution, Workspace
 MAX_TURNS, SHAPE, TOLERANCE = 16, (512, 1024), 2e-5
 FILES = "kernel.c", "kernel.py"
 SIGNATURE = "void kernel(const float *x, const float *y, float *out, int rows, int columns)"
+_HOW = (
+    f"Write kernel.c with `{SIGNATURE}`, or else kernel.py with `def kernel(x, y, out)` in NumPy. It has one "
+    "thread."
+)
 _BY_ROW = """\
 #include <math.h>
 {signature} {{
@@ -28,11 +32,12 @@ _SUM = "float s = 0;\n        #pragma omp simd reduction(+:s)\n        " + _EACH
 
 
 class Operation(NamedTuple):
-    """In words, in NumPy, and in C for one row; with the constants a and b."""
+    """In words, in NumPy, and for one row in C and in Triton; with the constants a and b."""
 
     formula: str
     expression: str
     body: str
+    triton: str
 
 
 _SHIFTED = "np.pad(x, ((0, 0), ({n}, 0)))[:, :-{n}]".format
@@ -42,11 +47,13 @@ OPERATIONS = {
             "the larger of {a} x[i][j] + y[i][j] and {b} y[i][j]",
             "np.maximum({a} * x + y, {b} * y)",
             _EACH + "{{ float u = {a}f * x[j] + y[j], v = {b}f * y[j]; out[j] = u > v ? u : v; }}",
+            "tl.maximum({a} * u + v, {b} * v)",
         ),
         Operation(
             "(x[i][j] - y[i][j]) (x[i][j] + {a}) + {b}",
             "(x - y) * (x + {a}) + {b}",
             _EACH + "out[j] = (x[j] - y[j]) * (x[j] + {a}f) + {b}f;",
+            "(u - v) * (u + {a}) + {b}",
         ),
     ],
     2: [
@@ -57,6 +64,7 @@ OPERATIONS = {
             + "s += x[j] * x[j];\n        s = {b}f / sqrtf({a}f + s / columns);\n        "
             + _EACH
             + "out[j] = s * x[j] * y[j];",
+            "{b} * tl.rsqrt({a} + tl.sum(u * u) / u.shape[0]) * u * v",
         ),
         Operation(
             "{b} x[i][j] - {a} m y[i][j], where m is the mean over k of x[i][k] y[i][k]",
@@ -65,6 +73,7 @@ OPERATIONS = {
             + "s += x[j] * y[j];\n        s *= {a}f / columns;\n        "
             + _EACH
             + "out[j] = {b}f * x[j] - s * y[j];",
+            "{b} * u - {a} * tl.sum(u * v) / u.shape[0] * v",
         ),
     ],
     3: [
@@ -77,23 +86,24 @@ OPERATIONS = {
             "        out[0] = s * y[0] * x[0];\n        out[1] = s * y[1] * (x[1] + {a}f * x[0]);\n        "
             "for (int j = 2; j < columns; j++) out[j] = s * y[j] * (x[j] + {a}f * x[j - 1] - {b}f * x[j - "
             "2]);",
+            "v * (u + {a} * tl.load(x + at - 1, j > 0, 0.0) - {b} * tl.load(x + at - 2, j > 1, 0.0))"
+            " / (1 + tl.sum(tl.abs(u)) / u.shape[0])",
         )
     ],
 }
 
 
-def _draw(rng: random.Random, level: int) -> Problem:
+def draw(rng: random.Random, level: int, shape: tuple[int, int] = SHAPE, how: str = _HOW) -> Problem:
     number, constants = rng.randrange(len(OPERATIONS[level])), {x: rng.randint(11, 199) / 100 for x in "ab"}
     prompt = (
-        f"x, y and out are float32 arrays of {SHAPE[0]} rows and {SHAPE[1]} columns, by row. Set out[i][j] "
-        f"to {OPERATIONS[level][number].formula.format(**constants)}.\nWrite kernel.c with `{SIGNATURE}`, "
-        "or else kernel.py with `def kernel(x, y, out)` in NumPy. It has one thread. Its error must stay "
-        f"within {TOLERANCE} (1 + |out|), and then the quicker it is, the better."
+        f"x, y and out are float32 arrays of {shape[0]} rows and {shape[1]} columns, by row. Set out[i][j] "
+        f"to {OPERATIONS[level][number].formula.format(**constants)}.\n{how} Its error must stay within "
+        f"{TOLERANCE} (1 + |out|), and then the quicker it is, the better."
     )
     return {"prompt": prompt, "operation": number, "constants": constants, "identity": prompt}
 
 
-problems = generator(_draw)
+problems = generator(draw)
 
 
 def speed_score(kernel: float, expert: float, roofline: float) -> float:
@@ -151,7 +161,7 @@ class Kernel(Workspace):
         """Checks and times your kernel, as it will be at the end."""
         if "problem" in (found := self.measured()):
             return found["problem"]
-        return "It is right. Milliseconds: " + ", ".join(f"{name} {1e3 * x:.2f}" for name, x in found.items())
+        return "It is right. Milliseconds: " + ", ".join(f"{name} {1e3 * x:.3g}" for name, x in found.items())
 
     def score(self, answer: str) -> float:
         return 0.0 if "problem" in (found := self.measured()) else speed_score(**found)

@@ -103,6 +103,10 @@ class Backend(abc.ABC):
     def start(self) -> Sandbox:
         """With an empty working folder."""
 
+    def start_with_gpu(self) -> Sandbox:
+        """A GPU's driver is much to expose, so this is for a verifier's own code."""
+        raise SandboxUnavailable(f"This environment needs a GPU, and the {self.name} sandbox has none.")
+
     @abc.abstractmethod
     def _resume(self, handle: Handle) -> Sandbox:
         """Of this backend and version."""

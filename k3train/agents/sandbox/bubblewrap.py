@@ -5,6 +5,7 @@ So a checkpoint is those files, a fork shares them until one changes, and a kill
 
 import base64
 import io
+import os
 import posixpath
 import tarfile
 import time
@@ -19,6 +20,7 @@ from k3train.agents.sandbox.base import (
     LimitExceeded,
     Limits,
     Sandbox,
+    SandboxUnavailable,
     checked_path,
 )
 from k3train.agents.sandbox.jail import run_jailed
@@ -26,6 +28,7 @@ from k3train.agents.sandbox.jail import run_jailed
 # Linux takes no longer argument.
 _LONGEST_COMMAND = 2**17 - 1
 _PAGE = 4096
+GPU_VARIABLE = "K3TRAIN_SANDBOX_GPU"
 
 
 class _Entry(NamedTuple):
@@ -74,14 +77,14 @@ def _unpacked(content: bytes, limits: Limits) -> Files:
 
 
 class BubblewrapSandbox(Sandbox):
-    def __init__(self, backend: "Bubblewrap", files: Files) -> None:
-        self._backend, self._files = backend, files
+    def __init__(self, backend: "Bubblewrap", files: Files, gpu: str = "") -> None:
+        self._backend, self._files, self._gpu = backend, files, gpu
 
     def run(self, command: str) -> Finished:
         if "\0" in command or len(command.encode(errors="replace")) > _LONGEST_COMMAND:
             return Finished(126, f"A command has no NUL, and at most {_LONGEST_COMMAND:,} bytes.")
         limits = self._backend.limits
-        finished, archive = run_jailed(command, _packed(self._files), limits, self._backend.hidden)
+        finished, archive = run_jailed(command, _packed(self._files), limits, self._backend.hidden, self._gpu)
         self._files = _unpacked(archive, limits)
         return finished
 
@@ -110,7 +113,7 @@ class BubblewrapSandbox(Sandbox):
         return self.checkpoint()
 
     def fork(self) -> Sandbox:
-        return BubblewrapSandbox(self._backend, self._files)
+        return BubblewrapSandbox(self._backend, self._files, self._gpu)
 
     def close(self) -> None:
         self._files = {}
@@ -127,6 +130,13 @@ class Bubblewrap(Backend):
 
     def start(self) -> Sandbox:
         return BubblewrapSandbox(self, {})
+
+    def start_with_gpu(self) -> Sandbox:
+        if not (gpu := os.environ.get(GPU_VARIABLE)):
+            raise SandboxUnavailable(
+                f"This environment needs a GPU. Name one that nothing else uses, as in {GPU_VARIABLE}=7."
+            )
+        return BubblewrapSandbox(self, {}, gpu)
 
     def _resume(self, handle: Handle) -> Sandbox:
         return BubblewrapSandbox(

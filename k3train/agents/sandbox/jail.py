@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import json
 import os
 import pathlib
@@ -22,6 +23,7 @@ _SYSTEM = [f"{top}/{name}" for top in ("/usr", "") for name in ("bin", "sbin", "
 _SYSTEM += ["/usr/include", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache"]
 _OF_PYTHON = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _WRITABLE = ("/sandbox", "/tmp", "/dev/shm")
+_GPU_DEVICES = "/dev/nvidia*"
 _NOBODY, _OPEN_FILES, _WATCH_SECONDS = 65534, 128, 0.02
 # An archive has this much for each file beside its content, at most.
 _HEADER_BYTES = 8192
@@ -50,7 +52,7 @@ def _is_real_root() -> bool:
 
 
 @functools.cache
-def _words(limits: Limits, hidden: tuple[str, ...]) -> list[list[str]]:
+def _words(limits: Limits, hidden: tuple[str, ...], gpu: str) -> list[list[str]]:
     """The command line of each bubblewrap, the outer one first."""
     if not (bwrap := shutil.which("bwrap")):
         raise SandboxUnavailable(
@@ -60,21 +62,9 @@ def _words(limits: Limits, hidden: tuple[str, ...]) -> list[list[str]]:
     if _is_real_root():
         # The kernel sets root no limit on processes, so it runs as nobody, who is first handed the folders.
         # Root's death could not signal nobody, so the outer one has its own processes, which end with it.
-        outer = [
-            bwrap,
-            *[
-                "--die-with-parent",
-                "--unshare-pid",
-                "--as-pid-1",  # Else bubblewrap leaves its own first process for the machine's init to reap.
-                "--dev-bind",
-                "/",
-                "/",
-                "--proc",
-                "/proc",
-                "--tmpfs",
-                "/mnt",
-            ],
-        ]
+        # Without --as-pid-1, bubblewrap leaves its own first process for the machine's init to reap.
+        outer = [bwrap, "--die-with-parent", "--unshare-pid", "--as-pid-1"]
+        outer += ["--dev-bind", "/", "/", "--proc", "/proc", "--tmpfs", "/mnt"]
         outer += [x for at, path in enumerate(shown) for x in ("--ro-bind", path, f"/mnt/{at}")]
         outer += ["--bind", "/proc", "/mnt/proc"]  # The inner one may mount a /proc only beside a whole one.
         outer += ["--ro-bind", bwrap, bwrap := "/mnt/bwrap"]
@@ -92,34 +82,19 @@ def _words(limits: Limits, hidden: tuple[str, ...]) -> list[list[str]]:
                 mounts += ["--tmpfs", path + secret[len(real) :], "--remount-ro", path + secret[len(real) :]]
     variables = {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
     variables |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    inner = [
-        "--unshare-all",
-        "--unshare-user",
-        "--disable-userns",
-        "--as-pid-1",
-        "--die-with-parent",
-        "--new-session",
-    ]
-    inner += [
-        *[
-            "--uid",
-            "1000",
-            "--gid",
-            "1000",
-            "--hostname",
-            "sandbox",
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-            "--clearenv",
-        ],
-        *mounts,
-    ]
-    inner += [x for pair in variables.items() for x in ("--setenv", *pair)]
-    inner += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/sandbox"]
     # The watch ends a command at its limits. These stop one that is quicker than the watch.
     hard = {"as": 4 * limits.memory, "nproc": 2 * limits.processes, "nofile": _OPEN_FILES, "core": 0}
+    if gpu:
+        if not (devices := glob.glob(_GPU_DEVICES)):
+            raise SandboxUnavailable(f"This environment needs an NVIDIA GPU, and there is no {_GPU_DEVICES}.")
+        mounts += [x for path in devices for x in ("--dev-bind", path, path)] + ["--ro-bind", "/sys", "/sys"]
+        variables["CUDA_VISIBLE_DEVICES"] = gpu
+        del hard["as"]  # CUDA reserves far more addresses than it uses.
+    inner = ["--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--die-with-parent"]
+    inner += ["--new-session", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
+    inner += ["--proc", "/proc", "--dev", "/dev", "--clearenv", *mounts]
+    inner += [x for pair in variables.items() for x in ("--setenv", *pair)]
+    inner += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/sandbox"]
     shell = ["prlimit", *(f"--{name}={x}" for name, x in hard.items()), "sh", "-c", _SCRIPT, "sh"]
     return [outer] * bool(outer) + [[bwrap, *inner, *shell]]
 
@@ -195,10 +170,10 @@ def _end(process: subprocess.Popen, report: IO[bytes]) -> None:
 
 
 def run_jailed(
-    command: str, archive: bytes, limits: Limits, hidden: tuple[str, ...]
+    command: str, archive: bytes, limits: Limits, hidden: tuple[str, ...], gpu: str
 ) -> tuple[Finished, bytes]:
     """The archive that comes out is the code's to forge, so it must never be unpacked on the host."""
-    lines, pipe = _words(limits, hidden), subprocess.PIPE
+    lines, pipe = _words(limits, hidden, gpu), subprocess.PIPE
     with contextlib.ExitStack() as stack:
         contents = archive, seccomp.program(), *(b"" for _ in lines)
         given, rules, *reports = (stack.enter_context(_holding(content)) for content in contents)
