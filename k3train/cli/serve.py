@@ -151,11 +151,16 @@ def _sizes(args: argparse.Namespace, vocab_size: int) -> tuple["EngineConfig", l
 def run(args: argparse.Namespace) -> None:
     _check(args)
 
+    import jax
+
     from k3train.runtime import hosts
     from k3train.serve.app import Api
     from k3train.serve.listening import address_of, is_loopback, listen
     from k3train.serve.server import Http, serve
 
+    if not (args.cpu_devices or args.coordinator or args.distributed):
+        # Every pass is waited for, so handing its small programs to another thread would only cost time.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     served, http = _served(args), None
     with arguments.processes(args) as leader:
         with hosts.sync_errors():

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from k3train.core.flags import decoding_options
 from k3train.core.mesh import in_turn
 from k3train.execution.decoding import taken_apart
 from k3train.execution.model import Model, on_shards
@@ -27,7 +28,7 @@ def program(step: Callable, structure: Any, *settings: Any) -> Callable:
         held, made = local(part, held, place(part.mesh, given, ROWS))
         return held, (place(part.mesh, made[0], WHOLE), made[1]) if step in steps.FOR_HOSTS else made
 
-    return jax.jit(run, donate_argnums=1)
+    return jax.jit(run, donate_argnums=1, compiler_options=decoding_options(jax.default_backend()))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -36,6 +36,17 @@ class Inputs(NamedTuple):
     """The prompt's token after these, or -1 at its end: the draft reads one ahead."""
 
 
+def _rows_at(x: Array, index_B: Array) -> Array:
+    """XLA:CPU would fuse the read of one row into its users, and then copy all rows to write it back."""
+
+    def apart(x: Array) -> Array:
+        return jax.lax.cond(index_B[0] < len(x), lambda: take(x, index_B), lambda: jnp.zeros_like(x[:1]))
+
+    if len(index_B) > 1:
+        return take(x, index_B)
+    return jax.lax.platform_dependent(x, cpu=apart, default=lambda x: take(x, index_B))
+
+
 class Rows(NamedTuple):
     """Which of a device's rows are in the pass, where None is all of them; and the pages of each."""
 
@@ -47,7 +58,7 @@ class Rows(NamedTuple):
 
     def of(self, state: Any) -> Any:
         if (index_B := self.index_B) is not None:
-            state = jax.tree.map(lambda x: take(x, index_B), state)
+            state = jax.tree.map(lambda x: _rows_at(x, index_B), state)
         if (fresh_B := self.fresh_B) is not None:
             state = jax.tree.map(lambda x: jax.vmap(jnp.where)(fresh_B, jnp.zeros_like(x), x), state)
         return state

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from k3train.runtime.flags import quick_cpu_options
+from k3train.core.flags import quick_cpu_options
 from k3train.runtime.pieces import Piece, Plan
 
 Kind = jax.ShapeDtypeStruct

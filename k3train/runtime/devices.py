@@ -10,10 +10,10 @@ import jax
 from k3train.config.code import is_code
 from k3train.config.execution import MeshConfig
 from k3train.config.schema import Config
+from k3train.core.flags import set_gpu_flags
 from k3train.errors import InputError, K3Error
 from k3train.ops.grouped_matmul.pallas import COMPILER_OPTIONS
 from k3train.runtime import gpus, hosts
-from k3train.runtime.flags import set_gpu_flags
 from k3train.runtime.heap import keep_freed_memory
 from k3train.storage import cache_folder
 

@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from k3train.config.qat import QatConfig
 from k3train.config.schema import Config
 from k3train.config.tuning import Tuning
+from k3train.core.flags import quick_cpu_options, step_options
 from k3train.core.mesh import BATCH, build_mesh
 from k3train.core.params import RouterBias, initialize, partition_specs, specs, variables
 from k3train.data.batch import pack_for
@@ -33,7 +34,6 @@ from k3train.optim.state import state_specs
 from k3train.planning.choices import for_devices
 from k3train.runtime.cpu_step import PlannedStep
 from k3train.runtime.devices import can_be_cut, in_pieces
-from k3train.runtime.flags import quick_cpu_options, step_options
 from k3train.runtime.heap import CpuStep
 from k3train.runtime.pieces import Plan, cut
 from k3train.runtime.trace_cache import remembered

@@ -229,7 +229,7 @@ def test_damage_counts_only_if_no_host_failed_otherwise(monkeypatch):
 
 
 def test_the_scheduler_is_off_in_a_gpu_step_that_has_a_ragged_exchange(monkeypatch):
-    from k3train.runtime.flags import quick_cpu_options, step_options
+    from k3train.core.flags import quick_cpu_options, step_options
 
     flag = "xla_gpu_enable_latency_hiding_scheduler"
     assert step_options("gpu", 8)[flag] is False and step_options("gpu", 8, ragged=False)[flag] is True

@@ -282,22 +282,37 @@ def compiling_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.long
-def test_no_program_copies_the_pool(model, monkeypatch):
-    """That would cost a server the whole pool's bytes for every token."""
+@pytest.fixture
+def temporaries(monkeypatch):
+    """The bytes of scratch space of each program that is run."""
 
     def measured(*key, program=decoder.program):
         def run(*inputs):
-            temporaries.append(program(*key).lower(*inputs).compile().memory_analysis().temp_size_in_bytes)
+            found.append(program(*key).lower(*inputs).compile().memory_analysis().temp_size_in_bytes)
             return program(*key)(*inputs)
 
         return run
 
-    temporaries = []
+    found = []
     monkeypatch.setattr(decoder, "program", measured)
+    return found
+
+
+@pytest.mark.long
+def test_no_program_copies_the_pool(model, temporaries):
+    """That would cost a server the whole pool's bytes for every token."""
     engine = loaded(model, rows=2, block=32, page=32, cache_bytes=2**25)
     respond(engine, [TEXT], max_tokens=2, stop_ids=())
     assert max(temporaries) < 2**23
+
+
+@pytest.mark.long
+def test_a_pass_of_one_row_copies_no_other_rows_state(model, temporaries):
+    for rows in (4, 1024):
+        engine = loaded(model, rows=rows, prefill_rows=1, decode_rows=[1])
+        respond(engine, [TEXT[:9]], max_tokens=3, stop_ids=())
+    few, many = np.reshape(temporaries, (2, -1))
+    assert (many < few + 2**14).all()
 
 
 def test_new_weights_are_copied_and_forget_every_prefix(model, caplog):

@@ -8,7 +8,8 @@ from k3train.ops.backends import backend
 from k3train.ops.kda.gate import Gate
 
 BACKENDS = {
-    **dict.fromkeys(("reference", "xla"), "k3train.ops.kda_step.reference:plain_step"),
+    "reference": "k3train.ops.kda_step.reference:plain_step",
+    "xla": "k3train.ops.kda_step.reference:xla_step",
     "triton": "k3train.ops.kda_step.triton:triton_step",
 }
 

@@ -1,4 +1,4 @@
-"""How XLA compiles the training step on each platform."""
+"""How XLA compiles the training step and decoding on each platform."""
 
 import os
 from typing import Any
@@ -63,6 +63,13 @@ def quick_cpu_options() -> dict[str, Any]:
     """For a CPU program of many plain kernels. The older emitters, while they last, take half the time."""
     lasts = jaxlib.version.__version_info__ < (0, 11)
     return _not_given({"xla_cpu_use_fusion_emitters": False} if lasts else {})
+
+
+def decoding_options(platform: str) -> dict[str, Any]:
+    """On a CPU, YNNPACK gets only the matmuls: its many small reductions cost more than XLA's own."""
+    is_known = platform == "cpu" and jaxlib.version.__version_info__ < (0, 11)  # The flag is experimental.
+    only_dots = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return _not_given(only_dots if is_known else {})
 
 
 def _not_given(options: dict[str, Any]) -> dict[str, Any]:
