@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from k3train.agents.families import autonomous, company, kernels, visual
+from k3train.agents.families import autonomous, company, gpu_kernels, kernels, visual
 from tests.agents.e2b_server import standing_in
 from tests.agents.needs import compiled, sandboxed
 from tests.agents.playing import play
@@ -17,7 +17,7 @@ def problem(name, level=1, at=0):
     return FAMILIES[name].problems("test", str(level))[at]
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES.values(), gpu_kernels], ids=[*FAMILIES, "gpu_kernels"])
 def test_problems_are_seeded_and_held_out_at_every_level(family):
     def essence(x):
         return json.dumps(x.get("code") or x.get("hours", 0) and x or x["prompt"])

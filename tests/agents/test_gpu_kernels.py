@@ -3,6 +3,7 @@
 With a GPU named in K3TRAIN_SANDBOX_GPU, the last test plays whole episodes on it.
 """
 
+import concurrent.futures
 import importlib.util
 import json
 import os
@@ -15,7 +16,7 @@ import pytest
 
 from k3train.agents.families import gpu_kernels
 from k3train.agents.sandbox import jail
-from k3train.agents.sandbox.base import Limits, SandboxUnavailable
+from k3train.agents.sandbox.base import LimitExceeded, Limits, SandboxUnavailable
 from k3train.agents.sandbox.bubblewrap import GPU_VARIABLE, Bubblewrap
 from k3train.agents.sandbox.e2b import E2b
 from k3train.config import code
@@ -55,17 +56,45 @@ def pretended_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv(GPU_VARIABLE, "3")
     monkeypatch.setattr(jail, "_GPU_DEVICES", f"/dev/shm/{tmp_path.name}-{os.getpid()}*")
     (device := pathlib.Path(jail._GPU_DEVICES[:-1])).write_text("a GPU")
+    monkeypatch.setattr(gpu_kernels.GpuKernel, "has_run", False)
     jail._words.cache_clear()
     yield device
     device.unlink(missing_ok=True)
     jail._words.cache_clear()
 
 
-def test_only_a_sandbox_that_asks_has_the_gpu(pretended_gpu):
-    backend, command = Bubblewrap(Limits(seconds=60)), f"echo [$CUDA_VISIBLE_DEVICES]; cat {pretended_gpu}"
-    assert backend.start_with_gpu().run(command) == (0, "[3]\na GPU")
-    code, output = backend.start().run(command)
-    assert code and output.startswith("[]") and backend.start().run("test -e /sys").code
+@pytest.fixture
+def pretended_bench(pretended_gpu, monkeypatch):
+    monkeypatch.setattr(gpu_kernels.GpuKernel, "has_run", True)
+
+
+def test_only_a_sandbox_that_asks_has_the_gpu_and_its_driver(pretended_gpu, monkeypatch, tmp_path):
+    for path in (driver := tmp_path / "driver/libcuda.so.1", other := tmp_path / "other/libother.so"):
+        path.parent.mkdir()
+        path.write_text(" and its driver")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{other.parent}::{driver.parent}")
+    backend = Bubblewrap(Limits(seconds=60))
+    command = f"echo [$CUDA_VISIBLE_DEVICES $LD_LIBRARY_PATH]; cat {pretended_gpu} {driver}"
+    assert backend.start_with_gpu().run(command) == (0, f"[3 {driver.parent}]\na GPU and its driver")
+    assert backend.start().run(command).output.startswith("[ ]")
+    tests = [f"test -e {x}" for x in (pretended_gpu, driver, "/sys")]
+    for command in (*tests, "python3 -c 'import os; os.memfd_create(\"a\")'"):
+        assert backend.start().run(command).code and not backend.start_with_gpu().run(command).code
+    assert backend.start_with_gpu().run(f"test -e {other}").code
+
+
+def test_commands_take_turns_on_the_gpu(pretended_gpu):
+    def span(_):
+        found = Bubblewrap(Limits(seconds=60)).start_with_gpu().run("date +%s%N; sleep 0.2; date +%s%N")
+        return list(map(int, found.output.split()))
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, second = sorted(pool.map(span, range(2)))
+    assert first[1] < second[0]
+
+
+def test_doing_nothing_and_claiming_success_score_nothing(pretended_bench):
+    assert [play("gpu_kernels", EACH[0], [x]).score for x in ("", "It runs at the roofline.")] == [0, 0]
 
 
 def test_with_no_gpu_the_run_stops(pretended_gpu, monkeypatch):
@@ -81,8 +110,26 @@ def test_with_no_gpu_the_run_stops(pretended_gpu, monkeypatch):
 
 @pytest.mark.long
 def test_a_bench_that_cannot_run_is_not_blamed_on_the_model(pretended_gpu):
-    with pytest.raises(SandboxUnavailable, match="PyTorch with CUDA"):
-        play("gpu_kernels", EACH[0])
+    with pytest.raises(SandboxUnavailable, match="(?s)PyTorch with CUDA.*(CUDA|NVIDIA|'torch')"):
+        play("gpu_kernels", EACH[0], ["Done."])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_wedged", [False, True])
+def test_a_hang_costs_the_model_only_if_the_gpu_works(pretended_bench, monkeypatch, is_wedged):
+    def verdict(self, job):
+        if is_wedged or "maxnumf" not in job["kernel"]["ir"]:
+            raise LimitExceeded("time")
+        return {}
+
+    monkeypatch.setattr(gpu_kernels.GpuKernel, "_verdict", verdict)
+    problem, source = next(x for x in EACH if (x["level"], x["operation"]) == (1, 0)), gpu_kernels.by_row("u")
+    script = [("write_file", {"path": "kernel.py", "text": source}), ("bench", {})]
+    if is_wedged:
+        with pytest.raises(SandboxUnavailable, match="its own kernel"):
+            play("gpu_kernels", problem, script)
+    else:
+        assert play("gpu_kernels", problem, script).status == "stopped"
 
 
 @pytest.mark.long
@@ -98,7 +145,7 @@ def test_a_bench_that_cannot_run_is_not_blamed_on_the_model(pretended_gpu):
     ],
     ids=["a mistake", "no Triton", "a forged verdict"],
 )
-def test_what_is_not_a_triton_program_gets_nothing(pretended_gpu, source, complaint):
+def test_what_is_not_a_triton_program_gets_nothing(pretended_bench, source, complaint):
     found = episode(source)
     assert complaint in found.results[-1] and found.score == 0
 
@@ -106,7 +153,8 @@ def test_what_is_not_a_triton_program_gets_nothing(pretended_gpu, source, compla
 @pytest.mark.long
 @pytest.mark.parametrize("problem", EACH, ids=lambda x: f"{x['level']}-{x['operation']}")
 def test_the_solvers_ir_compiles_for_an_h100(problem, tmp_path):
-    job = world(problem).job(gpu_kernels.by_row(world(problem).operation.triton).encode())
+    source = gpu_kernels.by_row(world(problem).operation.triton).replace("(4096,)", "(tl.constexpr(4096),)")
+    job = world(problem).job(source.encode())
     assert job["kernel"]["grid"] == [4096, 1, 1] and job["kernel"]["ir"] != job["roofline"]["ir"]
     (tmp_path / "program.ttir").write_text(job["kernel"]["ir"])
     script = (

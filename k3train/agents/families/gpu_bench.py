@@ -78,6 +78,9 @@ def main(device: Gpu) -> None:
     verdict.write_text(json.dumps({"problem": "It broke the bench."}))
     try:
         verdict.write_text(json.dumps(found | {"kernel": checked(job, device)}))
+    except (MemoryError, torch.OutOfMemoryError):  # A program allocates nothing, so it is the machine's.
+        verdict.unlink()
+        raise
     except Exception as error:  # Of the compiler, the driver or the check.
         verdict.write_text(json.dumps({"problem": str(error)[:1500]}))
 

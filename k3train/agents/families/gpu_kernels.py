@@ -3,18 +3,19 @@
 import functools
 import json
 import pathlib
-from typing import Any
+from typing import Any, ClassVar
 
 from k3train.agents.families import kernels
 from k3train.agents.families.generating import generator
-from k3train.agents.sandbox.base import Limits, Sandbox, SandboxUnavailable
+from k3train.agents.sandbox.base import LimitExceeded, Limits, Sandbox, SandboxUnavailable
 from k3train.agents.tools import ToolError
 from k3train.agents.world import Solution
 
 SHAPE, FILE = (4096, 4096), "kernel.py"
 _HOW = (
     f"Write {FILE} with `@triton.jit def kernel(x, y, out)`, which is given three pointers; GRID, a tuple of "
-    "up to three numbers; and NUM_WARPS. A call is one launch on a GPU, with none of your Python."
+    "up to three numbers; and NUM_WARPS. A call is one launch on a GPU, with none of your Python. It "
+    "must compile for sm_80, and your shell has no GPU."
 )
 _BY_ROW = """\
 import triton
@@ -32,10 +33,11 @@ def kernel(x, y, out):
 """
 # The IR that is made for sm_80 also compiles for later GPUs. Its pointers are aligned to 16 bytes.
 _LOWER = """\
-import json, pathlib, sys, triton
+import json, operator, pathlib, sys, triton
 from triton.backends.compiler import GPUTarget
 sys.path.insert(0, ".")
 from kernel import GRID, NUM_WARPS, kernel
+GRID, NUM_WARPS = list(map(operator.index, GRID)), operator.index(NUM_WARPS)
 aligned = {(at,): [["tt.divisibility", 16]] for at in range(3)}
 source = triton.compiler.ASTSource(kernel, dict.fromkeys(kernel.arg_names, "*fp32"), attrs=aligned)
 found = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": NUM_WARPS})
@@ -69,9 +71,23 @@ class GpuKernel(kernels.Kernel):
         "fusion": "Making a kernel quick when memory is what it waits for.\nRead each input once and write "
         "the output once. One program for each row can hold the row in registers, and sum it with `tl.sum`."
     }
+    has_run: ClassVar[bool] = False
+    """Whether this process has seen the bench work."""
 
     def setup(self) -> None:
-        self.fresh_sandbox(gpu=True).close()  # With no GPU, the run stops before anything is sampled.
+        if not GpuKernel.has_run:
+            self.fresh_sandbox(gpu=True).close()
+            self._check_machine()
+            GpuKernel.has_run = True
+
+    def _check_machine(self) -> None:
+        """Stops the run unless the solver's kernel passes."""
+        try:
+            problem = self._verdict(self.job(by_row(self.operation.triton).encode())).get("problem")
+        except (ToolError, LimitExceeded) as error:
+            problem = str(error)
+        if problem:
+            raise SandboxUnavailable(f"gpu_kernels cannot run its own kernel on this machine: {problem}")
 
     def job(self, source: bytes) -> dict[str, Any]:
         """For the bench. The model's Python runs only here, where there is no GPU."""
@@ -79,9 +95,9 @@ class GpuKernel(kernels.Kernel):
         with self.fresh_sandbox() as box:
             try:
                 job["roofline"] = _lowered(box, by_row("u + v").encode())
-            except ToolError as error:
+            except (ToolError, LimitExceeded) as error:
                 raise SandboxUnavailable(
-                    f"gpu_kernels needs Triton in the sandbox: {str(error)[-300:]}"
+                    f"gpu_kernels cannot run Triton in the sandbox: {str(error)[-300:]}"
                 ) from None
             return job | {"kernel": _lowered(box, source), "expression": self.operation.expression}
 
@@ -92,6 +108,13 @@ class GpuKernel(kernels.Kernel):
             job = self.job(source)
         except ToolError as error:
             return {"problem": str(error)}
+        try:
+            return self._verdict(job)
+        except LimitExceeded:
+            self._check_machine()  # A GPU that hangs is not the model's fault.
+            raise
+
+    def _verdict(self, job: dict[str, Any]) -> dict[str, Any]:
         with self.fresh_sandbox(gpu=True) as bench:
             bench.write("bench.py", pathlib.Path(__file__).with_name("gpu_bench.py").read_bytes())
             bench.write("job.json", json.dumps(job).encode())
@@ -100,7 +123,7 @@ class GpuKernel(kernels.Kernel):
                 return json.loads(bench.read("verdict.json"))
             except FileNotFoundError:
                 raise SandboxUnavailable(
-                    "gpu_kernels needs cc, PyTorch with CUDA, and 3 GiB free on the GPU, in the sandbox: "
+                    "gpu_kernels needs gcc, Python's headers, PyTorch with CUDA, and 3 GiB free on the GPU: "
                     + output[-300:]
                 ) from None
 

@@ -1,6 +1,7 @@
 """One command under bubblewrap: an archive of the working folder goes in, and another comes out."""
 
 import contextlib
+import fcntl
 import functools
 import glob
 import json
@@ -47,6 +48,18 @@ def _shown() -> list[str]:
     return [path for path in dict.fromkeys((*_SYSTEM, *pythons)) if os.path.exists(path)]
 
 
+def _gpu_devices() -> list[str]:
+    if not (found := sorted(glob.glob(_GPU_DEVICES))):
+        raise SandboxUnavailable(f"This environment needs an NVIDIA GPU, and there is no {_GPU_DEVICES}.")
+    return found
+
+
+def _driver_folders() -> list[str]:
+    """Some clusters keep the driver's libraries apart from the system's."""
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    return [x for x in folders if os.path.isabs(x) and os.path.exists(f"{x}/libcuda.so.1")]
+
+
 def _is_real_root() -> bool:
     return not os.getuid() and pathlib.Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]
 
@@ -58,7 +71,7 @@ def _words(limits: Limits, hidden: tuple[str, ...], gpu: str) -> list[list[str]]
         raise SandboxUnavailable(
             "The sandbox needs Linux and bubblewrap 0.8 or newer, as from `apt-get install bubblewrap`."
         )
-    outer, mounts, shown = [], [], _shown()
+    outer, mounts, shown = [], [], _shown() + _driver_folders() * bool(gpu)
     if _is_real_root():
         # The kernel sets root no limit on processes, so it runs as nobody, who is first handed the folders.
         # Root's death could not signal nobody, so the outer one has its own processes, which end with it.
@@ -85,10 +98,10 @@ def _words(limits: Limits, hidden: tuple[str, ...], gpu: str) -> list[list[str]]
     # The watch ends a command at its limits. These stop one that is quicker than the watch.
     hard = {"as": 4 * limits.memory, "nproc": 2 * limits.processes, "nofile": _OPEN_FILES, "core": 0}
     if gpu:
-        if not (devices := glob.glob(_GPU_DEVICES)):
-            raise SandboxUnavailable(f"This environment needs an NVIDIA GPU, and there is no {_GPU_DEVICES}.")
-        mounts += [x for path in devices for x in ("--dev-bind", path, path)] + ["--ro-bind", "/sys", "/sys"]
-        variables["CUDA_VISIBLE_DEVICES"] = gpu
+        mounts += [x for path in _gpu_devices() for x in ("--dev-bind", path, path)]
+        mounts += ["--ro-bind", "/sys", "/sys"]
+        variables |= {"CUDA_VISIBLE_DEVICES": gpu, "LD_LIBRARY_PATH": ":".join(_driver_folders())}
+        hard["nofile"] = 1024
         del hard["as"]  # CUDA reserves far more addresses than it uses.
     inner = ["--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--die-with-parent"]
     inner += ["--new-session", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
@@ -175,7 +188,9 @@ def run_jailed(
     """The archive that comes out is the code's to forge, so it must never be unpacked on the host."""
     lines, pipe = _words(limits, hidden, gpu), subprocess.PIPE
     with contextlib.ExitStack() as stack:
-        contents = archive, seccomp.program(), *(b"" for _ in lines)
+        if gpu:  # One command at a time on this host, or each would be timed with the others' work.
+            fcntl.flock(stack.enter_context(open(_gpu_devices()[-1], "rb", buffering=0)), fcntl.LOCK_EX)
+        contents = archive, seccomp.program(bool(gpu)), *(b"" for _ in lines)
         given, rules, *reports = (stack.enter_context(_holding(content)) for content in contents)
         options = [["--info-fd", str(file.fileno())] for file in reports]
         options[-1] += ["--seccomp", str(rules.fileno())]

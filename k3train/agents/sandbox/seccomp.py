@@ -24,14 +24,15 @@ _ALLOW, _REFUSE = (_RETURN, 0, 0, 0x7FFF0000), (_RETURN, 0, 0, 0x50000 | errno.E
 _X32 = 0x40000000
 
 
-def program() -> bytes:
+def program(gpu: bool = False) -> bytes:
+    """CUDA's driver is reported not to start without memfd_create."""
     if platform.machine() not in _MACHINES:
         raise SandboxUnavailable(f"The bubblewrap sandbox runs only on {' and '.join(_MACHINES)}.")
     architecture, make_socket, refused = _MACHINES[platform.machine()]
     # An instruction is its code, how many to skip if true and if false, and its value.
     lines = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), _REFUSE]
     lines += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32), _REFUSE]
-    for number in refused:
+    for number in refused[1:] if gpu else refused:
         lines += [(_IF_EQUAL, 0, 1, number), _REFUSE]
     lines += [(_IF_EQUAL, 1, 0, make_socket), _ALLOW, (_LOAD, 0, 0, _FIRST_ARGUMENT)]
     for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
