@@ -101,19 +101,26 @@ def test_other_shapes_match_the_full_pass(changes):
 
 @pytest.mark.long
 def test_in_bfloat16_the_cache_is_about_as_near_to_float32_as_the_full_pass():
+    """Over twelve texts: in any one, the ratio of the two worst errors is mostly chance."""
     cfg = dataclasses.replace(CFG, num_experts_per_token=8)
-    model, ids = toy(cfg, "bfloat16"), np.random.default_rng(0).integers(0, 288, (2, 90), dtype=np.int32)
-    full, exact = np.asarray(model(ids)), np.asarray(toy(cfg)(ids))
-    for feeds in (FEEDS, MORE_FEEDS):
-        errors = [
+    model, precise = toy(cfg, "bfloat16"), toy(cfg)
+
+    def errors(seed, feeds):
+        ids = np.random.default_rng(seed).integers(0, 288, (2, 90), dtype=np.int32)
+        full, exact = np.asarray(model(ids)), np.asarray(precise(ids))
+        return [
             (error(logits, exact[row, at]), error(full[row, at], exact[row, at]))
             for row, at, logits in cached_logits(model, ids, feeds)
         ]
-        print(f"With the cache and without: mean {np.mean(errors, 0)}, worst {np.max(errors, 0)}")
-        cached, uncached = np.mean(errors, 0)
-        assert cached < min(1.25 * uncached, 0.03)
-        cached, uncached = np.max(errors, 0)
-        assert cached < 2 * uncached
+
+    for feeds in (FEEDS, MORE_FEEDS):
+        found = np.array([errors(seed, feeds) for seed in range(12)])
+        means, worst = found.mean((0, 1)), found.max(1)
+        print(
+            f"With the cache and without: mean {means}, a text's worst {worst.mean(0)}, worst {worst.max(0)}"
+        )
+        assert means[0] < min(1.25 * means[1], 0.03)
+        assert all(cached < 2 * uncached for cached, uncached in (worst.mean(0), worst.max(0)))
 
 
 @pytest.fixture(scope="module")
